@@ -1,0 +1,38 @@
+"""The scalar functions that `mpk.map` and `mpk_tile.map` apply. A new activation is one line here."""
+
+from typing import NamedTuple
+
+
+class Function(NamedTuple):
+    arity: int
+    aten: str
+    """The ATen op that defines it."""
+    cuda: str
+    """A C++ expression in the operands {0} and {1}."""
+
+
+FUNCTIONS = {
+    "add": Function(2, "add", "({0} + {1})"),
+    "sub": Function(2, "sub", "({0} - {1})"),
+    "mul": Function(2, "mul", "({0} * {1})"),
+    "div": Function(2, "div", "({0} / {1})"),
+    "neg": Function(1, "neg", "(-{0})"),
+    "cast": Function(1, "alias", "{0}"),
+    "exp": Function(1, "exp", "fast_exp({0})"),
+    "sqrt": Function(1, "sqrt", "sqrtf({0})"),
+    "rsqrt": Function(1, "rsqrt", "ptx::rsqrt({0})"),
+    "tanh": Function(1, "tanh", "tanhf({0})"),
+    "erf": Function(1, "erf", "erff({0})"),
+    "relu": Function(1, "relu", "fmaxf({0}, 0.0f)"),
+    "sigmoid": Function(1, "sigmoid", "ptx::divide(1.0f, 1.0f + fast_exp(-{0}))"),
+    "silu": Function(1, "silu", "ptx::divide({0}, 1.0f + fast_exp(-{0}))"),
+}
+
+
+def complaint(function: str, operands: int) -> str | None:
+    """What is wrong with applying `function` to so many operands, if anything."""
+    if function not in FUNCTIONS:
+        return f"unknown function '{function}'; choose from {', '.join(FUNCTIONS)}"
+    if FUNCTIONS[function].arity != operands:
+        return f"'{function}' takes {FUNCTIONS[function].arity} operands, but got {operands}"
+    return None

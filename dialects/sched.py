@@ -1,0 +1,162 @@
+"""The `mpk_sched` dialect: which worker runs each task and in what order, and how events are signalled."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import IntegerAttr, MemRefType, StringAttr, SymbolRefAttr, UnitAttr
+from xdsl.ir import Dialect, Operation, SSAValue
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, region_def, traits_def
+from xdsl.traits import HasParent, NoTerminator
+
+from mpk.dialects import task
+from mpk.dialects.shapes import FLOATS, element_of
+from mpk.dialects.syntax import Op
+
+
+@irdl_op_definition
+class ScheduleOp(Op):
+    """The static schedule of its function. A worker is a thread block that has an SM to itself.
+
+    Each worker takes its tasks in the order of the `run` ops. It fetches their streamed operands in the
+    same order into a ring of `pages` pages, as far ahead as the ring allows, with at most `in_flight`
+    pages on their way. With `wait_to_fetch`, it fetches for a task only once that task's inputs are there.
+    With `profile`, each task records its times.
+
+    mpk_sched.schedule workers(132) pages(12) in_flight(3) { ... }
+    """
+
+    name = "mpk_sched.schedule"
+    workers = prop_def(IntegerAttr)
+    pages = prop_def(IntegerAttr)
+    in_flight = prop_def(IntegerAttr)
+    wait_to_fetch = opt_prop_def(UnitAttr)
+    profile = opt_prop_def(UnitAttr)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator(), HasParent(func.FuncOp))
+
+    @property
+    def runs(self) -> list[RunOp]:
+        return [op for op in self.walk() if isinstance(op, RunOp)]
+
+    @property
+    def tagged(self) -> list[SSAValue]:
+        return [op.buffer for op in self.body.ops if isinstance(op, TagOp)]
+
+    @property
+    def signals(self) -> dict[tuple[str, str], str]:
+        """The way each family of events is signalled, by its producer and consumer."""
+        return {op.ends: op.way.data for op in self.body.ops if isinstance(op, SignalOp)}
+
+    def verify_(self) -> None:
+        for name in ("workers", "pages", "in_flight"):
+            value = getattr(self, name).value.data
+            self.require(value > 0, f"{name} must be positive, not {value}")
+        for op in self.body.ops:
+            self.require(isinstance(op, RunOp | RepeatOp | TagOp | SignalOp), f"cannot hold {op.name}")
+        function = self.parent_op()
+        assert function is not None
+        grids = list(task.grids_in(function))
+        listed = [run.label for run in self.runs]
+        for label in {*listed} - {grid.label for grid in grids}:
+            self.require(False, f"there is no grid @{label}")
+        self.require(len({grid.label for grid in grids}) == len(grids), "two grids have the same name")
+        for grid in grids:
+            count = listed.count(grid.label)
+            self.require(count == 1, f"@{grid.label} must be run once, but is run {count} times")
+            run = self.runs[listed.index(grid.label)]
+            self.require(run.trips == grid.trips, f"@{grid.label} has {grid.trips} trips, but is run for {run.trips}")
+            first, workers = run.first.value.data, self.workers.value.data
+            self.require(0 <= first < workers, f"@{grid.label} starts on worker {first}, but there are {workers}")
+        families = [family.ends for family in task.events_in(function)]
+        self.require(len(set(families)) == len(families), "two mpk_task.events join the same grids")
+        for producer, consumer in self.signals.keys() - set(families):
+            self.require(False, f"there are no events @{producer} -> @{consumer}")
+
+
+@irdl_op_definition
+class RepeatOp(Op):
+    """Repeats its `run` ops, for the grids of an `mpk_task.repeat`."""
+
+    name = "mpk_sched.repeat"
+    trips = prop_def(IntegerAttr)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator(), HasParent(ScheduleOp))
+
+    def verify_(self) -> None:
+        self.require(all(isinstance(op, RunOp) for op in self.body.ops), "holds only mpk_sched.run")
+
+
+@irdl_op_definition
+class RunOp(Op):
+    """Deals out a grid: task n goes to worker (first + n) mod workers.
+
+    mpk_sched.run @qkv first(4)
+    """
+
+    name = "mpk_sched.run"
+    HEAD: ClassVar[str] = "grid"
+    grid = prop_def(SymbolRefAttr)
+    first = prop_def(IntegerAttr)
+    traits = traits_def(HasParent(ScheduleOp, RepeatOp))
+
+    @property
+    def label(self) -> str:
+        return self.grid.string_value()
+
+    @property
+    def trips(self) -> int:
+        parent = self.parent_op()
+        return parent.trips.value.data if isinstance(parent, RepeatOp) else 1
+
+
+@irdl_op_definition
+class TagOp(Op):
+    """Every 32-bit word of the buffer carries the number of the write that it came from.
+
+    Each read of the buffer waits until its words carry the number of the latest write before it in the
+    program, so the data is its own signal.
+
+    mpk_sched.tag %hidden
+    """
+
+    name = "mpk_sched.tag"
+    buffer = operand_def(MemRefType)
+    traits = traits_def(HasParent(ScheduleOp))
+
+    def verify_(self) -> None:
+        self.require(isinstance(self.buffer.owner, task.AllocOp), "only a buffer from mpk_task.alloc can be tagged")
+        self.require(element_of(self.buffer) in FLOATS, f"tags fit bf16 and f32, not {element_of(self.buffer)}")
+        self.require(
+            not any(isinstance(use.operation, task.ResultOp) for use in self.buffer.uses), "a result cannot be tagged"
+        )
+
+
+@irdl_op_definition
+class SignalOp(Op):
+    """Says how a family of events is signalled: by a `counter`, or by the `tags` of the data that it guards.
+
+    mpk_sched.signal tags producer(@qkv) consumer(@attention)
+    """
+
+    name = "mpk_sched.signal"
+    HEAD: ClassVar[str] = "way"
+    way = prop_def(StringAttr)
+    producer = prop_def(SymbolRefAttr)
+    consumer = prop_def(SymbolRefAttr)
+    traits = traits_def(HasParent(ScheduleOp))
+
+    @property
+    def ends(self) -> tuple[str, str]:
+        return self.producer.string_value(), self.consumer.string_value()
+
+    def verify_(self) -> None:
+        self.require(self.way.data in ("counter", "tags"), f"the way is counter or tags, not '{self.way.data}'")
+
+
+def schedule_of(function: Operation) -> ScheduleOp | None:
+    return next((op for op in function.regions[0].ops if isinstance(op, ScheduleOp)), None)
+
+
+MPK_SCHED = Dialect("mpk_sched", [ScheduleOp, RepeatOp, RunOp, TagOp, SignalOp])

@@ -1,0 +1,64 @@
+"""Named state that lives outside a program: weights and KV caches."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr, UnitAttr
+from xdsl.irdl import opt_prop_def, prop_def
+
+from mpk.dialects.syntax import Op
+
+LAYER_MARK = "{}"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make a symbol's value. Symbols with equal recipes share one copy."""
+
+    sources: tuple[str, ...]
+    transposed: bool
+    layers: range | None
+
+    def sources_by_layer(self) -> list[list[str]]:
+        if self.layers is None:
+            return [list(self.sources)]
+        return [[source.replace(LAYER_MARK, str(layer)) for source in self.sources] for layer in self.layers]
+
+
+class SymbolOp(Op):
+    """`sources`, each transposed if `transposed`, joined along their first axis.
+
+    With `first` and `step` there is one value for each trip of a loop: trip n puts first + n * step in
+    place of the `{}` in each name.
+    """
+
+    HEAD: ClassVar[str] = "sources"
+
+    sources = prop_def(ArrayAttr[StringAttr])
+    transposed = opt_prop_def(UnitAttr)
+    first = opt_prop_def(IntegerAttr)
+    step = opt_prop_def(IntegerAttr)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(source.data for source in self.sources)
+
+    @property
+    def layered(self) -> bool:
+        return self.first is not None
+
+    def layer_count(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def recipe(self) -> Recipe:
+        layers = None
+        if self.first is not None and self.step is not None:
+            first, step = self.first.value.data, self.step.value.data
+            layers = range(first, first + step * self.layer_count(), step)
+        return Recipe(self.names, self.transposed is not None, layers)
+
+    def verify_symbol(self) -> None:
+        self.require(self.names, "needs at least one source name")
+        self.require((self.first is None) == (self.step is None), "needs both of first and step, or neither")
+        self.require(self.step is None or self.step.value.data > 0, "step must be positive")

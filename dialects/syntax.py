@@ -1,0 +1,187 @@
+"""The custom syntax that all of mpk's ops share.
+
+    %result = dialect.op head %operand, %operand property(value) flag { region } : type
+
+Operand types are left out, since every operand is defined above its use.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+from xdsl.dialects.builtin import (
+    AffineMapAttr,
+    ArrayAttr,
+    DenseArrayBase,
+    FloatAttr,
+    IntegerAttr,
+    StringAttr,
+    SymbolRefAttr,
+    UnitAttr,
+    f64,
+    i64,
+)
+from xdsl.ir import Attribute, Data, Region, SSAValue
+from xdsl.irdl import IRDLOperation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+
+class Op(IRDLOperation):
+    HEAD: ClassVar[str] = ""
+    """The property that is printed first, without its name."""
+
+    @classmethod
+    def of(
+        cls,
+        operands: Sequence[SSAValue] = (),
+        types: Sequence[Attribute] = (),
+        regions: Sequence[Region] = (),
+        **properties: Any,
+    ) -> Self:
+        """Build the op from plain Python values. A property that is None or False is left out."""
+        present = {name: value for name, value in properties.items() if value is not None and value is not False}
+        return cls.create(
+            operands=operands,
+            result_types=types,
+            regions=regions,
+            properties={name: to_attribute(value, cls._kind_of(name)) for name, value in present.items()},
+        )
+
+    def require(self, condition: object, message: str) -> None:
+        if not condition:
+            raise VerifyException(f"{self.name}: {message}")
+
+    @classmethod
+    def _kind_of(cls, name: str) -> type[Attribute]:
+        (kind,) = cls.get_irdl_definition().properties[name].constr.get_bases() or ()
+        return kind
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        definition = cls.get_irdl_definition()
+        properties: dict[str, Any] = {}
+        if cls.HEAD:
+            properties[cls.HEAD] = _parse_value(parser, cls._kind_of(cls.HEAD))
+        operands = _parse_operands(parser) if definition.operands else []
+        while name := parser.parse_optional_keyword_in(definition.properties.keys() - properties.keys()):
+            properties[name] = True
+            if cls._kind_of(name) is not UnitAttr:
+                with parser.in_parens():
+                    properties[name] = _parse_value(parser, cls._kind_of(name))
+        regions = [parser.parse_region() for _ in definition.regions]
+        types: list[Attribute] = []
+        if definition.results:
+            parser.parse_punctuation(":", " and the result type")
+            types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+        return cls.of(operands, types, regions, **properties)
+
+    def print(self, printer: Printer) -> None:
+        if self.HEAD:
+            printer.print_string(" ")
+            _print_value(printer, self.properties[self.HEAD])
+        if self.operands:
+            printer.print_string(" ")
+            printer.print_list(self.operands, printer.print_operand)
+        for name in self.get_irdl_definition().properties:
+            if name != self.HEAD and name in self.properties:
+                printer.print_string(f" {name}")
+                if not isinstance(self.properties[name], UnitAttr):
+                    with printer.in_parens():
+                        _print_value(printer, self.properties[name])
+        for region in self.regions:
+            printer.print_string(" ")
+            printer.print_region(region)
+        if self.results:
+            printer.print_string(" : ")
+            printer.print_list(self.result_types, printer.print_attribute)
+
+
+def to_attribute(value: Any, kind: type[Attribute]) -> Attribute:
+    if isinstance(value, Attribute):
+        return value
+    if kind is UnitAttr:
+        return UnitAttr()
+    if kind is IntegerAttr:
+        return IntegerAttr(value, i64)
+    if kind is FloatAttr:
+        return FloatAttr(float(value), f64)
+    if kind is DenseArrayBase:
+        return DenseArrayBase.from_list(i64, list(value))
+    if kind is ArrayAttr:
+        return ArrayAttr(StringAttr(text) for text in value)
+    if kind is SymbolRefAttr:
+        return SymbolRefAttr(value)
+    assert issubclass(kind, Data)
+    return kind.new(value)
+
+
+def _parse_operands(parser: Parser) -> list[SSAValue]:
+    names = parser.parse_optional_undelimited_comma_separated_list(
+        parser.parse_optional_unresolved_operand, parser.parse_unresolved_operand
+    )
+    operands = []
+    for name in names or ():
+        values = parser.ssa_values.get(name.operand_name, ())
+        if name.index >= len(values):
+            parser.raise_error(f"%{name.operand_name} must be defined before it is used", name.span)
+        operands.append(values[name.index])
+    return operands
+
+
+def _parse_value(parser: Parser, kind: type[Attribute]) -> Any:
+    if kind is IntegerAttr:
+        return _parse_integer(parser)
+    if kind is FloatAttr:
+        return parser.parse_number()
+    if kind is DenseArrayBase:
+        return parser.parse_comma_separated_list(parser.Delimiter.SQUARE, lambda: _parse_integer(parser))
+    if kind is ArrayAttr:
+        return parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parser.parse_str_literal)
+    if kind is SymbolRefAttr:
+        return parser.parse_symbol_name().data
+    if kind is StringAttr:
+        return parser.parse_identifier_or_str_literal()
+    if kind is AffineMapAttr:
+        return parser.parse_affine_map()
+    assert issubclass(kind, Data)
+    return kind.parse_parameter(parser)
+
+
+def _parse_integer(parser: Parser) -> int:
+    value = parser.parse_integer(allow_boolean=False)
+    if abs(value) >= 2**31:
+        parser.raise_error(f"{value} is too large: integers must be below 2^31")
+    return value
+
+
+def _print_value(printer: Printer, value: Attribute) -> None:
+    match value:
+        case IntegerAttr():
+            printer.print_int(value.value.data)
+        case FloatAttr():
+            printer.print_string(float_literal(value.value.data))
+        case DenseArrayBase():
+            printer.print_string(str(list(value.get_values())))
+        case ArrayAttr():
+            with printer.in_square_brackets():
+                printer.print_list(value.data, printer.print_attribute)
+        case StringAttr():
+            printer.print_identifier_or_string_literal(value.data)
+        case AffineMapAttr():
+            printer.print_string(str(value.data))
+        case Data():
+            value.print_parameter(printer)
+        case _:
+            printer.print_attribute(value)
+
+
+def float_literal(value: float) -> str:
+    """The shortest text that reads back as `value`, with the point that MLIR and C both want."""
+    if math.isinf(value):
+        return "1.0e999" if value > 0 else "-1.0e999"
+    text = repr(value)
+    return text if "." in text else text.replace("e", ".0e")

@@ -1,0 +1,59 @@
+"""The GPU that a module is compiled for, as data: the module attribute `mpk.target`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, fields
+
+from xdsl.dialects.builtin import DictionaryAttr, IntegerAttr, ModuleOp, StringAttr, i64
+
+from mpk.errors import Error
+
+ATTRIBUTE = "mpk.target"
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: int
+    """The compute capability times ten."""
+    sms: int
+    shared_bytes: int
+    """The most shared memory that one block can have."""
+
+    @property
+    def bulk_copy(self) -> bool:
+        return self.arch >= 90
+
+    @staticmethod
+    def named(name: str) -> Target:
+        if name not in TARGETS:
+            raise Error(f"unknown target '{name}'; choose from {', '.join(TARGETS)}")
+        return TARGETS[name]
+
+    @staticmethod
+    def of(module: ModuleOp) -> Target:
+        """The module's target: a name, or the fields in a dictionary. An H100 if it has none."""
+        attribute = module.attributes.get(ATTRIBUTE, StringAttr("h100"))
+        if isinstance(attribute, StringAttr):
+            return Target.named(attribute.data)
+        names = [field.name for field in fields(Target)]
+        entries = attribute.data if isinstance(attribute, DictionaryAttr) else {}
+        values = {name: entry.value.data for name, entry in entries.items() if isinstance(entry, IntegerAttr)}
+        if sorted(values) != sorted(names) or min(values.values()) <= 0:
+            raise Error(f"{ATTRIBUTE} must be a name or hold positive {', '.join(names)}, but is {attribute}")
+        if values["arch"] < 80:
+            raise Error(f"sm_{values['arch']} has no bfloat16 tensor cores; mpk needs sm_80 (Ampere) or newer")
+        return Target(**values)
+
+    def attach(self, module: ModuleOp) -> None:
+        module.attributes[ATTRIBUTE] = DictionaryAttr({k: IntegerAttr(v, i64) for k, v in asdict(self).items()})
+
+
+TARGETS = {
+    "h100": Target(90, 132, 227 * 1024),
+    "h200": Target(90, 132, 227 * 1024),
+    "a100": Target(80, 108, 163 * 1024),
+    "rtx3090": Target(86, 82, 99 * 1024),
+    "rtx4090": Target(89, 128, 99 * 1024),
+    "rtx5090": Target(120, 170, 99 * 1024),
+    "b200": Target(100, 148, 227 * 1024),
+}

@@ -1,0 +1,404 @@
+"""The `mpk_task` dialect: buffers, grids of tasks with the regions they touch, and events.
+
+A program means what running its grids in order would give. Events then say how much of that order is
+needed, so that everything else may overlap.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import ClassVar
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import (
+    AffineMapAttr,
+    DenseArrayBase,
+    IntAttr,
+    IntegerAttr,
+    MemRefType,
+    StringAttr,
+    SymbolRefAttr,
+    TensorType,
+)
+from xdsl.ir import Data, Dialect, Operation, ParametrizedAttribute, SSAValue, TypeAttribute
+from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind
+from xdsl.irdl import (
+    irdl_attr_definition,
+    irdl_op_definition,
+    operand_def,
+    prop_def,
+    region_def,
+    result_def,
+    traits_def,
+)
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+from xdsl.traits import HasParent, NoTerminator
+
+from mpk.dialects.shapes import DYNAMIC, Shape, element_of, shape_of, shape_text
+from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.syntax import Op
+
+MAX_TASKS_IN_GRID = 8192
+
+ROWS = "mpk.rows"
+"""On a function: the size of `?` in its kernel. 1 if absent."""
+
+
+@irdl_attr_definition
+class StripeType(ParametrizedAttribute, TypeAttribute):
+    """An element of a cache buffer: of one KV head's blocks of 16 positions, every n-th, for n stripes."""
+
+    name = "mpk_task.stripe"
+
+    size: IntAttr
+
+    @classmethod
+    def parse_parameters(cls, parser: AttrParser) -> list[IntAttr]:
+        with parser.in_angle_brackets():
+            return [IntAttr(parser.parse_integer(allow_negative=False))]
+
+    def print_parameters(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.size.data}>")
+
+
+@irdl_attr_definition
+class TaskSet(Data[tuple[range, ...]]):
+    """Tasks of one grid by their row-major numbers, as half-open ranges: `0:11, 85:88`."""
+
+    name = "mpk_task.tasks"
+
+    @classmethod
+    def containing(cls, tasks: Iterable[int]) -> TaskSet:
+        ranges: list[range] = []
+        for task in sorted(set(map(int, tasks))):
+            start = ranges.pop().start if ranges and ranges[-1].stop == task else task
+            ranges.append(range(start, task + 1))
+        return cls(tuple(ranges))
+
+    @property
+    def tasks(self) -> list[int]:
+        return [task for span in self.data for task in span]
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> tuple[range, ...]:
+        def parse_range() -> range:
+            start = parser.parse_integer(allow_negative=False)
+            parser.parse_punctuation(":")
+            return range(start, parser.parse_integer(allow_negative=False))
+
+        return tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parse_range))
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string("[" + ", ".join(f"{span.start}:{span.stop}" for span in self.data) + "]")
+
+
+@irdl_op_definition
+class AllocOp(Op):
+    """Memory that tasks write. It holds nothing at the start of a call.
+
+    %hidden = mpk_task.alloc : memref<1x64xbf16>
+    """
+
+    name = "mpk_task.alloc"
+    buffer = result_def(MemRefType)
+
+    def verify_(self) -> None:
+        shape = shape_of(self.buffer)
+        self.require(shape and min(shape) > 0, f"sizes must be known and positive, but got {shape_text(shape)}")
+
+
+@irdl_op_definition
+class ArgumentOp(Op):
+    """The read-only memory of a function's argument, with the same elements in the same order.
+
+    %x_buffer = mpk_task.argument %x : memref<2x64xbf16>
+    """
+
+    name = "mpk_task.argument"
+    tensor = operand_def(TensorType)
+    buffer = result_def(MemRefType)
+
+    def verify_(self) -> None:
+        self.require(not isinstance(self.tensor.owner, Operation), "the operand must be an argument of the function")
+        _verify_same_elements(self, self.tensor, self.buffer)
+
+
+@irdl_op_definition
+class ResultOp(Op):
+    """What a buffer holds once all tasks have run, with the same elements in the same order.
+
+    %y = mpk_task.result %out : tensor<2x96xbf16>
+    """
+
+    name = "mpk_task.result"
+    buffer = operand_def(MemRefType)
+    tensor = result_def(TensorType)
+
+    def verify_(self) -> None:
+        self.require(isinstance(self.buffer.owner, AllocOp), "the operand must come from mpk_task.alloc")
+        _verify_same_elements(self, self.tensor, self.buffer)
+
+
+def _verify_same_elements(op: Op, tensor: SSAValue, buffer: SSAValue) -> None:
+    logical, stored = shape_of(tensor), shape_of(buffer)
+    function = op.parent_op()
+    rows = function.attributes.get(ROWS) if function else None
+    count = rows.value.data if isinstance(rows, IntegerAttr) else 1
+    op.require(
+        logical
+        and stored
+        and element_of(tensor) == element_of(buffer)
+        and math.prod(stored) == math.prod(count if size == DYNAMIC else size for size in logical),
+        f"{tensor.type} and {buffer.type} hold different elements",
+    )
+
+
+class _BufferSymbolOp(SymbolOp):
+    buffer = result_def(MemRefType)
+
+    def layer_count(self) -> int:
+        return shape_of(self.buffer)[0]
+
+
+@irdl_op_definition
+class WeightOp(_BufferSymbolOp):
+    """A weight's read-only memory. With `first` and `step`, the first axis counts layers.
+
+    %w = mpk_task.weight ["layers.{}.up.weight"] first(0) step(1) : memref<28x96x64xbf16>
+    """
+
+    name = "mpk_task.weight"
+
+    def verify_(self) -> None:
+        self.verify_symbol()
+        self.require(len(shape_of(self.buffer)) > self.layered, f"{self.buffer.type} has too few axes")
+
+
+@irdl_op_definition
+class CacheOp(_BufferSymbolOp):
+    """A KV cache as [layers, rows, KV heads, stripes]. Rows must use different slots.
+
+    %cache = mpk_task.cache ["cache.{}"] first(0) step(1) : memref<28x1x8x16x!mpk_task.stripe<128>>
+    """
+
+    name = "mpk_task.cache"
+
+    def verify_(self) -> None:
+        self.verify_symbol()
+        self.require(
+            len(shape_of(self.buffer)) == 4 and isinstance(element_of(self.buffer), StripeType),
+            f"needs four axes of !mpk_task.stripe, but got {self.buffer.type}",
+        )
+
+
+@irdl_op_definition
+class RepeatOp(Op):
+    """Runs its grids `trips` times. The trip is the symbol `s0` of their regions.
+
+    mpk_task.repeat trips(28) { ... }
+    """
+
+    name = "mpk_task.repeat"
+    trips = prop_def(IntegerAttr)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator(), HasParent(func.FuncOp))
+
+    def verify_(self) -> None:
+        self.require(self.trips.value.data > 0, f"trips must be positive, not {self.trips.value.data}")
+        self.require(all(isinstance(op, GridOp) for op in self.body.ops), "holds only mpk_task.grid")
+
+
+@irdl_op_definition
+class GridOp(Op):
+    """A family of tasks with one body, in `mpk_tile` ops. A task's indices are the `d`s of its regions.
+
+    mpk_task.grid @copy shape([4]) {
+      %from = mpk_task.view read %x at((d0)[s0] -> (0, d0 * 16)) : memref<1x16xbf16>
+      %to = mpk_task.view write %y at((d0)[s0] -> (0, d0 * 16)) : memref<1x16xbf16>
+      %tile = mpk_tile.load %from : vector<1x16xf32>
+      mpk_tile.store %tile, %to
+    }
+    """
+
+    name = "mpk_task.grid"
+    HEAD: ClassVar[str] = "symbol"
+    symbol = prop_def(SymbolRefAttr)
+    shape = prop_def(DenseArrayBase)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator(), HasParent(func.FuncOp, RepeatOp))
+
+    @property
+    def label(self) -> str:
+        return self.symbol.string_value()
+
+    @property
+    def sizes(self) -> Shape:
+        return tuple(map(int, self.shape.get_values()))
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def loop(self) -> RepeatOp | None:
+        parent = self.parent_op()
+        return parent if isinstance(parent, RepeatOp) else None
+
+    @property
+    def trips(self) -> int:
+        return self.loop.trips.value.data if self.loop else 1
+
+    @property
+    def views(self) -> list[ViewOp]:
+        return [op for op in self.body.ops if isinstance(op, ViewOp)]
+
+    def verify_(self) -> None:
+        self.require(self.sizes and min(self.sizes) > 0, f"sizes must be positive, but got {list(self.sizes)}")
+        self.require(self.count <= MAX_TASKS_IN_GRID, f"has {self.count} tasks; the limit is {MAX_TASKS_IN_GRID}")
+        stores = [op.name == "mpk_tile.store" for op in self.body.ops]
+        self.require(stores == sorted(stores), "a task's stores must come last")
+        for op in self.body.ops:
+            self.require(isinstance(op, ViewOp) or op.dialect_name() == "mpk_tile", f"cannot hold {op.name}")
+            self.require(
+                isinstance(op, ViewOp) or all(operand.owner.parent is self.body.block for operand in op.operands),
+                f"{op.name} uses a value from outside the grid; reach buffers through mpk_task.view",
+            )
+
+
+@irdl_op_definition
+class ViewOp(Op):
+    """The region of a buffer that a task may `read`, `write`, or, for a cache, `update`.
+
+    `at` gives its first element and the type its size. A region is cut short where its buffer ends.
+
+    %w = mpk_task.view read %weights at((d0)[s0] -> (s0, d0 * 32, 0)) : memref<1x32x64xbf16>
+    """
+
+    name = "mpk_task.view"
+    HEAD: ClassVar[str] = "mode"
+    mode = prop_def(StringAttr)
+    buffer = operand_def(MemRefType)
+    at = prop_def(AffineMapAttr)
+    view = result_def(MemRefType)
+    traits = traits_def(HasParent(GridOp))
+
+    @property
+    def grid(self) -> GridOp:
+        parent = self.parent_op()
+        assert isinstance(parent, GridOp)
+        return parent
+
+    @property
+    def sizes(self) -> Shape:
+        return shape_of(self.view)
+
+    @property
+    def reads(self) -> bool:
+        return self.mode.data != "write"
+
+    @property
+    def writes(self) -> bool:
+        return self.mode.data != "read"
+
+    def verify_(self) -> None:
+        owner, at, rank = self.buffer.owner, self.at.data, len(shape_of(self.buffer))
+        self.require(isinstance(owner, AllocOp | ArgumentOp | WeightOp | CacheOp), "the operand must be a whole buffer")
+        modes = ["update"] if isinstance(owner, CacheOp) else ["read"] + ["write"] * isinstance(owner, AllocOp)
+        self.require(self.mode.data in modes, f"this buffer allows {' or '.join(modes)}, not '{self.mode.data}'")
+        self.require(
+            (at.num_dims, at.num_symbols, len(at.results)) == (len(self.grid.sizes), 1, rank),
+            f"the map needs {len(self.grid.sizes)} dimensions, 1 symbol and {rank} results, but is {at}",
+        )
+        self.require(
+            all(
+                part.is_pure_affine() and part.kind in (AffineBinaryOpKind.Add, AffineBinaryOpKind.Mul)
+                for result in at.results
+                for part in result.dfs()
+                if isinstance(part, AffineBinaryOpExpr)
+            ),
+            f"the map may only add, and multiply by constants, but is {at}",
+        )
+        self.require(
+            len(self.sizes) == rank and min(self.sizes) > 0 and element_of(self.view) == element_of(self.buffer),
+            f"{self.view.type} is no region of {self.buffer.type}",
+        )
+
+
+def view_of(value: SSAValue) -> ViewOp:
+    assert isinstance(value.owner, ViewOp)
+    return value.owner
+
+
+@irdl_op_definition
+class EventsOp(Op):
+    """The events by which one grid waits for another: for its latest run before the waiting one, if any.
+
+    mpk_task.events producer(@qkv) consumer(@attention) {
+      mpk_task.event count(3) producers([0:2, 4:5]) consumers([0:16])
+    }
+    """
+
+    name = "mpk_task.events"
+    producer = prop_def(SymbolRefAttr)
+    consumer = prop_def(SymbolRefAttr)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator(), HasParent(func.FuncOp))
+
+    @property
+    def ends(self) -> tuple[str, str]:
+        return self.producer.string_value(), self.consumer.string_value()
+
+    @property
+    def label(self) -> str:
+        return "@{} -> @{}".format(*self.ends)
+
+    @property
+    def events(self) -> list[EventOp]:
+        return [op for op in self.body.ops if isinstance(op, EventOp)]
+
+    def verify_(self) -> None:
+        self.require(len(self.events) == len(self.body.ops), "holds only mpk_task.event")
+        function = self.parent_op()
+        assert function is not None
+        grids = {grid.label: grid for grid in grids_in(function)}
+        for end in self.ends:
+            self.require(end in grids, f"there is no grid @{end}")
+        for event in self.events:
+            for end, tasks in zip(self.ends, (event.producers, event.consumers), strict=True):
+                bounds = [bound for span in tasks.data for bound in (span.start, span.stop)]
+                self.require(
+                    bounds and all(tasks.data) and bounds == sorted(bounds) and bounds[-1] <= grids[end].count,
+                    f"needs ascending ranges within the {grids[end].count} tasks of @{end}",
+                )
+
+
+@irdl_op_definition
+class EventOp(Op):
+    """The consumers start only after `count` signals, one from each producer as it ends."""
+
+    name = "mpk_task.event"
+    count = prop_def(IntegerAttr)
+    producers = prop_def(TaskSet)
+    consumers = prop_def(TaskSet)
+    traits = traits_def(HasParent(EventsOp))
+
+
+def grids_in(function: Operation) -> Iterator[GridOp]:
+    """The grids in program order, those of a loop once."""
+    for op in function.regions[0].ops:
+        for inner in op.body.ops if isinstance(op, RepeatOp) else [op]:
+            if isinstance(inner, GridOp):
+                yield inner
+
+
+def events_in(function: Operation) -> list[EventsOp]:
+    return [op for op in function.regions[0].ops if isinstance(op, EventsOp)]
+
+
+MPK_TASK = Dialect(
+    "mpk_task",
+    [AllocOp, ArgumentOp, ResultOp, WeightOp, CacheOp, RepeatOp, GridOp, ViewOp, EventsOp, EventOp],
+    [StripeType, TaskSet],
+)

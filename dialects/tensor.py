@@ -1,0 +1,496 @@
+"""The `mpk` dialect: values, with no word of buffers or SMs.
+
+The first axis of an activation counts rows, one for each token in flight, and may be `?`. No op mixes
+rows, except through the KV cache. An op may be computed more precisely than its type says.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+from xdsl.dialects.builtin import FloatAttr, IntAttr, IntegerAttr, StringAttr, TensorType, f32, i32
+from xdsl.ir import Attribute, Dialect, Operation, ParametrizedAttribute, SSAValue, TypeAttribute
+from xdsl.irdl import (
+    irdl_attr_definition,
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    prop_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+from xdsl.traits import IsTerminator, Pure
+
+from mpk.dialects.functions import complaint
+from mpk.dialects.shapes import DYNAMIC, FLOATS, Shape, broadcast, element_of, shape_of, shape_text, tensor_type
+from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.syntax import Op
+
+
+@irdl_attr_definition
+class CacheType(ParametrizedAttribute, TypeAttribute):
+    """One layer's paged bfloat16 keys and values: `!mpk.cache<heads, head size>`."""
+
+    name = "mpk.cache"
+
+    heads: IntAttr
+    size: IntAttr
+
+    @classmethod
+    def parse_parameters(cls, parser: AttrParser) -> Sequence[Attribute]:
+        with parser.in_angle_brackets():
+            heads = parser.parse_integer(allow_negative=False)
+            parser.parse_punctuation(",")
+            return IntAttr(heads), IntAttr(parser.parse_integer(allow_negative=False))
+
+    def print_parameters(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.heads.data}, {self.size.data}>")
+
+
+class ValueOp(Op):
+    """An op with one tensor result."""
+
+    result = result_def(TensorType)
+
+    def expect_shape(self, expected: Shape) -> None:
+        actual = shape_of(self.result)
+        self.require(actual == expected, f"the result must have shape {shape_text(expected)}, not {shape_text(actual)}")
+        self.require(
+            DYNAMIC not in actual[1:] and all(size > 0 or size == DYNAMIC for size in actual),
+            f"sizes must be positive, and only the first may be '?', but got {shape_text(actual)}",
+        )
+
+    def expect_floats(self, *values: SSAValue) -> None:
+        for value in (*values, self.result):
+            self.require(element_of(value) in FLOATS, f"works on bf16 and f32, not {element_of(value)}")
+
+    def expect_rows(self, value: SSAValue) -> Shape:
+        shape = shape_of(value)
+        self.require(len(shape) >= 2, f"needs an axis of rows and one of columns, but got {shape_text(shape)}")
+        self.expect_floats(value)
+        return shape
+
+    def expect_indices(self, value: SSAValue, rows: int) -> None:
+        expected = tensor_type([rows], i32)
+        self.require(value.type == expected, f"indices must be {expected}, not {value.type}")
+
+
+class _TensorSymbolOp(SymbolOp):
+    def layer_count(self) -> int:
+        loop = enclosing_loop(self)
+        return loop.trips.value.data if loop and self.layered else 1
+
+    def verify_(self) -> None:
+        self.verify_symbol()
+        self.require(not self.layered or enclosing_loop(self), "first and step have a meaning only in mpk.repeat")
+
+
+@irdl_op_definition
+class WeightOp(_TensorSymbolOp):
+    """A tensor that is supplied by name when the program is loaded.
+
+    %w = mpk.weight ["q.weight", "k.weight"] : tensor<96x64xbf16>
+    """
+
+    name = "mpk.weight"
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class CacheOp(_TensorSymbolOp):
+    """A KV cache, which keeps its contents from call to call.
+
+    %cache = mpk.cache ["cache.0"] : !mpk.cache<8, 128>
+    """
+
+    name = "mpk.cache"
+    result = result_def(CacheType)
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class ConstantOp(ValueOp):
+    """A scalar.
+
+    %half = mpk.constant 0.5 : tensor<f32>
+    """
+
+    name = "mpk.constant"
+    HEAD: ClassVar[str] = "value"
+    value = prop_def(FloatAttr)
+    traits = traits_def(Pure())
+
+    @classmethod
+    def scalar(cls, value: float) -> ConstantOp:
+        return cls.of((), [tensor_type((), f32)], value=value)
+
+    def verify_(self) -> None:
+        self.expect_shape(())
+        self.expect_floats()
+
+
+@irdl_op_definition
+class MapOp(ValueOp):
+    """A scalar function of each element, with NumPy's broadcasting.
+
+    %y = mpk.map mul %x, %gain : tensor<?x64xbf16>
+    """
+
+    name = "mpk.map"
+    HEAD: ClassVar[str] = "function"
+    function = prop_def(StringAttr)
+    inputs = var_operand_def(TensorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        problem = complaint(self.function.data, len(self.inputs))
+        self.require(problem is None, f"{problem}")
+        self.expect_floats(*self.inputs)
+        shapes = [shape_of(value) for value in self.inputs]
+        common = broadcast(*shapes)
+        self.require(common is not None, f"shapes {' and '.join(map(shape_text, shapes))} do not broadcast")
+        self.expect_shape(common or ())
+
+
+@irdl_op_definition
+class MeanOp(ValueOp):
+    """The mean along the last axis, which keeps size 1.
+
+    %m = mpk.mean %x : tensor<?x1xf32>
+    """
+
+    name = "mpk.mean"
+    input = operand_def(TensorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        self.expect_shape((*self.expect_rows(self.input)[:-1], 1))
+
+
+@irdl_op_definition
+class ReshapeOp(ValueOp):
+    """Each row's elements in another shape.
+
+    %heads = mpk.reshape %x : tensor<?x4x16xbf16>
+    """
+
+    name = "mpk.reshape"
+    input = operand_def(TensorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        before, after = self.expect_rows(self.input), self.expect_rows(self.result)
+        self.expect_shape((before[0], *after[1:]))
+        self.require(
+            math.prod(before[1:]) == math.prod(after[1:]),
+            f"the rows of {shape_text(before)} and {shape_text(after)} differ in size",
+        )
+
+
+@irdl_op_definition
+class SliceOp(ValueOp):
+    """Part of the last axis, from `start`.
+
+    %k = mpk.slice %qkv start(64) : tensor<?x32xbf16>
+    """
+
+    name = "mpk.slice"
+    input = operand_def(TensorType)
+    start = prop_def(IntegerAttr)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        shape, width, start = self.expect_rows(self.input), self.expect_rows(self.result)[-1], self.start.value.data
+        self.expect_shape((*shape[:-1], width))
+        self.require(0 <= start <= shape[-1] - width, f"columns {start} to {start + width} exceed {shape[-1]}")
+
+
+@irdl_op_definition
+class ConcatOp(ValueOp):
+    """The operands joined along the last axis.
+
+    %y = mpk.concat %a, %b : tensor<?x96xbf16>
+    """
+
+    name = "mpk.concat"
+    inputs = var_operand_def(TensorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        shapes = [self.expect_rows(value) for value in self.inputs]
+        self.require(len({shape[:-1] for shape in shapes}) == 1, "operands must differ in the last axis only")
+        self.expect_shape((*shapes[0][:-1], sum(shape[-1] for shape in shapes)))
+
+
+@irdl_op_definition
+class GatherOp(ValueOp):
+    """One row of a table for each index.
+
+    %x = mpk.gather %embeddings, %tokens : tensor<?x64xbf16>
+    """
+
+    name = "mpk.gather"
+    table = operand_def(TensorType)
+    indices = operand_def(TensorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        table, rows = self.expect_rows(self.table), self.expect_rows(self.result)[0]
+        self.require(len(table) == 2, f"the table must be a matrix, not {shape_text(table)}")
+        self.expect_indices(self.indices, rows)
+        self.expect_shape((rows, table[1]))
+
+
+@irdl_op_definition
+class LinearOp(ValueOp):
+    """input @ weight^T + bias, with the weight stored as [outputs, inputs].
+
+    %y = mpk.linear %x, %w : tensor<?x96xbf16>
+    """
+
+    name = "mpk.linear"
+    input = operand_def(TensorType)
+    weight = operand_def(TensorType)
+    bias = opt_operand_def(TensorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        x, weight = self.expect_rows(self.input), self.expect_rows(self.weight)
+        self.require(
+            len(x) == len(weight) == 2 and x[1] == weight[1],
+            f"needs [rows, K] and [N, K], but got {shape_text(x)} and {shape_text(weight)}",
+        )
+        if self.bias is not None:
+            bias = shape_of(self.bias)
+            self.require(bias == weight[:1], f"the bias must have shape [{weight[0]}], not {shape_text(bias)}")
+            self.expect_floats(self.bias)
+        self.expect_shape((x[0], weight[0]))
+
+
+class NormOp(ValueOp):
+    input = operand_def(TensorType)
+    eps = prop_def(FloatAttr)
+
+    def verify_(self) -> None:
+        self.expect_shape(self.expect_rows(self.input))
+
+
+@irdl_op_definition
+class RmsNormOp(NormOp):
+    """x / sqrt(mean(x^2) + eps) along the last axis. The gain is an ordinary `mul`.
+
+    %y = mpk.rms_norm %x eps(1.0e-06) : tensor<?x64xbf16>
+    """
+
+    name = "mpk.rms_norm"
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class LayerNormOp(NormOp):
+    """(x - mean(x)) / sqrt(variance(x) + eps) along the last axis. Gain and bias are ordinary maps.
+
+    %y = mpk.layer_norm %x eps(1.0e-05) : tensor<?x64xbf16>
+    """
+
+    name = "mpk.layer_norm"
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class RopeOp(ValueOp):
+    """x * cos + [-b, a] * sin, where a and b are the halves of x's last axis.
+
+    %y = mpk.rope %heads, %cos, %sin : tensor<?x4x16xbf16>
+    """
+
+    name = "mpk.rope"
+    input = operand_def(TensorType)
+    cos = operand_def(TensorType)
+    sin = operand_def(TensorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        shape = self.expect_rows(self.input)
+        self.require(shape[-1] % 2 == 0, f"the last axis must be even, not {shape[-1]}")
+        self.expect_floats(self.cos, self.sin)
+        self.require(
+            broadcast(shape, shape_of(self.cos), shape_of(self.sin)) == shape,
+            f"cos and sin must broadcast to {shape_text(shape)}",
+        )
+        self.expect_shape(shape)
+
+
+@irdl_op_definition
+class AttentionOp(ValueOp):
+    """Causal attention over a KV cache.
+
+    Each row's key and value are stored at its position in its slot of the cache. Each query head then
+    attends to that slot's positions up to its own. Neighbouring query heads share a KV head.
+
+    %y = mpk.attention %q, %k, %v, %cache, %positions, %slots scale(0.25) : tensor<?x4x16xbf16>
+    """
+
+    name = "mpk.attention"
+    query = operand_def(TensorType)
+    key = operand_def(TensorType)
+    value = operand_def(TensorType)
+    cache = operand_def(CacheType)
+    positions = operand_def(TensorType)
+    slots = operand_def(TensorType)
+    scale = prop_def(FloatAttr)
+
+    def verify_(self) -> None:
+        query, cache = self.expect_rows(self.query), self.cache.type
+        assert isinstance(cache, CacheType)
+        heads, size = cache.heads.data, cache.size.data
+        self.require(
+            len(query) == 3 and heads > 0 and query[1] % heads == 0 and query[2] == size,
+            f"the query must be [rows, a multiple of {heads}, {size}], not {shape_text(query)}",
+        )
+        self.require(size % 8 == 0, f"the head size must be a multiple of 8, not {size}")
+        for operand in (self.key, self.value):
+            expected, actual = (query[0], heads, size), self.expect_rows(operand)
+            self.require(actual == expected, f"key and value must be {shape_text(expected)}, not {shape_text(actual)}")
+        self.expect_indices(self.positions, query[0])
+        self.expect_indices(self.slots, query[0])
+        self.expect_shape(query)
+
+
+@irdl_op_definition
+class ArgmaxOp(ValueOp):
+    """The column of each row's largest value; of equal values, the first.
+
+    %next = mpk.argmax %logits : tensor<?xi32>
+    """
+
+    name = "mpk.argmax"
+    input = operand_def(TensorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        shape = shape_of(self.input)
+        self.require(len(shape) == 2 and element_of(self.input) in FLOATS, f"needs a matrix, not {self.input.type}")
+        self.expect_indices(self.result, shape[0])
+
+
+@irdl_op_definition
+class YieldOp(Op):
+    """Ends the region of `mpk.fused` or `mpk.repeat` with its results."""
+
+    name = "mpk.yield"
+    values = var_operand_def(TensorType)
+    traits = traits_def(IsTerminator())
+
+
+class RegionOp(Op):
+    outputs = var_result_def(TensorType)
+    body = region_def("single_block")
+
+    @property
+    def yielded(self) -> Sequence[SSAValue]:
+        last = self.body.block.last_op
+        assert last is not None
+        return last.operands
+
+    def verify_yield(self) -> None:
+        self.require(isinstance(self.body.block.last_op, YieldOp), "the region must end with mpk.yield")
+        actual = [value.type for value in self.yielded]
+        self.require(
+            actual == list(self.result_types),
+            f"yields ({', '.join(map(str, actual))}) but has results ({', '.join(map(str, self.result_types))})",
+        )
+
+
+@irdl_op_definition
+class FusedOp(RegionOp):
+    """Ops that run as one grid of tasks, with no trip through memory between them.
+
+    The region holds at most one `mpk.linear` or `mpk.attention`. The ops before it are its prologue,
+    which every task recomputes, and those after it are its epilogue.
+
+    %y = mpk.fused {
+      %n = mpk.rms_norm %x eps(1.0e-06) : tensor<?x64xbf16>
+      %p = mpk.linear %n, %w : tensor<?x96xbf16>
+      mpk.yield %p
+    } : tensor<?x96xbf16>
+    """
+
+    name = "mpk.fused"
+
+    @property
+    def anchors(self) -> list[LinearOp | AttentionOp]:
+        return [op for op in self.body.ops if isinstance(op, LinearOp | AttentionOp)]
+
+    def verify_(self) -> None:
+        self.verify_yield()
+        self.require(not self.body.block.args, "the region takes no arguments; it uses outer values directly")
+        self.require(len(self.anchors) <= 1, f"holds {len(self.anchors)} linear or attention ops; at most one fits")
+        self.require(not any(op.regions for op in self.body.ops), "cannot hold mpk.fused or mpk.repeat")
+
+
+@irdl_op_definition
+class RepeatOp(RegionOp):
+    """Runs its region `trips` times. Each trip gets what the last one yielded, and the first the operands.
+
+    %out = mpk.repeat %x trips(28) {
+    ^bb0(%h: tensor<?x64xbf16>):
+      %w = mpk.weight ["layers.{}.weight"] first(0) step(1) : tensor<64x64xbf16>
+      %next = mpk.linear %h, %w : tensor<?x64xbf16>
+      mpk.yield %next
+    } : tensor<?x64xbf16>
+    """
+
+    name = "mpk.repeat"
+    initial = var_operand_def(TensorType)
+    trips = prop_def(IntegerAttr)
+
+    def verify_(self) -> None:
+        self.verify_yield()
+        self.require(self.trips.value.data > 0, f"trips must be positive, not {self.trips.value.data}")
+        self.require(
+            list(self.operand_types) == list(self.body.block.arg_types) == list(self.result_types),
+            "operands, block arguments and results must have the same types",
+        )
+        self.require(enclosing_loop(self) is None, "loops do not nest")
+
+
+def enclosing_loop(op: Operation) -> RepeatOp | None:
+    parent = op.parent_op()
+    while parent is not None and not isinstance(parent, RepeatOp):
+        parent = parent.parent_op()
+    return parent
+
+
+MPK = Dialect(
+    "mpk",
+    [
+        WeightOp,
+        CacheOp,
+        ConstantOp,
+        MapOp,
+        MeanOp,
+        ReshapeOp,
+        SliceOp,
+        ConcatOp,
+        GatherOp,
+        LinearOp,
+        RmsNormOp,
+        LayerNormOp,
+        RopeOp,
+        AttentionOp,
+        ArgmaxOp,
+        FusedOp,
+        RepeatOp,
+        YieldOp,
+    ],
+    [CacheType],
+)

@@ -1,0 +1,323 @@
+"""The `mpk_tile` dialect: the body of one task.
+
+A tile is a `vector<rows x columns x f32>` in registers. Values are rounded only where they are stored
+or enter a matrix product. A tile that comes from a region cut short has fewer columns that count.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+from xdsl.dialects.builtin import FloatAttr, MemRefType, StringAttr, VectorType, bf16, f32, i32
+from xdsl.ir import Attribute, Dialect, SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.traits import Pure
+
+from mpk.dialects.functions import complaint
+from mpk.dialects.shapes import FLOATS, Shape, element_of, shape_of, shape_text
+from mpk.dialects.syntax import Op
+from mpk.dialects.task import StripeType, ViewOp
+
+QUAD = 4
+"""Columns move between registers and memory in fours."""
+
+
+def tile_type(rows: int, columns: int) -> VectorType[Attribute]:
+    return VectorType(f32, [rows, columns])
+
+
+def as_matrix(sizes: Shape) -> Shape | None:
+    """A region as rows and columns, if at most one axis besides the last is longer than 1."""
+    rows = math.prod(sizes[:-1])
+    return (rows, sizes[-1]) if rows == max(sizes[:-1], default=1) else None
+
+
+class TileOp(Op):
+    def expect_tile(self, value: SSAValue, expected: Shape | None = None) -> Shape:
+        shape = shape_of(value)
+        self.require(len(shape) == 2 and element_of(value) == f32, f"a tile is a matrix of f32, not {value.type}")
+        self.require(
+            expected in (None, shape), f"expected a tile of {shape_text(expected or ())}, but got {shape_text(shape)}"
+        )
+        return shape
+
+    def expect_view(self, value: SSAValue, mode: str, *elements: Attribute) -> Shape:
+        owner = value.owner
+        self.require(isinstance(owner, ViewOp) and owner.mode.data == mode, f"needs an mpk_task.view {mode}")
+        self.require(element_of(value) in elements, f"needs {' or '.join(map(str, elements))}, not {element_of(value)}")
+        matrix = as_matrix(shape_of(value))
+        self.require(matrix, f"the region {value.type} is not a matrix")
+        return matrix or ()
+
+    def expect_fit(self, region: Shape, tile: Shape) -> None:
+        self.require(
+            region in (tile, (1, math.prod(tile))),
+            f"a region of {shape_text(region)} does not fit a tile of {shape_text(tile)}",
+        )
+
+
+@irdl_op_definition
+class LoadOp(TileOp):
+    """A region as a tile. A region of one row is repeated in each of the tile's rows, or cut into them.
+
+    %x = mpk_tile.load %region : vector<4x16xf32>
+    """
+
+    name = "mpk_tile.load"
+    region = operand_def(MemRefType)
+    result = result_def(VectorType)
+
+    def verify_(self) -> None:
+        region, tile = self.expect_view(self.region, "read", *FLOATS), self.expect_tile(self.result)
+        if region != (1, tile[1]):
+            self.expect_fit(region, tile)
+
+
+@irdl_op_definition
+class GatherOp(TileOp):
+    """The rows of a table that the indices name. One index serves all of the tile's rows.
+
+    %x = mpk_tile.gather %table, %indices : vector<1x64xf32>
+    """
+
+    name = "mpk_tile.gather"
+    table = operand_def(MemRefType)
+    indices = operand_def(MemRefType)
+    result = result_def(VectorType)
+
+    def verify_(self) -> None:
+        rows, columns = self.expect_tile(self.result)
+        table, indices = self.expect_view(self.table, "read", *FLOATS), self.expect_view(self.indices, "read", i32)
+        self.require(table[1] == columns, f"the table has {table[1]} columns, but the tile has {columns}")
+        self.require(indices in ((1, 1), (1, rows)), f"needs 1 or {rows} indices, but got {shape_text(indices)}")
+
+
+@irdl_op_definition
+class StoreOp(TileOp):
+    """Writes a tile, rounded to the region's element type. A region of one row takes the rows end to end.
+
+    mpk_tile.store %x, %region
+    """
+
+    name = "mpk_tile.store"
+    value = operand_def(VectorType)
+    region = operand_def(MemRefType)
+
+    def verify_(self) -> None:
+        region, tile = self.expect_view(self.region, "write", *FLOATS, i32), self.expect_tile(self.value)
+        if (region, tile[1]) != ((tile[0], 1), QUAD):  # one column of an argmax's result
+            self.expect_fit(region, tile)
+
+
+@irdl_op_definition
+class ConstantOp(TileOp):
+    """A tile of one value.
+
+    %half = mpk_tile.constant 0.5 : vector<1x64xf32>
+    """
+
+    name = "mpk_tile.constant"
+    HEAD: ClassVar[str] = "value"
+    value = prop_def(FloatAttr)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        self.expect_tile(self.result)
+
+
+@irdl_op_definition
+class ColumnsOp(TileOp):
+    """Each element's column in the buffer that a region lies in.
+
+    %labels = mpk_tile.columns %region : vector<1x64xf32>
+    """
+
+    name = "mpk_tile.columns"
+    region = operand_def(MemRefType)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        self.require(isinstance(self.region.owner, ViewOp), "needs an mpk_task.view")
+        self.expect_tile(self.result)
+
+
+@irdl_op_definition
+class MapOp(TileOp):
+    """A scalar function of each element of equally shaped tiles.
+
+    %y = mpk_tile.map silu %x : vector<1x64xf32>
+    """
+
+    name = "mpk_tile.map"
+    HEAD: ClassVar[str] = "function"
+    function = prop_def(StringAttr)
+    inputs = var_operand_def(VectorType)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        problem = complaint(self.function.data, len(self.inputs))
+        self.require(problem is None, f"{problem}")
+        for value in self.inputs:
+            self.expect_tile(value, self.expect_tile(self.result))
+
+
+@irdl_op_definition
+class SumOp(TileOp):
+    """Every element becomes the sum of its row.
+
+    %sums = mpk_tile.sum %x : vector<1x64xf32>
+    """
+
+    name = "mpk_tile.sum"
+    input = operand_def(VectorType)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        self.expect_tile(self.result, self.expect_tile(self.input))
+
+
+@irdl_op_definition
+class RotateHalfOp(TileOp):
+    """Each row's halves [a, b] become [-b, a].
+
+    %turned = mpk_tile.rotate_half %x : vector<4x16xf32>
+    """
+
+    name = "mpk_tile.rotate_half"
+    input = operand_def(VectorType)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        _, columns = self.expect_tile(self.result, self.expect_tile(self.input))
+        self.require(columns % (2 * QUAD) == 0, f"needs a multiple of {2 * QUAD} columns, not {columns}")
+
+
+@irdl_op_definition
+class MatmulOp(TileOp):
+    """input @ weight^T for each weight. The weights are streamed: they may be fetched before the task starts.
+
+    %gate, %up = mpk_tile.matmul %x, %w_gate, %w_up : vector<1x24xf32>, vector<1x24xf32>
+    """
+
+    name = "mpk_tile.matmul"
+    input = operand_def(VectorType)
+    weights = var_operand_def(MemRefType)
+    products = var_result_def(VectorType)
+
+    def verify_(self) -> None:
+        rows, terms = self.expect_tile(self.input)
+        self.require(len(self.weights) == len(self.products) > 0, "needs one result for each weight")
+        for weight, product in zip(self.weights, self.products, strict=True):
+            columns, depth = self.expect_view(weight, "read", bf16)
+            self.require(depth == terms, f"the input has {terms} columns, but a weight has {depth}")
+            self.require(weight.type == self.weights[0].type, "the weights' regions must have one size")
+            self.expect_tile(product, (rows, columns))
+
+
+@irdl_op_definition
+class AttentionOp(TileOp):
+    """Attention of query heads over one stripe of their KV head's cache, which is streamed.
+
+    The key and value are first stored in the cache if their position lies in the stripe. The results
+    are each head's average, and the base-2 logarithm of its total weight.
+
+    %mean, %log = mpk_tile.attention %q, %k, %v, %stripe, %position, %slot scale(0.25)
+        : vector<2x16xf32>, vector<2x1xf32>
+    """
+
+    name = "mpk_tile.attention"
+    queries = operand_def(VectorType)
+    key = operand_def(VectorType)
+    value = operand_def(VectorType)
+    stripe = operand_def(MemRefType)
+    position = operand_def(MemRefType)
+    slot = operand_def(MemRefType)
+    scale = prop_def(FloatAttr)
+    average = result_def(VectorType)
+    log_weight = result_def(VectorType)
+
+    def verify_(self) -> None:
+        heads, size = self.expect_tile(self.average, self.expect_tile(self.queries))
+        self.expect_tile(self.key, (1, size))
+        self.expect_tile(self.value, (1, size))
+        self.expect_tile(self.log_weight, (heads, 1))
+        stripe = element_of(self.stripe)
+        self.require(isinstance(stripe, StripeType) and stripe.size.data == size, f"needs a stripe of size {size}")
+        for view, mode, element in (
+            (self.stripe, "update", stripe),
+            (self.position, "read", i32),
+            (self.slot, "read", i32),
+        ):
+            self.require(self.expect_view(view, mode, element) == (1, 1), f"needs one element, not {view.type}")
+
+
+@irdl_op_definition
+class MergeOp(TileOp):
+    """One head's attention from its stripes' results, one in each row.
+
+    %head = mpk_tile.merge %means, %logs : vector<1x16xf32>
+    """
+
+    name = "mpk_tile.merge"
+    averages = operand_def(VectorType)
+    log_weights = operand_def(VectorType)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        stripes, size = self.expect_tile(self.averages)
+        self.expect_tile(self.log_weights, (stripes, 1))
+        self.expect_tile(self.result, (1, size))
+
+
+@irdl_op_definition
+class ArgmaxOp(TileOp):
+    """Each row's largest value and its label, each four times over. Of equal values the lowest label wins.
+
+    %best, %label = mpk_tile.argmax %values, %labels : vector<1x4xf32>, vector<1x4xf32>
+    """
+
+    name = "mpk_tile.argmax"
+    values = operand_def(VectorType)
+    labels = operand_def(VectorType)
+    best = result_def(VectorType)
+    label = result_def(VectorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        rows, _ = self.expect_tile(self.labels, self.expect_tile(self.values))
+        self.expect_tile(self.best, (rows, QUAD))
+        self.expect_tile(self.label, (rows, QUAD))
+
+
+MPK_TILE = Dialect(
+    "mpk_tile",
+    [
+        LoadOp,
+        GatherOp,
+        StoreOp,
+        ConstantOp,
+        ColumnsOp,
+        MapOp,
+        SumOp,
+        RotateHalfOp,
+        MatmulOp,
+        AttentionOp,
+        MergeOp,
+        ArgmaxOp,
+    ],
+)

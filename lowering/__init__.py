@@ -1,0 +1,1 @@
+"""Scheduled IR to CUDA text."""

@@ -1,0 +1,189 @@
+"""Prints a scheduled module as one persistent CUDA kernel, specialised to its shapes."""
+
+import math
+from collections.abc import Iterable
+
+from xdsl.dialects.builtin import ModuleOp
+
+from mpk.dialects import program, sched, task
+from mpk.lowering import layout as abi
+from mpk.lowering.addresses import linear
+from mpk.lowering.layout import KernelLayout
+from mpk.lowering.task_body import TaskBodyPrinter
+from mpk.passes import resources
+from mpk.passes.pipeline import run_passes
+from mpk.passes.verify_schedule import VerifySchedule
+
+HEADERS = ("attention", "decode", "matmul", "transfer")
+SHARED_PARAMETERS = "const Launch& launch, const Buffers& buffers"
+
+
+def emit_cuda(module: ModuleOp) -> str:
+    """The CUDA source of a scheduled module. The schedule is verified first, always."""
+    run_passes(module, [VerifySchedule()])
+    return KernelPrinter(KernelLayout(module)).source()
+
+
+def block(head: str, body: Iterable[str], tail: str = "}") -> list[str]:
+    return [f"{head} {{", *(f"  {line}" for line in body), tail]
+
+
+class KernelPrinter:
+    def __init__(self, layout: KernelLayout) -> None:
+        self.layout = layout
+        self.bodies = {label: TaskBodyPrinter(grid, layout) for label, grid in layout.grids.items()}
+        self.names = {label: f"{program.identifier(label)}_{index}" for index, label in enumerate(layout.grids)}
+
+    def source(self) -> str:
+        layout = self.layout
+        sections = [
+            [
+                f"// Printed by mpk for sm_{layout.target.arch}. Launch {abi.KERNEL_NAME}(Launch, Buffers) with "
+                f"{layout.workers} blocks of {abi.BLOCK_THREADS} threads",
+                f"// and {layout.shared_bytes} bytes of dynamic shared memory. All blocks must be resident at once.",
+                "#include <stdint.h>",
+            ],
+            ["namespace mpk {"],
+            self.constants(),
+            block("struct Launch", (f"{kind} {name};" for name, kind in abi.LAUNCH_FIELDS.items()), "};"),
+            ["}  // namespace mpk"],
+            [f"#include <mpk/{header}.cuh>" for header in HEADERS],
+            ["namespace mpk {"],
+            block("struct Buffers", (f"{b.pointer_type} {b.name};" for b in layout.buffers.values()), "};"),
+            *(section for run in layout.schedule.runs for section in (self.fetch(run), self.compute(run)) if section),
+            self.kernel(),
+            ["}  // namespace mpk"],
+        ]
+        return "\n\n".join("\n".join(section) for section in sections) + "\n"
+
+    def constants(self) -> list[str]:
+        layout = self.layout
+        values = {
+            "kWorkers": layout.workers,
+            "kRows": layout.rows if layout.decodes else 1,
+            "kWarps": resources.WARPS,
+            "kPages": layout.schedule.pages.value.data,
+            "kPagesInFlight": layout.schedule.in_flight.value.data,
+            "kPageBytes": resources.PAGE_BYTES,
+            "kScratchBytes": resources.scratch_bytes(layout.function),
+            "kControlBytes": resources.CONTROL_BYTES,
+            "kNarrowColumns": resources.NARROW_COLUMNS,
+            "kGroupColumns": resources.GROUP_COLUMNS,
+            "kBlockPositions": resources.BLOCK_POSITIONS,
+            "kCounterPitch": abi.COUNTER_PITCH,
+            "kSiteLoader": abi.SITE_LOADER,
+            "kSiteMeeting": abi.SITE_MEETING,
+            "kSitesPerLayer": len(layout.sites),
+        }
+        lines = [f"constexpr int {name} = {value};" for name, value in values.items()]
+        return [*lines, f"constexpr bool kBulkCopy = {str(layout.target.bulk_copy).lower()};"]
+
+    def own_tasks(self, run: sched.RunOp, body: list[str]) -> list[str]:
+        grid = self.layout.grids[run.label]
+        start = f"int task = first_task({run.first.value.data}); task < {grid.count}"
+        indices = []
+        for axis, size in enumerate(grid.sizes):
+            inner = math.prod(grid.sizes[axis + 1 :])
+            index = "task" + f" / {inner}" * (inner > 1) + f" % {size}" * (inner * size < grid.count)
+            indices.append(f"d{axis} = {index if size > 1 else 0}")
+        head = f"if ({start})" if grid.count <= self.layout.workers else f"for ({start}; task += kWorkers)"
+        return block(head, [f"[[maybe_unused]] const int {', '.join(indices)};", *body])
+
+    def fetch(self, run: sched.RunOp) -> list[str]:
+        lines = self.bodies[run.label].fetches()
+        if not lines:
+            return []
+        if self.layout.schedule.wait_to_fetch:
+            lines.insert(0, "loader.await_inputs();")
+        head = f"MPK_DEVICE void fetch_{self.names[run.label]}(Loader& loader, {SHARED_PARAMETERS}, int layer)"
+        return block(head, self.own_tasks(run, lines))
+
+    def compute(self, run: sched.RunOp) -> list[str]:
+        layout, grid, body = self.layout, self.layout.grids[run.label], self.bodies[run.label]
+        lines = self.record(grid, "start")
+        waits = [line for family in layout.counted if family.ends[1] == grid.label for line in self.waits(family)]
+        lines += [*waits, "sync_compute_warps();"] if waits else []
+        lines += body.requests()
+        if tagged := body.tagged_loads():
+            lines.append(f"await_tags(site({layout.sites.index(grid)}, layer), {', '.join(tagged)});")
+        if layout.schedule.wait_to_fetch and body.fetches():
+            lines.append("announce_inputs();")
+        if layout.schedule.profile:
+            lines += ["sync_compute_warps();", *self.record(grid, "inputs")]
+        lines += [*body.work(), "sync_compute_warps();"]
+        lines += [line for family in layout.counted if family.ends[0] == grid.label for line in self.signals(family)]
+        lines += self.record(grid, "end")
+        head = f"MPK_DEVICE void run_{self.names[run.label]}(Worker& worker, {SHARED_PARAMETERS}, int layer)"
+        return block(head, self.own_tasks(run, lines))
+
+    def record(self, grid: task.GridOp, time: str) -> list[str]:
+        if not self.layout.schedule.profile:
+            return []
+        count, first = len(abi.TIMES), self.layout.first_time[grid] + abi.TIMES.index(time)
+        return [f"record_time(launch.timeline + {linear([(grid.count * count, 'layer'), (count, 'task')], first)});"]
+
+    def counter(self, family: task.EventsOp, event: int, layers: int, trip: int) -> str:
+        """The counter of the producer's trip `layers * layer + trip`."""
+        count = len(family.events)
+        index = linear([(layers * count, "layer")], self.layout.first_counter[family] + trip * count + event)
+        return f"launch.counters + ({index}) * kCounterPitch"
+
+    def waits(self, family: task.EventsOp) -> list[str]:
+        labels = list(self.layout.grids)
+        producer, consumer = (self.layout.grids[end] for end in family.ends)
+        comes_first = labels.index(producer.label) < labels.index(consumer.label)
+        same_loop = producer.loop is not None and producer.loop is consumer.loop
+        if not (comes_first or same_loop):
+            return []
+        layers, trip = (1, 0 if comes_first else -1) if same_loop else (0, producer.trips - 1)
+        site = f"site({self.layout.sites.index(family)}, layer)"
+        lines = [
+            f"{_among(event.consumers, consumer)}"
+            f"await_event(worker, {site}, {self.counter(family, index, layers, trip)}, {event.count.value.data});"
+            for index, event in enumerate(family.events)
+        ]
+        return lines if comes_first else block("if (layer > 0)", lines)
+
+    def signals(self, family: task.EventsOp) -> list[str]:
+        producer = self.layout.grids[family.ends[0]]
+        return [
+            f"{_among(event.producers, producer)}signal_event({self.counter(family, index, bool(producer.loop), 0)});"
+            for index, event in enumerate(family.events)
+        ]
+
+    def step(self, verb: str, role: str) -> list[str]:
+        """One role's list of work for a step."""
+
+        def calls(runs: Iterable[object], layer: str) -> list[str]:
+            labels = [run.label for run in runs if isinstance(run, sched.RunOp)]
+            labels = [label for label in labels if verb == "run" or self.bodies[label].fetches()]
+            return [f"{verb}_{self.names[label]}({role}, launch, buffers, {layer});" for label in labels]
+
+        lines = []
+        for op in self.layout.schedule.body.ops:
+            if isinstance(op, sched.RepeatOp):
+                head = f"for (int layer = 0; layer < {op.trips.value.data}; ++layer)"
+                lines += ["#pragma unroll 1", *block(head, calls(op.body.ops, "layer"))]
+            lines += calls([op], "0")
+        return lines
+
+    def kernel(self) -> list[str]:
+        layout = self.layout
+        start = "run_once(launch, fetch, compute);"
+        if layout.decodes:
+            tokens = layout.buffers[layout.result_buffers()[-1]]
+            start = f"run_token_loop(launch, buffers.{tokens.name}, {tokens.strides[0]}, fetch, compute);"
+        head = (
+            f'extern "C" __global__ __launch_bounds__(kBlockThreads, 1) void {abi.KERNEL_NAME}(\n'
+            "    const __grid_constant__ Launch launch, const __grid_constant__ Buffers buffers)"
+        )
+        fetch = block("const auto fetch = [&](Loader& loader)", self.step("fetch", "loader"), "};")
+        compute = block("const auto compute = [&](Worker& worker)", self.step("run", "worker"), "};")
+        return block(head, [*fetch, *compute, start])
+
+
+def _among(tasks: task.TaskSet, grid: task.GridOp) -> str:
+    if tasks.data == (range(grid.count),):
+        return ""
+    tests = [f"task == {s.start}" if len(s) == 1 else f"(task >= {s.start} && task < {s.stop})" for s in tasks.data]
+    return f"if ({' || '.join(tests)}) "

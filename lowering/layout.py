@@ -1,0 +1,157 @@
+"""A kernel's interface: what it is launched with, and how its buffers, counters and reports are laid out."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, bf16, f32, i32
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from mpk.dialects import program, sched, task
+from mpk.dialects.shapes import Shape, element_of, round_up, shape_of
+from mpk.dialects.target import Target
+from mpk.errors import Error, UnsupportedError
+from mpk.passes import resources
+
+KERNEL_NAME = "mpk_kernel"
+BLOCK_THREADS = 32 * (resources.WARPS + 1)
+COUNTER_PITCH = 32
+"""Words between counters, so that each has a cache line to itself."""
+MAX_BUFFERS = 480
+"""Their addresses must fit the 4 KB of a kernel's parameters."""
+TIMES = ("start", "inputs", "end")
+"""What a profiled task records."""
+SITE_LOADER, SITE_MEETING = 1, 2
+
+LAUNCH_FIELDS = {
+    "epoch": "int64_t",
+    "patience_ms": "int64_t",
+    "cancel": "const int*",
+    "faults": "uint32_t*",
+    "counters": "uint32_t*",
+    "timeline": "uint64_t*",
+    "meeting": "uint32_t*",
+    "requests": "const int*",
+    "stop_tokens": "const int*",
+    "stop_count": "int64_t",
+    "new_tokens": "int*",
+    "page_table": "const int*",
+    "page_table_pitch": "int64_t",
+    "cache_pages": "int64_t",
+}
+"""The kernel's first parameter, 8 bytes a field. The second holds the address of each buffer."""
+
+C_TYPES: dict[Attribute, str] = {bf16: "bf16", f32: "float", i32: "int"}
+DECODE_ARGUMENTS = ("token", "position", "slot")
+
+
+def padded(shape: Shape) -> Shape:
+    return (*shape[:-1], round_up(shape[-1], resources.ROW_ALIGNMENT))
+
+
+@dataclass(frozen=True)
+class Buffer:
+    value: SSAValue
+    name: str
+    tagged: bool
+
+    @property
+    def strides(self) -> Shape:
+        shape = padded(shape_of(self.value))
+        return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+    @property
+    def pointer_type(self) -> str:
+        if isinstance(self.value.owner, task.CacheOp):
+            return "bf16*"
+        element = C_TYPES[element_of(self.value)]
+        if not isinstance(self.value.owner, task.AllocOp):
+            return f"const {element}*"
+        return f"Tagged<{element}>*" if self.tagged else f"{element}*"
+
+
+class KernelLayout:
+    def __init__(self, module: ModuleOp) -> None:
+        self.function = program.entry_of(module)
+        self.target = Target.of(module)
+        schedule = sched.schedule_of(self.function)
+        if schedule is None:
+            raise Error("CUDA is printed from a schedule; run mpk-pipeline first")
+        self.schedule = schedule
+        self.workers = schedule.workers.value.data
+        self.rows = program.rows_of(self.function)
+        self.decodes = program.DECODE in self.function.attributes
+        self.shared_bytes = resources.shared_bytes(self.function, schedule.pages.value.data)
+        self.grids = {grid.label: grid for grid in task.grids_in(self.function)}
+        self.buffers = self._buffers(self.function)
+
+        self.counted = [f for f in task.events_in(self.function) if schedule.signals[f.ends] == "counter"]
+        self.first_counter: dict[task.EventsOp, int] = {}
+        """Each trip of the producer has counters of its own, so that trips cannot be mistaken for each other."""
+        self.counters = 0
+        for family in self.counted:
+            self.first_counter[family] = self.counters
+            self.counters += len(family.events) * self.grids[family.ends[0]].trips
+
+        self.first_time: dict[task.GridOp, int] = {}
+        """The timeline is [grid][trip][task][time], and holds the latest step."""
+        self.times = 0
+        for grid in self.grids.values():
+            self.first_time[grid] = self.times
+            self.times += grid.trips * grid.count * len(TIMES)
+
+        self.sites: list[Operation | None] = [None] * (SITE_MEETING + 1)
+        """What each wait is for: the tagged inputs of a grid, or a family of counted events."""
+        for grid in self.grids.values():
+            self.sites += [*(family for family in self.counted if family.ends[1] == grid.label), grid]
+
+    def _buffers(self, function: func.FuncOp) -> dict[SSAValue, Buffer]:
+        kinds = task.AllocOp | task.WeightOp | task.CacheOp | task.ArgumentOp
+        values = [op.buffer for op in function.body.ops if isinstance(op, kinds)]
+        if self.decodes:  # the token loop keeps its arguments in shared memory
+            values = [value for value in values if not isinstance(value.owner, task.ArgumentOp)]
+        if len(values) > MAX_BUFFERS:
+            raise UnsupportedError(f"the kernel has {len(values)} buffers and weights; the limit is {MAX_BUFFERS}")
+        for value in values:
+            if not isinstance(value.owner, task.CacheOp) and element_of(value) not in C_TYPES:
+                raise UnsupportedError(f"a kernel's buffers hold bf16, f32 or i32, not {element_of(value)}")
+        tagged = self.schedule.tagged
+        return {
+            value: Buffer(value, f"{program.identifier(value.name_hint or 'buffer')}_{index}", value in tagged)
+            for index, value in enumerate(values)
+        }
+
+    def result_buffers(self) -> list[SSAValue]:
+        owners = [value.owner for value in program.returned_by(self.function)]
+        if not all(isinstance(owner, task.ResultOp) for owner in owners):
+            raise UnsupportedError("a kernel returns only values of mpk_task.result")
+        return [owner.buffer for owner in owners if isinstance(owner, task.ResultOp)]
+
+    def site_order(self, code: int) -> tuple[float, int, int]:
+        """Sorts reported waits so that the first is the earliest in the step, which holds up the others."""
+        layer, site = divmod(code, len(self.sites))
+        grid = self._waiting_grid(site)
+        if grid is None:
+            return math.inf, 0, -site
+        grids = list(self.grids.values())
+        return next(n for n, other in enumerate(grids) if (other.loop or other) is (grid.loop or grid)), layer, site
+
+    def describe_site(self, code: int) -> str:
+        layer, site = divmod(code, len(self.sites))
+        waited, grid = self.sites[site], self._waiting_grid(site)
+        if grid is None:
+            return "its loader" if site == SITE_LOADER else "the other workers at the end of a step"
+        trip = f" in trip {layer}" if grid.loop else ""
+        if isinstance(waited, task.EventsOp):
+            return f"the event {waited.label}{trip}"
+        tagged = [ends for ends, way in self.schedule.signals.items() if way == "tags" and ends[1] == grid.label]
+        names = [f"@{producer} -> @{consumer}" for producer, consumer in tagged]
+        return f"the event {' or '.join(names)}{trip}" if names else f"the tagged inputs of @{grid.label}{trip}"
+
+    def _waiting_grid(self, site: int) -> task.GridOp | None:
+        waited = self.sites[site]
+        if isinstance(waited, task.EventsOp):
+            return self.grids[waited.ends[1]]
+        return waited if isinstance(waited, task.GridOp) else None

@@ -1,0 +1,172 @@
+"""Prints a task's tile ops as calls into the device headers, for its compute warps and for its loader."""
+
+from xdsl.ir import Operation, SSAValue
+
+from mpk.dialects import task, tile
+from mpk.dialects.functions import FUNCTIONS
+from mpk.dialects.shapes import element_of, shape_of
+from mpk.dialects.syntax import float_literal
+from mpk.errors import UnsupportedError
+from mpk.lowering.addresses import Address
+from mpk.lowering.layout import C_TYPES, KernelLayout
+from mpk.passes.resources import MAX_ROWS, NARROW_COLUMNS
+
+
+class TaskBodyPrinter:
+    def __init__(self, grid: task.GridOp, layout: KernelLayout) -> None:
+        self.layout = layout
+        self.ops = [op for op in grid.body.ops if not isinstance(op, task.ViewOp)]
+        self.loads = [op for op in self.ops if isinstance(op, tile.LoadOp | tile.GatherOp)]
+        self.names: dict[SSAValue, str] = {}
+
+    def address(self, region: SSAValue) -> Address:
+        return Address(task.view_of(region), self.layout)
+
+    def fetches(self) -> list[str]:
+        lines = []
+        for op in self.ops:
+            if isinstance(op, tile.MatmulOp):
+                weights = [self.address(weight) for weight in op.weights]
+                if len({weight.strides[-2] for weight in weights}) > 1:
+                    raise UnsupportedError("the weights of one matmul must have rows of one length")
+                pointers = ", ".join(weight.pointer for weight in weights)
+                lines.append(
+                    f"{_matmul(op)}::fetch(loader, {{{pointers}}}, {weights[0].strides[-2]}, {self.outputs(op)});"
+                )
+            elif isinstance(op, tile.AttentionOp):
+                lines.append(f"if (loader.await_steps(loader.step + 1)) {self.stripe(op)}.fetch(loader);")
+        return lines
+
+    def requests(self) -> list[str]:
+        """Every load starts here, so that all of them overlap with each other and with the wait."""
+        attentions = [(index, op) for index, op in enumerate(self.ops) if isinstance(op, tile.AttentionOp)]
+        return [
+            *(f"const auto stripe{index} = {self.stripe(op)};" for index, op in attentions),
+            *(f"auto load{index} = {self.request(op)};" for index, op in enumerate(self.loads)),
+        ]
+
+    def tagged_loads(self) -> list[str]:
+        return [f"load{index}" for index, op in enumerate(self.loads) if self.address(op.operands[0]).tagged]
+
+    def request(self, op: tile.LoadOp | tile.GatherOp) -> str:
+        source, (rows, columns) = self.address(op.operands[0]), shape_of(op.result)
+        element = C_TYPES[element_of(op.operands[0])]
+        kind = f"Load<{rows}, {columns}, {element}>"
+        if isinstance(op, tile.GatherOp):
+            indices = self.address(op.indices)
+            choice = f"{indices.pointer}, {int(indices.view.sizes[-1] > 1)}"
+            return (
+                f"{kind}(Gathered<{element}>{{{source.pointer}, {source.strides[-2]}, {choice}}}, {source.extent(-1)})"
+            )
+        pitch, width = source.rows((rows, columns))
+        if source.tagged:
+            return f"Tagged{kind}({{{source.pointer}, {pitch}}}, {width}, {source.tag})"
+        return f"{kind}(strided({source.pointer}, {pitch}), {width})"
+
+    def work(self) -> list[str]:
+        lines = []
+        synced = scratch_in_use = False
+        for op in self.ops:
+            # Whoever sees one of this task's words takes all of its reads to be over.
+            if (isinstance(op, tile.StoreOp) and not synced) or (_uses_scratch(op) and scratch_in_use):
+                lines.append("sync_compute_warps();")
+            synced |= _uses_scratch(op) or isinstance(op, tile.StoreOp)
+            if _uses_scratch(op):
+                scratch_in_use = not isinstance(op, tile.SumOp | tile.ArgmaxOp)  # these end with a barrier
+            lines += self.statement(op)
+        return lines
+
+    def statement(self, op: Operation) -> list[str]:
+        if _is_inlined(op):
+            return []
+        if isinstance(op, tile.StoreOp):
+            to = self.address(op.region)
+            pitch, width = to.rows(shape_of(op.value))
+            tag = f", {to.tag}" if to.tagged else ""
+            return [f"store({self.names[op.value]}, strided({to.pointer}, {pitch}), {width}{tag});"]
+        expression = self.expression(op)
+        name = f"{op.name.removeprefix('mpk_tile.')}{len(self.names)}".replace("load", "loaded")
+        if isinstance(op, tile.MatmulOp):
+            members = [f".of[{index}]" for index in range(len(op.products))]
+        else:
+            members = [".first", ".second"] if len(op.results) == 2 else [""]
+        self.names |= {value: name + member for value, member in zip(op.results, members, strict=True)}
+        return [f"const auto {name} = {expression};"]
+
+    def expression(self, op: Operation) -> str:
+        tiles = ", ".join(self.names[value] for value in op.operands if value in self.names)
+        rows, columns = shape_of(op.results[0])
+        match op:
+            case tile.LoadOp() | tile.GatherOp():
+                return f"load{self.loads.index(op)}.tile()"
+            case tile.MapOp() | tile.ConstantOp():
+                inputs: dict[SSAValue, str] = {}
+                formula = self.formula(op, inputs)
+                parameters = ", ".join(f"float {name}" for name in inputs.values()) or "float"
+                arguments = ", ".join(self.names[value] for value in inputs) or f"columns<{rows}, {columns}>(0)"
+                return f"map([]({parameters}) {{ return {formula}; }}, {arguments})"
+            case tile.ColumnsOp():
+                return f"columns<{rows}, {columns}>({self.address(op.region).start(-1)})"
+            case tile.SumOp():
+                return f"row_sum({tiles})"
+            case tile.RotateHalfOp() if columns <= NARROW_COLUMNS:
+                return f"rotate_half({tiles})"
+            case tile.MatmulOp() if rows <= MAX_ROWS:
+                return f"{_matmul(op)}::run(worker.ring, {tiles}, {self.outputs(op)})"
+            case tile.AttentionOp() if columns % 16 == 0 and columns <= NARROW_COLUMNS:
+                return f"stripe{self.ops.index(op)}.attend(worker.ring, {tiles}, {_literal(op.scale.value.data)})"
+            case tile.MergeOp() if columns <= NARROW_COLUMNS:
+                return f"merge_stripes({tiles})"
+            case tile.ArgmaxOp() if rows <= MAX_ROWS:
+                return f"argmax({tiles})"
+        raise UnsupportedError(f"{op.name} has no GPU form for a tile of {rows} by {columns}")
+
+    def formula(self, op: Operation, inputs: dict[SSAValue, str]) -> str:
+        """A map and the maps that only it uses, as one scalar expression."""
+        if isinstance(op, tile.ConstantOp):
+            return _literal(op.value.value.data)
+        assert isinstance(op, tile.MapOp)
+        operands = [
+            self.formula(value.owner, inputs)
+            if isinstance(value.owner, tile.ConstantOp)
+            or (isinstance(value.owner, Operation) and _is_inlined(value.owner))
+            else inputs.setdefault(value, f"x{len(inputs)}")
+            for value in op.inputs
+        ]
+        return FUNCTIONS[op.function.data].cuda.format(*operands)
+
+    def outputs(self, op: tile.MatmulOp) -> str:
+        first, *others = dict.fromkeys(self.address(weight).extent(-2) for weight in op.weights)
+        for other in others:
+            first = f"least({first}, {other})"
+        return first
+
+    def stripe(self, op: tile.AttentionOp) -> str:
+        cache = self.address(op.stripe)
+        _, _, heads, stripes = cache.shape
+        position, slot = (f"*({self.address(region).pointer})" for region in (op.position, op.slot))
+        where = ", ".join([cache.base, cache.start(0), cache.start(2), cache.start(3), position, slot])
+        return f"CacheStripe<{heads}, {shape_of(op.queries)[1]}, {stripes}>(launch, {where})"
+
+
+def _matmul(op: tile.MatmulOp) -> str:
+    return f"Matmul<{shape_of(op.products[0])[1]}, {shape_of(op.input)[1]}, {len(op.weights)}>"
+
+
+def _literal(value: float) -> str:
+    text = f"{float_literal(value)}f" if abs(value) < 3.4e38 else "INFINITY" if value > 0 else "-INFINITY"
+    return f"({text})" if text.startswith("-") else text
+
+
+def _is_inlined(op: Operation) -> bool:
+    if not isinstance(op, tile.MapOp | tile.ConstantOp):
+        return False
+    only_maps = all(isinstance(use.operation, tile.MapOp) for use in op.result.uses)
+    return only_maps and (isinstance(op, tile.ConstantOp) or op.result.has_one_use())
+
+
+def _uses_scratch(op: Operation) -> bool:
+    """These ops also hold a barrier of all compute warps."""
+    if isinstance(op, tile.SumOp | tile.ArgmaxOp):
+        return shape_of(op.operands[0])[1] > NARROW_COLUMNS
+    return isinstance(op, tile.MatmulOp | tile.AttentionOp | tile.MergeOp)

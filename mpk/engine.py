@@ -1,0 +1,131 @@
+"""A model compiled and loaded on one device, in terms of token ids."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+
+import torch
+from transformers import PreTrainedConfig
+from xdsl.dialects import func
+from xdsl.passes import ModulePass
+
+from mpk.dialects import program
+from mpk.dialects.shapes import shape_of
+from mpk.dialects.target import Target
+from mpk.errors import Error
+from mpk.importer.causal_lm import context_limit, import_decode_step
+from mpk.notices import notice
+from mpk.passes import pipeline
+from mpk.passes.resources import BLOCK_POSITIONS, MAX_ROWS
+from mpk.runtime import devices, gpu
+from mpk.runtime.decoding import Decoder, InterpretedDecoder, Listener, Row, prefill
+from mpk.runtime.kernel import Kernel
+from mpk.runtime.state import State, cache_bytes_per_position, weight_bytes
+from mpk.runtime.tensor_interpreter import TensorInterpreter
+
+DEFAULT_CONTEXT = 8192
+WORKING_BYTES = 10**9
+"""GPU memory left for prefill's activations, the kernel's buffers and the libraries."""
+GB = 10**9
+
+
+class Engine:
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        weights: Mapping[str, torch.Tensor],
+        device: str,
+        *,
+        context: int | None = None,
+        rows: int = 1,
+        gpu_memory: float | None = None,
+        target: Target | None = None,
+        options: Sequence[ModulePass] = (),
+    ) -> None:
+        """`options` are passes that take the place of the pipeline's own of the same kind."""
+        limit = context_limit(config)
+        if context is not None and not 0 < context <= limit:
+            raise Error(f"max_context must be from 1 to this model's limit of {limit}, not {context}")
+        if not 0 < rows <= MAX_ROWS:
+            raise Error(f"max_batch must be from 1 to {MAX_ROWS}, not {rows}")
+        memory = devices.memory_of(device)
+        self.device = device
+        self.rows = rows
+        self.fused, tables = import_decode_step(config, rows)
+        (target or (gpu.target_of(memory) if device == "cuda" else Target.named("h100"))).attach(self.fused)
+        pipeline.run_passes(self.fused, pipeline.with_options(pipeline.STAGES["fused"], options))
+        function = program.entry_of(self.fused)
+        self.vocabulary = shape_of(program.returned_by(function)[0])[1]
+        self.context = context or min(limit, DEFAULT_CONTEXT)
+        if device == "cuda":
+            self.context = _fitting_context(function, rows, self.context, context is not None, gpu_memory)
+        cache_bytes = cache_bytes_per_position(function) * self.context * rows
+        notice(
+            f"context {self.context}, batch {rows}: {weight_bytes(function) / GB:.2f} GB of weights, {cache_bytes / GB:.2f} GB of KV cache"
+        )
+        self.state = State(ChainMap(tables.compute(self.context), weights), memory, rows, self.context)  # type: ignore[arg-type]
+        self.decoder = self.compile(options)
+        self.prefiller = TensorInterpreter(function, self.state, results=False)
+        self.state.sources = {}
+
+    def compile(self, options: Sequence[ModulePass] = ()) -> Decoder:
+        """Another decoder on the same weights and cache."""
+        if self.device == "cpu":
+            return InterpretedDecoder(program.entry_of(self.fused), self.state)
+        passes = pipeline.with_options([*pipeline.STAGES["task"], *pipeline.STAGES["sched"]], options)
+        return Kernel(pipeline.run_passes(self.fused.clone(), passes), self.state)
+
+    def start(self, prompts: Sequence[Sequence[int]], wanted: Sequence[int]) -> list[Row]:
+        """Prefills all but each prompt's last token, which the decode step takes. Spare rows idle."""
+        rows = [Row(0, 0, slot, 0) for slot in range(self.rows)]
+        for slot, (prompt, count) in enumerate(zip(prompts, wanted, strict=True)):
+            if count:
+                prefill(self.prefiller, prompt[:-1], slot)
+                rows[slot] = Row(prompt[-1], len(prompt) - 1, slot, count)
+        return rows
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        wanted: Sequence[int],
+        stop_tokens: Sequence[int] = (),
+        listener: Listener | None = None,
+    ) -> list[list[int]]:
+        if not any(wanted):
+            return [[] for _ in prompts]
+        return self.decoder.generate(self.start(prompts, wanted), stop_tokens, listener)[: len(prompts)]
+
+    def logits(self, sequences: Sequence[Sequence[int]], prefilled: int = 0) -> torch.Tensor:
+        """[sequence, position, vocabulary] from position `prefilled` on, for sequences of one length."""
+        for slot, sequence in enumerate(sequences):
+            prefill(self.prefiller, sequence[:prefilled], slot)
+        slots = torch.arange(self.rows, dtype=torch.int32)
+        steps = []
+        for position in range(prefilled, len(sequences[0])):
+            tokens = [sequence[position] for sequence in sequences]
+            spare = [0] * (self.rows - len(tokens))
+            columns = ([*tokens, *spare], [*[position] * len(tokens), *spare])
+            logits, _ = self.decoder(*(torch.tensor(column, dtype=torch.int32) for column in columns), slots)
+            steps.append(logits[: len(sequences)].cpu())
+        return torch.stack(steps, dim=1)
+
+
+def _fitting_context(function: func.FuncOp, rows: int, context: int, required: bool, limit_gb: float | None) -> int:
+    """`context`, or less if it is not required and the GPU has no room for it."""
+    torch.cuda.empty_cache()
+    available = min(torch.cuda.mem_get_info()[0], int(limit_gb * GB) if limit_gb is not None else 2**63)
+    weights, per_position = weight_bytes(function), cache_bytes_per_position(function) * rows
+    room = (available - weights - WORKING_BYTES) // per_position // BLOCK_POSITIONS * BLOCK_POSITIONS
+    if room <= 0:
+        raise Error(
+            f"the model is too large for the GPU: it needs {weights / GB:.1f} GB for weights and "
+            f"{WORKING_BYTES / GB:.0f} GB to work in, and {available / GB:.1f} GB are available; "
+            "use a smaller model, free the GPU's memory, or run on the CPU"
+        )
+    if required and room < context:
+        raise Error(
+            f"a context of {context} needs {per_position * context / GB:.1f} GB of KV cache, which does not fit "
+            f"beside the weights in {available / GB:.1f} GB; ask for a max_context of at most {room}"
+        )
+    return min(context, room)

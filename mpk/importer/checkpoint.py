@@ -1,0 +1,160 @@
+"""Where a model's configuration, tokenizer and weights come from: the Hub, a folder, or a loaded module."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_file
+
+from mpk.errors import Error, UnsupportedError, first_line
+from mpk.importer.causal_lm import build_on_meta
+from mpk.notices import notice
+
+Model = str | os.PathLike[str] | PreTrainedModel
+
+
+class LazyWeights(Mapping[str, torch.Tensor]):
+    """Each tensor is read when it is asked for, and not kept."""
+
+    def __init__(self, readers: dict[str, Callable[[], torch.Tensor]]) -> None:
+        self.readers = readers
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.readers[name]()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.readers)
+
+    def __len__(self) -> int:
+        return len(self.readers)
+
+
+class Checkpoint:
+    def __init__(self, model: Model) -> None:
+        if not isinstance(model, str | os.PathLike | PreTrainedModel):
+            raise Error(f"a model is a Hub id, a folder or a transformers model, not a {type(model).__name__}")
+        self.module = model if isinstance(model, PreTrainedModel) else None
+        self.name = model.name_or_path if isinstance(model, PreTrainedModel) else os.path.expanduser(model)
+        self.config: PreTrainedConfig = copy.deepcopy(self.module.config) if self.module else self._read_config()
+        if getattr(self.config, "quantization_config", None):
+            raise UnsupportedError(f"'{self.name}' is quantised, which mpk cannot read; use its unquantised weights")
+
+    def _read_config(self) -> PreTrainedConfig:
+        if (Path(self.name) / "adapter_config.json").exists():
+            raise UnsupportedError(f"'{self.name}' is an adapter; merge it into its model with PEFT, and save that")
+        try:
+            config: PreTrainedConfig = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        except Exception as error:
+            raise Error(
+                f"cannot load the model '{self.name}'; give a Hub id or a folder that holds config.json "
+                f"({first_line(error)})"
+            ) from None
+        return config
+
+    def tokenizer(self) -> Any:
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        except Exception:
+            tokenizer = None
+        # With no files to read, transformers makes a tokenizer that knows only its special tokens.
+        if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_tokens):
+            raise Error(f"the model '{self.name}' has no tokenizer that loads; pass lists of token ids instead of text")
+        return tokenizer
+
+    def stop_tokens(self) -> list[int]:
+        if self.module:
+            generation = self.module.generation_config
+        elif self._file("generation_config.json"):
+            try:
+                generation = GenerationConfig.from_pretrained(self.name)
+            except (OSError, ValueError) as error:
+                raise Error(f"cannot read generation_config.json of '{self.name}': {first_line(error)}") from None
+        else:
+            generation = GenerationConfig.from_model_config(self.config)
+        ends = generation.eos_token_id
+        return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+
+    def weights(self) -> Mapping[str, torch.Tensor]:
+        """The parameters by their names in the module. Call it before importing: it may untie the config."""
+        twin = build_on_meta(self.config)
+        stored = self._module_readers(twin) if self.module else self._file_readers()
+        aliases: dict[int, list[str]] = defaultdict(list)
+        for name, parameter in twin.named_parameters(remove_duplicate=False):
+            aliases[id(parameter)].append(name)
+        readers = {}
+        for names in aliases.values():
+            # A checkpoint of the bare model leaves out the prefix.
+            keys = {n: key for n in names for key in (n.removeprefix(f"{twin.base_model_prefix}."), n) if key in stored}
+            if not keys:
+                raise Error(f"the weights of '{self.name}' lack '{names[0]}'; do they belong to its config.json?")
+            first, *others = keys.values()
+            if any(not torch.equal(stored[first](), stored[other]()) for other in others):
+                self.config.tie_word_embeddings = False
+            readers |= {name: stored[keys.get(name, first)] for name in names}
+        dtype = readers[min(readers, key=lambda name: twin.get_parameter(name).numel())]().dtype
+        if dtype != torch.bfloat16:
+            notice(f"the weights are {str(dtype).removeprefix('torch.')}; mpk rounds them to bfloat16")
+        return LazyWeights(readers)
+
+    def random_weights(self, device: torch.device) -> Mapping[str, torch.Tensor]:
+        """Weights of the right shapes that keep activations at a natural size, for timing."""
+
+        def draw(name: str, shape: torch.Size) -> torch.Tensor:
+            generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+            noise = torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
+            return noise.mul_(shape[-1] ** -0.5) if len(shape) > 1 else noise.mul_(0.1).add_("bias" not in name)
+
+        parameters = build_on_meta(self.config).named_parameters(remove_duplicate=False)
+        return LazyWeights({name: partial(draw, name, parameter.shape) for name, parameter in parameters})
+
+    def _module_readers(self, twin: PreTrainedModel) -> dict[str, Callable[[], torch.Tensor]]:
+        assert self.module is not None
+        ours, theirs = ({name: type(part) for name, part in model.named_modules()} for model in (twin, self.module))
+        for name in sorted(ours.keys() | theirs.keys()):
+            if ours.get(name) is not theirs.get(name):
+                raise UnsupportedError(
+                    f"the module '{name or type(self.module).__name__}' is not what the model's config builds; "
+                    "mpk compiles unmodified causal language models, so merge any adapter first"
+                )
+        return {name: weight.detach for name, weight in self.module.named_parameters(remove_duplicate=False)}
+
+    def _file_readers(self) -> dict[str, Callable[[], torch.Tensor]]:
+        shards = [SAFE_WEIGHTS_NAME]
+        if index := self._file(SAFE_WEIGHTS_INDEX_NAME):
+            try:
+                shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+            except (ValueError, KeyError, TypeError) as error:
+                raise Error(f"cannot read {index}: {first_line(error)}; download the model again") from None
+        readers: dict[str, Callable[[], torch.Tensor]] = {}
+        for shard in shards:
+            path = self._file(shard)
+            if path is None:
+                raise Error(
+                    f"the model '{self.name}' has no {shard}; mpk reads safetensors weights, with all their shards"
+                )
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise Error(
+                    f"cannot read {path}: {first_line(error)}; it may be cut short, so download it again"
+                ) from None
+            readers |= {key: partial(file.get_tensor, key) for key in file.keys()}  # noqa: SIM118
+        return readers
+
+    def _file(self, name: str) -> str | None:
+        try:
+            return cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
+        except OSError as error:
+            raise Error(f"cannot fetch {name} of '{self.name}': {first_line(error)}") from None

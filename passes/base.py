@@ -1,0 +1,41 @@
+"""The base of mpk's passes."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xdsl.context import Context
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+
+from mpk.dialects import program, sched, task
+from mpk.dialects.target import Target
+
+
+def level_of(function: func.FuncOp) -> str:
+    """How far a function has come: "tensor", "task" or "sched"."""
+    if sched.schedule_of(function):
+        return "sched"
+    return "task" if any(task.grids_in(function)) else "tensor"
+
+
+@dataclass(frozen=True)
+class FunctionPass(ModulePass):
+    """Rewrites each of mpk's functions that is at `level`, so a pipeline can take up IR at any stage."""
+
+    level: ClassVar[str]
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in program.functions_in(op):
+            if level_of(function) == self.level:
+                self.run(function, Target.of(op))
+
+    @abstractmethod
+    def run(self, function: func.FuncOp, target: Target) -> None: ...
+
+
+def users_of(op: Operation) -> Iterator[Operation]:
+    return (use.operation for result in op.results for use in result.uses)

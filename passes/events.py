@@ -1,0 +1,82 @@
+"""Derives events from overlapping regions, tile to tile."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.dialects import func
+from xdsl.ir import Block, Region
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from mpk.dialects import task
+from mpk.dialects.target import Target
+from mpk.errors import ScheduleError
+from mpk.passes.base import FunctionPass
+from mpk.passes.task_graph import Mask, Run, TaskGraph, equal_rows
+
+TRIPS_THAT_SHOW_ALL = 3
+"""A first trip, one in the middle and a last."""
+
+
+@dataclass(frozen=True)
+class Events(FunctionPass):
+    """Makes each task wait for just the tasks that it conflicts with.
+
+    Tasks that need the same producers share one event, and a wait that other events imply is dropped.
+    With `coarse=true` a task waits for whole grids, to show what fine events are worth.
+    """
+
+    name = "mpk-events"
+    level = "task"
+
+    coarse: bool = False
+
+    def run(self, function: func.FuncOp, target: Target) -> None:
+        if task.events_in(function):
+            return
+        last = function.body.block.last_op
+        assert last is not None
+        place = next((op for op in function.body.ops if isinstance(op, task.ResultOp)), last)
+        for (producer, consumer), pairs in self.needed_waits(TaskGraph(function, TRIPS_THAT_SHOW_ALL)).items():
+            events = [
+                task.EventOp.of(
+                    count=len(producers),
+                    producers=task.TaskSet.containing(producers),
+                    consumers=task.TaskSet.containing(consumers),
+                )
+                for consumers, producers in equal_rows(pairs)
+            ]
+            family = task.EventsOp.of(regions=[Region(Block(events))], producer=producer, consumer=consumer)
+            Rewriter.insert_op(family, InsertPoint.before(place))
+
+    def needed_waits(self, graph: TaskGraph) -> dict[tuple[str, str], Mask]:
+        needs: dict[Run, dict[Run, Mask]] = defaultdict(dict)
+        for conflict in graph.conflicts():
+            earlier, later = conflict.earlier.run, conflict.later.run
+            if earlier is later:
+                raise ScheduleError(f"tasks of @{later.grid.label} conflict with each other, which no event can order")
+            needs[later][earlier] = conflict.pairs | needs[later].get(earlier, False)
+
+        waits: dict[tuple[str, str], Mask] = {}
+        # One bit for each pair of tasks: whether the second is known to come before the first.
+        ancestors = np.zeros((graph.task_count, -(-graph.task_count // 8)), np.uint8)
+
+        def follow(run: Run, producer: Run, pairs: Mask) -> None:
+            for consumers, producers in equal_rows(pairs):
+                direct = np.zeros(graph.task_count, bool)
+                direct[producer.first + producers] = True
+                inherited = np.bitwise_or.reduce(ancestors[producer.first + producers])
+                ancestors[run.first + consumers] |= inherited | np.packbits(direct)
+
+        for run in graph.runs:
+            for (grid, consumer), pairs in waits.items():
+                if consumer == run.grid.label and (producer := graph.latest(grid, run)):
+                    follow(run, producer, pairs)
+            # Latest first, since a wait for a late producer often implies the earlier ones.
+            for earlier, pairs in sorted(needs[run].items(), key=lambda need: -need[0].first):
+                known = np.unpackbits(ancestors[run.tasks], axis=1)[:, earlier.tasks].astype(bool)
+                if (pairs & ~known).any():
+                    ends = earlier.grid.label, run.grid.label
+                    waits[ends] = pairs | waits.get(ends, self.coarse)
+                    follow(run, graph.latest(earlier.grid.label, run) or earlier, waits[ends])
+        return waits

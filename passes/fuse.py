@@ -1,0 +1,161 @@
+"""Groups tensor ops into `mpk.fused` regions, each of which becomes one grid of tasks."""
+
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.transforms.dead_code_elimination import region_dce
+
+from mpk.dialects import tensor
+from mpk.dialects.shapes import shape_of
+from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.target import Target
+from mpk.passes.base import FunctionPass, users_of
+
+VIEWS = (tensor.ReshapeOp, tensor.SliceOp)
+FREE = (*VIEWS, SymbolOp, tensor.ConstantOp)
+"""Ops that cost nothing, so every group that needs one gets a copy."""
+ROWWISE = (tensor.MapOp, tensor.MeanOp, tensor.NormOp, tensor.RopeOp, tensor.GatherOp)
+"""Ops that are cheap enough for every task to recompute."""
+
+
+@dataclass(frozen=True)
+class Fuse(FunctionPass):
+    """Gives each linear and attention its prologue and epilogue, and groups what is left row by row.
+
+    With `neighbours=false` every op stays in a grid of its own, to show what fusion is worth.
+    """
+
+    name = "mpk-fuse"
+    level = "tensor"
+
+    neighbours: bool = True
+
+    def run(self, function: func.FuncOp, target: Target) -> None:
+        for block in list(function.walk_blocks()):
+            if not isinstance(block.parent_op(), tensor.FusedOp):
+                _Grouper(block, self.neighbours).run()
+        region_dce(function.body)
+
+
+class _Grouper:
+    def __init__(self, block: Block, neighbours: bool) -> None:
+        self.block = block
+        self.neighbours = neighbours
+        self.order = {op: index for index, op in enumerate(block.ops)}
+        self.claimed: set[Operation] = set()
+
+    def run(self) -> None:
+        ops = [op for op in self.block.ops if isinstance(op, tensor.ValueOp)]
+        groups = []
+        # Epilogues go first: there an op is computed once, and in a prologue by every task.
+        for op in ops:
+            if isinstance(op, tensor.LinearOp | tensor.AttentionOp):
+                groups.append(self.epilogue(op) if self.neighbours and isinstance(op, tensor.LinearOp) else [op])
+                self.claimed.update(groups[-1])
+        for group in groups:
+            self.add_prologue(group)
+        for op in reversed(ops):
+            if op not in self.claimed and (not isinstance(op, FREE) or self.must_be_stored(op)):
+                groups.append([op])
+                self.claimed.add(op)
+                if isinstance(op, ROWWISE):
+                    self.add_prologue(groups[-1])
+        # From last to first, so that a group's copies of free ops exist before their sources move.
+        for group in sorted(groups, key=lambda group: -max(self.order[op] for op in group)):
+            self.wrap(sorted(group, key=self.order.__getitem__))
+
+    def must_be_stored(self, op: Operation) -> bool:
+        return any(isinstance(user, func.ReturnOp | tensor.YieldOp | tensor.RepeatOp) for user in users_of(op))
+
+    def epilogue(self, linear: tensor.LinearOp) -> list[Operation]:
+        """The longest run of maps after `linear` that ends in one value, and an argmax of that value."""
+        group: list[Operation] = [linear]
+        best = 1
+        while waiting := {user for op in group for user in users_of(op)} - {*group}:
+            if not all(self.extends(user, linear) for user in waiting):
+                break
+            group.append(min(waiting, key=self.order.__getitem__))
+            closed = all(user in group for op in group[:-1] for user in users_of(op))
+            if closed and isinstance(group[-1], tensor.MapOp):
+                best = len(group)
+        group = group[:best]
+        users = list(users_of(group[-1]))
+        choices = [user for user in users if isinstance(user, tensor.ArgmaxOp) and user in self.order]
+        if len(choices) == 1 and all(isinstance(user, tensor.ArgmaxOp | func.ReturnOp) for user in users):
+            group += choices
+        return group
+
+    def extends(self, op: Operation, linear: tensor.LinearOp) -> bool:
+        if op in self.claimed or op not in self.order:
+            return False
+        if isinstance(op, tensor.SliceOp):  # the gate and up halves of a gated MLP
+            return op.input is linear.result
+        return isinstance(op, tensor.MapOp) and all(
+            len(shape_of(value)) <= 2 and shape_of(value)[-1:] in ((), shape_of(op.result)[-1:]) for value in op.inputs
+        )
+
+    def add_prologue(self, group: list[Operation]) -> None:
+        """Absorbs the rowwise ops that only this group uses."""
+        if not self.neighbours:
+            return
+        head = group[0]
+        # Tasks see whole rows only before a linear's product, not beside it.
+        inputs = [head.input] if isinstance(head, tensor.LinearOp) else list(head.operands)
+        prologue = {head}
+        waiting = {value.owner for value in inputs if value.owner in self.order}
+        while waiting:
+            op = max(waiting, key=lambda op: self.order[op])  # type: ignore[index]
+            waiting.remove(op)
+            assert isinstance(op, Operation)
+            if isinstance(op, ROWWISE) and op not in self.claimed and prologue.issuperset(users_of(op)):
+                prologue.add(op)
+                group.append(op)
+                self.claimed.add(op)
+                waiting |= {value.owner for value in op.operands if value.owner in self.order}
+
+    def wrap(self, group: list[Operation]) -> None:
+        body = Block()
+        inside: dict[SSAValue, SSAValue] = {}
+        attends = any(isinstance(op, tensor.AttentionOp) for op in group)
+
+        def copy_in(op: Operation) -> None:
+            for value in op.operands:
+                if value not in inside and (isinstance(value.owner, FREE) or (attends and _is_table_row(value))):
+                    assert isinstance(value.owner, Operation)
+                    copy_in(value.owner)
+            body.add_op(op.clone(inside))
+
+        for op in group:
+            copy_in(op)
+        # Free ops that lose their last user here must not keep a value alive.
+        outputs = [op.results[0] for op in group if any(_is_needed(user, group) for user in users_of(op))]
+        if outputs or attends:
+            outputs = outputs or [group[-1].results[0]]
+            body.add_op(tensor.YieldOp.of([inside[value] for value in outputs]))
+            fused = tensor.FusedOp.of(types=[value.type for value in outputs], regions=[Region(body)])
+            Rewriter.insert_op(fused, InsertPoint.after(group[-1]))
+            for old, new in zip(outputs, fused.results, strict=True):
+                old.replace_uses_with_if(new, lambda use: use.operation not in group)
+        else:
+            body.drop_all_references()
+        for op in reversed(group):
+            _erase_with_unused_users(op)
+
+
+def _is_table_row(value: SSAValue) -> bool:
+    """Whether `value` is gathered from a weight, as RoPE's cos and sin are: a load like any other."""
+    return isinstance(value.owner, tensor.GatherOp) and isinstance(value.owner.table.owner, tensor.WeightOp)
+
+
+def _is_needed(user: Operation, group: list[Operation]) -> bool:
+    if isinstance(user, VIEWS) and user not in group:
+        return any(_is_needed(further, group) for further in users_of(user))
+    return user not in group
+
+
+def _erase_with_unused_users(op: Operation) -> None:
+    for user in set(users_of(op)):
+        _erase_with_unused_users(user)
+    Rewriter.erase_op(op)

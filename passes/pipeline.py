@@ -1,0 +1,73 @@
+"""The pipeline, from imported tensors to a verified schedule."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from mpk.dialects import program
+from mpk.passes.events import Events
+from mpk.passes.fuse import Fuse
+from mpk.passes.merge_linears import MergeLinears
+from mpk.passes.plan_buffers import PlanBuffers
+from mpk.passes.recognize import Recognize
+from mpk.passes.roll import Roll
+from mpk.passes.schedule import Schedule
+from mpk.passes.tile import Tile
+from mpk.passes.use_tags import UseTags
+from mpk.passes.verify_schedule import VerifySchedule
+
+STAGES: dict[str, tuple[ModulePass, ...]] = {
+    "tensor": (),
+    "fused": (
+        Recognize(),  # a norm is one op before fusion has to place it
+        MergeLinears(),  # siblings become one stream, and a gated MLP becomes one linear and its epilogue
+        Fuse(),  # each group is one hand-off between SMs, so fewer is faster
+        Roll(),  # everything after this sees one layer
+    ),
+    "task": (
+        Tile(),
+        PlanBuffers(),  # before the events, which must order a reuse after the old reads
+        Events(),
+    ),
+    "sched": (
+        Schedule(),
+        UseTags(),
+        VerifySchedule(),
+    ),
+}
+"""Each stage's passes take the stage before to it."""
+
+
+def passes_up_to(stage: str) -> list[ModulePass]:
+    stages = list(STAGES)
+    return [step for name in stages[: stages.index(stage) + 1] for step in STAGES[name]]
+
+
+def with_options(passes: Iterable[ModulePass], options: Iterable[ModulePass]) -> list[ModulePass]:
+    """`passes`, with each of `options` in place of the pass of its kind."""
+    chosen = {type(option): option for option in options}
+    return [chosen.get(type(step), step) for step in passes]
+
+
+def run_passes(module: ModuleOp, passes: Iterable[ModulePass]) -> ModuleOp:
+    context = program.new_context()
+    for step in passes:
+        step.apply(context, module)
+    program.verify(module)
+    return module
+
+
+@dataclass(frozen=True)
+class Pipeline(ModulePass):
+    """Runs every pass in order. IR that is part of the way there goes on from where it is."""
+
+    name = "mpk-pipeline"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        run_passes(op, passes_up_to("sched"))
+
+
+PASSES: tuple[type[ModulePass], ...] = (*(type(step) for step in passes_up_to("sched")), Pipeline)

@@ -1,0 +1,53 @@
+"""Lets values whose lifetimes do not overlap share a buffer."""
+
+import math
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+from xdsl.ir import SSAValue
+from xdsl.rewriter import Rewriter
+
+from mpk.dialects import task
+from mpk.dialects.shapes import shape_of
+from mpk.dialects.target import Target
+from mpk.passes.base import FunctionPass
+from mpk.passes.task_graph import regions_of
+
+
+@dataclass(frozen=True)
+class PlanBuffers(FunctionPass):
+    """Reuses a buffer for a later value of the same type. `mpk-events` then orders the new write after the old reads."""
+
+    name = "mpk-plan-buffers"
+    level = "task"
+
+    def run(self, function: func.FuncOp, target: Target) -> None:
+        if task.events_in(function):
+            return
+        place = {grid: index for index, grid in enumerate(task.grids_in(function))}
+        lifetimes = []
+        for op in function.body.ops:
+            if isinstance(op, task.AllocOp) and (views := _plain_views(op.buffer, place)):
+                lifetimes.append((place[views[0].grid], place[views[-1].grid], views[0].grid.loop, op))
+        last_use: dict[SSAValue, tuple[int, task.RepeatOp | None]] = {}
+        for first, last, loop, op in sorted(lifetimes, key=lambda lifetime: lifetime[:2]):
+            buffer: SSAValue = op.buffer
+            for other, (end, other_loop) in last_use.items():
+                if other.type == buffer.type and other_loop is loop and end < first:
+                    buffer.replace_all_uses_with(other)
+                    Rewriter.erase_op(op)
+                    buffer = other
+                    break
+            last_use[buffer] = last, loop
+
+
+def _plain_views(buffer: SSAValue, place: dict[task.GridOp, int]) -> list[task.ViewOp]:
+    """The buffer's views in program order, if it is written once and then read in full within one trip."""
+    users = [use.operation for use in buffer.uses]
+    views = sorted((op for op in users if isinstance(op, task.ViewOp)), key=lambda view: place[view.grid])
+    if len(views) < max(len(users), 2) or len({view.grid.loop for view in views}) > 1:
+        return []
+    if [view.writes for view in views] != [True] + [False] * (len(views) - 1) or views[0].grid is views[1].grid:
+        return []
+    # A word that nobody reads would leave its two writes unordered under tags.
+    return views if regions_of(views[1:]).sum() == math.prod(shape_of(buffer)) else []

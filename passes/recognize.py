@@ -1,0 +1,146 @@
+"""Finds norms, RoPE and SiLU among primitives, and clears away the casts and reshapes around them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import bf16
+from xdsl.ir import Operation, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+from xdsl.transforms.dead_code_elimination import region_dce
+
+from mpk.dialects import tensor
+from mpk.dialects.shapes import element_of, shape_of
+from mpk.dialects.target import Target
+from mpk.passes.base import FunctionPass
+
+Rule = Callable[[tensor.ValueOp], Operation | SSAValue | None]
+"""Gives a new op, or an old value, to stand for the op's result."""
+
+
+def operands_of(value: SSAValue, function: str) -> tuple[SSAValue, ...]:
+    """The operands of the map that made `value`, or nothing if `function` did not."""
+    op = value.owner
+    return tuple(op.inputs) if isinstance(op, tensor.MapOp) and op.function.data == function else ()
+
+
+def either_way(value: SSAValue, function: str) -> Iterator[tuple[SSAValue, SSAValue]]:
+    if operands := operands_of(value, function):
+        yield operands[0], operands[1]
+        yield operands[1], operands[0]
+
+
+def drop_cast(op: tensor.ValueOp) -> Operation | SSAValue | None:
+    """Ops take mixed types and may be more precise than theirs, so a cast can go."""
+    for source in operands_of(op.result, "cast"):
+        if source.type == op.result.type:
+            return source
+        producer = source.owner
+        avoidable = all(isinstance(use.operation, tensor.ValueOp) for use in op.result.uses)
+        computes = isinstance(producer, tensor.MapOp | tensor.NormOp | tensor.RopeOp | tensor.LinearOp)
+        # A value that is stored stays as narrow as it was, unless the wide one is asked for.
+        if computes and source.has_one_use() and (element_of(op.result) == bf16 or not avoidable):
+            assert isinstance(producer, tensor.ValueOp)
+            return producer.of(producer.operands, op.result_types, **producer.properties)
+        if avoidable:
+            return source
+    return None
+
+
+def fold_reshape(op: tensor.ValueOp) -> Operation | SSAValue | None:
+    if not isinstance(op, tensor.ReshapeOp):
+        return None
+    if op.input.type == op.result.type:
+        return op.input
+    inner = op.input.owner
+    return tensor.ReshapeOp.of([inner.input], op.result_types) if isinstance(inner, tensor.ReshapeOp) else None
+
+
+def rms_norm(op: tensor.ValueOp) -> Operation | None:
+    """x * rsqrt(mean(x * x) + eps), or x / sqrt(...)."""
+    candidates = [(x, inner) for x, scale in either_way(op.result, "mul") for inner in operands_of(scale, "rsqrt")]
+    if quotient := operands_of(op.result, "div"):
+        candidates += [(quotient[0], inner) for inner in operands_of(quotient[1], "sqrt")]
+    for x, inner in candidates:
+        for mean, eps in either_way(inner, "add"):
+            if (
+                isinstance(mean.owner, tensor.MeanOp)
+                and isinstance(eps.owner, tensor.ConstantOp)
+                and operands_of(mean.owner.input, "mul") == (x, x)
+            ):
+                return tensor.RmsNormOp.of([x], op.result_types, eps=eps.owner.value)
+    return None
+
+
+def layer_norm(op: tensor.ValueOp) -> Operation | None:
+    """rms_norm(x - mean(x))."""
+    if isinstance(op, tensor.RmsNormOp) and (difference := operands_of(op.input, "sub")):
+        x, mean = difference
+        if isinstance(mean.owner, tensor.MeanOp) and mean.owner.input is x:
+            return tensor.LayerNormOp.of([x], op.result_types, eps=op.eps)
+    return None
+
+
+def rope(op: tensor.ValueOp) -> Operation | None:
+    """x * cos + concat(-x[half:], x[:half]) * sin."""
+    for straight, crossed in either_way(op.result, "add"):
+        for x, cos in either_way(straight, "mul"):
+            for rotated, sin in either_way(crossed, "mul"):
+                if shape_of(x) == shape_of(op.result) and _is_rotated_half(rotated, x):
+                    return tensor.RopeOp.of([x, cos, sin], op.result_types)
+    return None
+
+
+def _is_rotated_half(value: SSAValue, x: SSAValue) -> bool:
+    def is_half(part: SSAValue, which: int) -> bool:
+        op, half = part.owner, shape_of(x)[-1] / 2
+        return (
+            isinstance(op, tensor.SliceOp)
+            and op.input is x
+            and (op.start.value.data, shape_of(part)[-1]) == (which * half, half)
+        )
+
+    if not isinstance(value.owner, tensor.ConcatOp) or len(value.owner.inputs) != 2:
+        return False
+    front, back = value.owner.inputs
+    return any(is_half(negated, 1) for negated in operands_of(front, "neg")) and is_half(back, 0)
+
+
+def silu(op: tensor.ValueOp) -> Operation | None:
+    """x * sigmoid(x)."""
+    for x, gate in either_way(op.result, "mul"):
+        if operands_of(gate, "sigmoid") == (x,):
+            return tensor.MapOp.of([x], op.result_types, function="silu")
+    return None
+
+
+TIDYING: list[Rule] = [drop_cast, fold_reshape]
+IDIOMS: list[Rule] = [rms_norm, layer_norm, rope, silu]
+
+
+@dataclass
+class ApplyRules(RewritePattern):
+    rules: list[Rule]
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        if not isinstance(op, tensor.ValueOp):
+            return
+        for rule in self.rules:
+            match rule(op):
+                case Operation() as new:
+                    return rewriter.replace(op, new)
+                case SSAValue() as old:
+                    return rewriter.replace(op, [], [old])
+
+
+@dataclass(frozen=True)
+class Recognize(FunctionPass):
+    """Turns the primitives of RMSNorm, LayerNorm, RoPE and SiLU into those ops."""
+
+    name = "mpk-recognize"
+    level = "tensor"
+
+    def run(self, function: func.FuncOp, target: Target) -> None:
+        for rules in (TIDYING, IDIOMS):
+            PatternRewriteWalker(ApplyRules(rules)).rewrite_region(function.body)
+            region_dce(function.body)

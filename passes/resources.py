@@ -1,0 +1,57 @@
+"""The shape of a worker, and the shared memory that tasks need in it.
+
+The printer hands these constants to the device headers, which check their own layouts against them.
+"""
+
+from xdsl.dialects import func
+from xdsl.ir import Operation
+
+from mpk.dialects import task, tile
+from mpk.dialects.shapes import round_up, shape_of
+
+WARPS = 8
+"""Compute warps. One more warp loads."""
+MAX_ROWS = 8
+"""Rows that one MMA takes."""
+PAGE_ROWS = 8
+PAGE_BYTES = PAGE_ROWS * (2 * 128 * WARPS + 64)
+"""128 terms of each weight row for each warp, padded so that the rows fall on different banks."""
+MIN_PAGES = 2
+CONTROL_BYTES = 512
+MAX_PAGES = 13
+NARROW_COLUMNS = 256
+"""The widest tile whose rows lie in one warp each."""
+GROUP_COLUMNS = 128
+"""The outputs of a matmul whose partial sums are in shared memory at once."""
+BLOCK_POSITIONS = 16
+"""The positions in one page of the KV cache."""
+ROW_ALIGNMENT = 8
+"""Rows of buffers are padded to a multiple of this many elements."""
+
+
+def scratch_bytes(function: func.FuncOp) -> int:
+    return round_up(max(_scratch_bytes(op) for grid in task.grids_in(function) for op in grid.walk()), 16)
+
+
+def shared_bytes(function: func.FuncOp, pages: int) -> int:
+    return pages * PAGE_BYTES + scratch_bytes(function) + CONTROL_BYTES
+
+
+def _scratch_bytes(op: Operation) -> int:
+    match op:
+        case tile.MatmulOp():
+            (rows, terms), columns = shape_of(op.input), shape_of(op.products[0])[1]
+            group = min(round_up(columns, PAGE_ROWS), GROUP_COLUMNS)
+            return rows * (2 * (round_up(terms, 64) + 32) + 4 * len(op.weights) * WARPS * group)
+        case tile.AttentionOp():
+            heads, size = shape_of(op.queries)
+            return _softmax_bytes(WARPS * heads, size) + 2 * heads * (size + 8) + 4 * size
+        case tile.MergeOp():
+            return _softmax_bytes(*shape_of(op.averages))
+        case tile.SumOp() | tile.ArgmaxOp():
+            return 8 * WARPS * shape_of(op.operands[0])[0]
+    return 0
+
+
+def _softmax_bytes(rows: int, size: int) -> int:
+    return round_up(4 * rows * (size + 6), 16)

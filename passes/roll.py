@@ -1,0 +1,161 @@
+"""Rolls repeated layers into a loop, so that the IR, the CUDA and the compile time are flat in depth."""
+
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from xdsl.dialects import func
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from mpk.dialects import tensor
+from mpk.dialects.symbols import LAYER_MARK, SymbolOp
+from mpk.dialects.target import Target
+from mpk.passes.base import FunctionPass
+
+NUMBER = re.compile(r"(\d+)")
+
+
+@dataclass(frozen=True)
+class Roll(FunctionPass):
+    """Replaces runs of equal `mpk.fused` ops, whose weights' names differ in one number, by `mpk.repeat`."""
+
+    name = "mpk-roll"
+    level = "tensor"
+
+    def run(self, function: func.FuncOp, target: Target) -> None:
+        while loop := _best_loop(list(function.body.ops)):
+            loop.build()
+
+
+@dataclass
+class _Loop:
+    trips: list[Sequence[Operation]]
+    carried: dict[SSAValue, int] = field(default_factory=dict)
+    """For each value that enters the first trip, which of a trip's results takes its place in the next."""
+    numbered: dict[SymbolOp, tuple[list[str], int, int]] = field(default_factory=dict)
+    """For symbols of the first trip: their patterns, first number and step."""
+
+    def is_consistent(self) -> bool:
+        return self.find_carried() and self.find_numbering() and self.only_carried_values_leave()
+
+    def find_carried(self) -> bool:
+        results = [_results(trip) for trip in self.trips]
+        defined = {value for values in results for value in values}
+        fixed = set()
+        for uses in zip(*map(_outer_operands, self.trips), strict=True):
+            first = uses[0]
+            if first in results[0]:
+                index = results[0].index(first)
+                expected = [values[index] for values in results]
+            elif uses[1] in results[0]:
+                index = self.carried.setdefault(first, results[0].index(uses[1]))
+                expected = [first, *(values[index] for values in results[:-1])]
+            else:
+                fixed.add(first)
+                expected = [first] * len(uses)
+            if list(uses) != expected:
+                return False
+        return bool(self.carried) and fixed.isdisjoint(defined | self.carried.keys())
+
+    def find_numbering(self) -> bool:
+        for symbols in zip(*map(_symbols, self.trips), strict=True):
+            if all(symbol.names == symbols[0].names for symbol in symbols):
+                continue
+            found = [_pattern(*pair) for pair in zip(symbols[0].names, symbols[1].names, strict=True)]
+            patterns, (_, first, step) = [pattern for pattern, _, _ in found], found[0]
+            for trip, symbol in enumerate(symbols):
+                if step <= 0 or symbol.names != tuple(
+                    p.replace(LAYER_MARK, str(first + trip * step)) for p in patterns
+                ):
+                    return False
+            self.numbered[symbols[0]] = patterns, first, step
+        return True
+
+    def only_carried_values_leave(self) -> bool:
+        members = {inner for trip in self.trips for op in trip for inner in op.walk()}
+        last = _results(self.trips[-1])
+        leaving = {last[index] for index in self.carried.values()}
+        return all(
+            value in leaving or all(use.operation in members for use in value.uses)
+            for trip in self.trips
+            for value in _results(trip)
+        )
+
+    def build(self) -> None:
+        for symbol, (patterns, first, step) in self.numbered.items():
+            properties = {**symbol.properties, "sources": patterns, "first": first, "step": step}
+            Rewriter.replace_op(symbol, symbol.of((), symbol.result_types, **properties))
+        types = [value.type for value in self.carried]
+        body = Block(arg_types=types)
+        inside: dict[SSAValue, SSAValue] = dict(zip(self.carried, body.args, strict=True))
+        body.add_ops([op.clone(inside) for op in self.trips[0]])
+        results, last = _results(list(body.ops)), _results(self.trips[-1])
+        body.add_op(tensor.YieldOp.of([results[index] for index in self.carried.values()]))
+        loop = tensor.RepeatOp.of(list(self.carried), types, [Region(body)], trips=len(self.trips))
+        Rewriter.insert_op(loop, InsertPoint.after(self.trips[-1][-1]))
+        for index, result in zip(self.carried.values(), loop.results, strict=True):
+            last[index].replace_all_uses_with(result)
+        for trip in reversed(self.trips):
+            for op in reversed(trip):
+                Rewriter.erase_op(op)
+
+
+def _best_loop(ops: list[Operation]) -> _Loop | None:
+    """The consistent loop that removes the most ops."""
+    numbers: dict[Hashable, int] = {}
+    forms = [numbers.setdefault(_form(op), len(numbers)) for op in ops]
+    candidates = []
+    for period in range(1, len(ops) // 2 + 1):
+        matching = 0  # how many ops from `start` on look like those one period later
+        for start in reversed(range(len(ops) - period)):
+            matching = matching + 1 if forms[start] == forms[start + period] else 0
+            if matching >= period:
+                candidates.append((-(matching // period) * period, start, period))
+    for saving, start, period in sorted(candidates):
+        loop = _Loop([ops[first : first + period] for first in range(start, start - saving + 1, period)])
+        if loop.is_consistent():
+            return loop
+    return None
+
+
+def _form(op: Operation) -> Hashable:
+    """Equal for fused ops that differ only in their outer operands and the numbers in their symbols."""
+    if not isinstance(op, tensor.FusedOp):
+        return op
+    place: dict[SSAValue, int] = {value: n for n, value in enumerate(_results(list(op.body.ops)))}
+    form = []
+    for inner in op.body.ops:
+        properties: dict[str, Hashable] = dict(inner.properties)
+        if isinstance(inner, SymbolOp):
+            properties["sources"] = tuple(NUMBER.sub("0", name) for name in inner.names)
+        operands = tuple(place.get(value, value.type) for value in inner.operands)
+        form.append((inner.name, frozenset(properties.items()), operands, tuple(inner.result_types)))
+    return tuple(form)
+
+
+def _pattern(name: str, following: str) -> tuple[str, int, int]:
+    """`name` with a mark for the first number that differs in `following`, that number, and the difference."""
+    parts = NUMBER.split(name)
+    for index, (part, other) in enumerate(zip(parts, NUMBER.split(following), strict=True)):
+        if part != other:
+            return "".join([*parts[:index], LAYER_MARK, *parts[index + 1 :]]), int(part), int(other) - int(part)
+    return name, 0, 0
+
+
+def _results(ops: Sequence[Operation]) -> list[SSAValue]:
+    return [value for op in ops for value in op.results]
+
+
+def _symbols(ops: Sequence[Operation]) -> list[SymbolOp]:
+    return [inner for op in ops for inner in op.walk() if isinstance(inner, SymbolOp)]
+
+
+def _outer_operands(ops: Sequence[Operation]) -> list[SSAValue]:
+    return [
+        value
+        for op in ops
+        for inner in op.regions[0].ops
+        for value in inner.operands
+        if value.owner.parent is not inner.parent
+    ]

@@ -1,0 +1,73 @@
+"""Deals tasks to workers in static lists, and sizes the ring that they fetch into."""
+
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+from xdsl.ir import Block, Operation, Region
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from mpk.dialects import sched, task
+from mpk.dialects.target import Target
+from mpk.errors import Error, UnsupportedError
+from mpk.passes import resources
+from mpk.passes.base import FunctionPass
+
+
+@dataclass(frozen=True)
+class Schedule(FunctionPass):
+    """Assigns every task to a worker, and signals every event by a counter.
+
+    All costs are known here, so no scheduler stands between a producer and its consumer. By default there
+    are as many `workers` as the largest grid can use, and as many `pages` as shared memory holds.
+    """
+
+    name = "mpk-schedule"
+    level = "task"
+
+    workers: int | None = None
+    pages: int | None = None
+    in_flight: int = 3
+    run_ahead: bool = True
+    profile: bool = False
+
+    def run(self, function: func.FuncOp, target: Target) -> None:
+        workers = min(target.sms, max(grid.count for grid in task.grids_in(function)))
+        workers = workers if self.workers is None else self.workers
+        if not 0 < workers <= target.sms:
+            raise Error(f"{workers} workers cannot all be resident on {target.sms} SMs; ask for 1 to {target.sms}")
+        room = (target.shared_bytes - resources.shared_bytes(function, 0)) // resources.PAGE_BYTES
+        if room < resources.MIN_PAGES:
+            raise UnsupportedError(
+                f"the kernel needs {resources.shared_bytes(function, resources.MIN_PAGES)} bytes of shared memory, "
+                f"but the GPU has {target.shared_bytes}; use a smaller batch"
+            )
+        pages = min(room, resources.MAX_PAGES) if self.pages is None else self.pages
+        body: list[Operation] = [
+            sched.SignalOp.of(way="counter", producer=family.producer, consumer=family.consumer)
+            for family in task.events_in(function)
+        ]
+        dealt = 0
+
+        def deal(grid: Operation) -> sched.RunOp:
+            # Each grid starts where the last one ended, so that every worker gets its turn to rest.
+            nonlocal dealt
+            assert isinstance(grid, task.GridOp)
+            first, dealt = dealt, (dealt + grid.count) % workers
+            return sched.RunOp.of(grid=grid.symbol, first=first)
+
+        for op in function.body.ops:
+            if isinstance(op, task.GridOp):
+                body.append(deal(op))
+            elif isinstance(op, task.RepeatOp):
+                body.append(sched.RepeatOp.of(regions=[Region(Block(map(deal, op.body.ops)))], trips=op.trips))
+        schedule = sched.ScheduleOp.of(
+            regions=[Region(Block(body))],
+            workers=workers,
+            pages=pages,
+            in_flight=min(self.in_flight, pages),
+            wait_to_fetch=not self.run_ahead,
+            profile=self.profile,
+        )
+        end = function.get_return_op()
+        assert end is not None
+        Rewriter.insert_op(schedule, InsertPoint.before(end))

@@ -1,0 +1,202 @@
+"""Translates the ops of an `mpk.fused` region into the body of one grid's tasks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xdsl.dialects.builtin import MemRefType, bf16
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir.affine import AffineExpr, AffineMap
+
+from mpk.dialects import task, tensor, tile
+from mpk.dialects.shapes import Shape, element_of, shape_of, shape_text
+from mpk.dialects.symbols import SymbolOp
+from mpk.errors import UnsupportedError
+
+ZERO = AffineExpr.constant(0)
+LAYER = AffineExpr.symbol(0)
+
+
+@dataclass(frozen=True)
+class Span:
+    start: AffineExpr
+    size: int
+
+    @staticmethod
+    def whole(size: int) -> Span:
+        return Span(ZERO, size)
+
+    @staticmethod
+    def part(axis: int, size: int) -> Span:
+        """The share of each task along one of its grid's axes."""
+        return Span(AffineExpr.dimension(axis) * size, size)
+
+
+ONE = Span.whole(1)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The part of a [rows, columns] or [rows, heads, columns] value that one task holds as a tile."""
+
+    rows: Span
+    columns: Span
+    heads: Span | None = None
+
+    @property
+    def tile_shape(self) -> Shape:
+        return self.rows.size * (self.heads.size if self.heads else 1), self.columns.size
+
+
+class TaskBody:
+    """Builds tiles on demand: asking for a window of a value emits whatever that window needs."""
+
+    def __init__(self, sizes: Shape, buffer_of: Callable[[SSAValue], SSAValue], fused: Operation | None) -> None:
+        self.sizes = sizes
+        self.buffer_of = buffer_of
+        self.fused = fused
+        self.views: list[Operation] = []
+        self.loads: list[Operation] = []
+        self.work: list[Operation] = []
+        self.stores: list[Operation] = []
+        self.tiles: dict[tuple[SSAValue, Window], SSAValue] = {}
+
+    def finish(self, name: str) -> task.GridOp:
+        body = Region(Block([*self.views, *self.loads, *self.work, *self.stores]))
+        return task.GridOp.of(regions=[body], symbol=name, shape=self.sizes)
+
+    def view(self, mode: str, buffer: SSAValue, *spans: Span) -> SSAValue:
+        """A region of `buffer`, given by its last axes. Any axis before those counts layers."""
+        layered = isinstance(buffer.owner, SymbolOp) and buffer.owner.layered
+        outer = [Span(LAYER if layered else ZERO, 1)] * (len(shape_of(buffer)) - len(spans))
+        starts = tuple(span.start.simplify(len(self.sizes), 1) for span in (*outer, *spans))
+        region = MemRefType(element_of(buffer), [span.size for span in (*outer, *spans)])
+        self.views.append(task.ViewOp.of([buffer], [region], mode=mode, at=AffineMap(len(self.sizes), 1, starts)))
+        return self.views[-1].results[0]
+
+    def load(self, region: SSAValue, shape: Shape) -> SSAValue:
+        self.loads.append(tile.LoadOp.of([region], [tile.tile_type(*shape)]))
+        return self.loads[-1].results[0]
+
+    def store(self, value: SSAValue, buffer: SSAValue, *spans: Span) -> SSAValue:
+        region = self.view("write", buffer, *spans)
+        self.stores.append(tile.StoreOp.of([value, region]))
+        return region
+
+    def emit(
+        self, kind: type[tile.TileOp], operands: Sequence[SSAValue], *shapes: Shape, **properties: Any
+    ) -> Sequence[SSAValue]:
+        self.work.append(kind.of(operands, [tile.tile_type(*shape) for shape in shapes], **properties))
+        return self.work[-1].results
+
+    def map(self, function: str, *operands: SSAValue | float) -> SSAValue:
+        shape = next(shape_of(operand) for operand in operands if isinstance(operand, SSAValue))
+        tiles = [x if isinstance(x, SSAValue) else self.emit(tile.ConstantOp, (), shape, value=x)[0] for x in operands]
+        return self.emit(tile.MapOp, tiles, shape, function=function)[0]
+
+    def tile_of(self, value: SSAValue, window: Window) -> SSAValue:
+        if (value, window) not in self.tiles:
+            self.tiles[value, window] = self._compute(value, window)
+        return self.tiles[value, window]
+
+    def multiply(self, linear: tensor.LinearOp, windows: Sequence[Window]) -> None:
+        """Emits the products for all of `windows` at once, so that they share one pass over the input."""
+        terms = Span.whole(shape_of(linear.input)[1])
+        if not self._is_stored(linear.weight) or element_of(linear.weight) != bf16:
+            raise UnsupportedError(f"a linear's weight must be a bf16 weight or argument, not {linear.weight.type}")
+        x = self.tile_of(linear.input, Window(windows[0].rows, terms))
+        weights = [self.view("read", self.buffer_of(linear.weight), window.columns, terms) for window in windows]
+        products = self.emit(tile.MatmulOp, [x, *weights], *(window.tile_shape for window in windows))
+        for window, product in zip(windows, products, strict=True):
+            biased = product if linear.bias is None else self.map("add", product, self.tile_of(linear.bias, window))
+            self.tiles[linear.result, window] = biased
+
+    def _compute(self, value: SSAValue, window: Window) -> SSAValue:
+        op, shape = value.owner, window.tile_shape
+        if isinstance(op, tensor.ConstantOp):
+            return self.emit(tile.ConstantOp, (), shape, value=op.value)[0]
+        if self._is_stored(value) or (isinstance(op, tensor.ReshapeOp | tensor.SliceOp) and self._is_view(value)):
+            return self._load(value, window)
+        match op:
+            case tensor.MapOp() if op.function.data == "cast":
+                return self.tile_of(op.inputs[0], window)
+            case tensor.MapOp():
+                return self.map(op.function.data, *(self.tile_of(operand, window) for operand in op.inputs))
+            case tensor.SliceOp():
+                return self.tile_of(op.input, shifted(window, op.start.value.data))
+            case tensor.ReshapeOp() if isinstance(op.input.owner, tensor.GatherOp) and row_size(value) == shape[1]:
+                return self._compute(op.input, window)  # every head sees the same row of the table
+            case tensor.GatherOp():
+                buffer = self.buffer_of(op.table)
+                table = self.view("read", buffer, Span.whole(max(shape_of(buffer)[-2], 1)), window.columns)
+                indices = self.view("read", self.buffer_of(op.indices), window.rows)
+                self.loads.append(tile.GatherOp.of([table, indices], [tile.tile_type(*shape)]))
+                return self.loads[-1].results[0]
+            case tensor.MeanOp():
+                return self._mean(self._whole_rows(op.input, window))
+            case tensor.NormOp():
+                x = self._whole_rows(op.input, window)
+                if isinstance(op, tensor.LayerNormOp):
+                    x = self.map("sub", x, self._mean(x))
+                spread = self.map("add", self._mean(self.map("mul", x, x)), op.eps.value.data)
+                return self.map("mul", x, self.map("rsqrt", spread))
+            case tensor.RopeOp() if shape[1] % (2 * tile.QUAD) == 0:
+                x = self._whole_rows(op.input, window)
+                (turned,) = self.emit(tile.RotateHalfOp, [x], shape)
+                cos, sin = self.tile_of(op.cos, window), self.tile_of(op.sin, window)
+                return self.map("add", self.map("mul", x, cos), self.map("mul", turned, sin))
+        assert isinstance(op, Operation)
+        raise UnsupportedError(f"{op.name} with result {value.type} has no GPU form; it runs with device='cpu' only")
+
+    def _whole_rows(self, value: SSAValue, window: Window) -> SSAValue:
+        if window.columns != Span.whole(shape_of(value)[-1]):
+            raise UnsupportedError(
+                f"a reduction over {value.type} must be used at that width, by the ops right after it; "
+                "otherwise it runs with device='cpu' only"
+            )
+        return self.tile_of(value, window)
+
+    def _mean(self, x: SSAValue) -> SSAValue:
+        return self.map("mul", self.emit(tile.SumOp, [x], shape_of(x))[0], 1 / shape_of(x)[1])
+
+    def _is_stored(self, value: SSAValue) -> bool:
+        op = value.owner
+        return isinstance(op, SymbolOp) or not isinstance(op, Operation) or op.parent_op() is not self.fused
+
+    def _is_view(self, value: SSAValue) -> bool:
+        """Whether each row of `value` is one stretch of a row in memory."""
+        op = value.owner
+        if self._is_stored(value):
+            return True
+        contiguous = isinstance(op, tensor.ReshapeOp) or (isinstance(op, tensor.SliceOp) and len(shape_of(value)) == 2)
+        return contiguous and isinstance(op, Operation) and self._is_view(op.operands[0])
+
+    def _load(self, value: SSAValue, window: Window) -> SSAValue:
+        shape, rows, columns = shape_of(value), window.rows, window.columns
+        if not shape or len(shape) > 3 or (shape[-1] == 1 and columns.size > 1):
+            raise UnsupportedError(f"an operand of shape {shape_text(shape)} cannot be loaded as a tile yet")
+        if window.heads and len(shape) == 2:  # broadcasting lines its first axis up with the heads
+            rows = window.heads
+        elif window.heads and len(shape) == 3 and shape[1] > 1:
+            if window.heads.size > 1 and columns.size != shape[2]:
+                raise UnsupportedError(f"part of each head of {shape_text(shape)} cannot be loaded as a tile yet")
+            columns = Span(window.heads.start * shape[2] + columns.start, window.heads.size * columns.size)
+        while not self._is_stored(value):
+            op = value.owner
+            assert isinstance(op, tensor.ReshapeOp | tensor.SliceOp)
+            if isinstance(op, tensor.SliceOp):
+                columns = Span(columns.start + op.start.value.data, columns.size)
+            value = op.input
+        spans = [columns] if len(shape) == 1 else [ONE if shape[0] == 1 else rows, columns]
+        return self.load(self.view("read", self.buffer_of(value), *spans), window.tile_shape)
+
+
+def shifted(window: Window, columns: int) -> Window:
+    return replace(window, columns=Span(window.columns.start + columns, window.columns.size))
+
+
+def row_size(value: SSAValue) -> int:
+    return math.prod(shape_of(value)[1:])

@@ -1,0 +1,70 @@
+"""Moves signals into the data that they guard, which saves a trip to L2 at every hand-off."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.dialects import func
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from mpk.dialects import sched, task, tile
+from mpk.dialects.shapes import FLOATS, element_of
+from mpk.dialects.target import Target
+from mpk.passes.base import FunctionPass, users_of
+from mpk.passes.events import TRIPS_THAT_SHOW_ALL
+from mpk.passes.task_graph import Mask, TaskGraph
+
+
+@dataclass(frozen=True)
+class UseTags(FunctionPass):
+    """Tags the buffers that pass between tasks, and signals by tags each event that only guards their reads.
+
+    A tag orders no word but its own, and dropped events lean on those that remain. So if one such buffer
+    cannot be tagged, all events keep their counters.
+    """
+
+    name = "mpk-use-tags"
+    level = "sched"
+
+    enabled: bool = True
+
+    def run(self, function: func.FuncOp, target: Target) -> None:
+        schedule = sched.schedule_of(function)
+        assert schedule is not None
+        graph = TaskGraph(function, TRIPS_THAT_SHOW_ALL)
+        conflicts = list(graph.conflicts())
+        buffers = list(dict.fromkeys(conflict.later.view.buffer for conflict in conflicts))
+        if not self.enabled or schedule.tagged or not all(_can_tag(buffer, graph) for buffer in buffers):
+            return
+        Rewriter.insert_op([sched.TagOp.of([buffer]) for buffer in buffers], InsertPoint.at_start(schedule.body.block))
+
+        flows: dict[tuple[str, str], Mask] = defaultdict(lambda: np.zeros((1, 1), bool))
+        for conflict in conflicts:
+            if conflict.later.view.reads:
+                ends = conflict.earlier.run.grid.label, conflict.later.run.grid.label
+                flows[ends] = flows[ends] | conflict.pairs
+        families = {family.ends: family for family in task.events_in(function)}
+        for op in schedule.body.ops:
+            if isinstance(op, sched.SignalOp) and op.ends in flows and _within(families[op.ends], flows[op.ends]):
+                op.way = StringAttr("tags")
+
+
+def _can_tag(buffer: SSAValue, graph: TaskGraph) -> bool:
+    accesses = graph.accesses[buffer]
+    return (
+        isinstance(buffer.owner, task.AllocOp)
+        and element_of(buffer) in FLOATS
+        and all(isinstance(use.operation, task.ViewOp) for use in buffer.uses)
+        and all(
+            graph.covers_buffer(access)
+            if access.view.writes
+            else all(isinstance(user, tile.LoadOp | tile.ColumnsOp) for user in users_of(access.view))
+            for access in accesses
+        )
+    )
+
+
+def _within(family: task.EventsOp, pairs: Mask) -> bool:
+    return all(pairs[np.ix_(event.consumers.tasks, event.producers.tasks)].all() for event in family.events)

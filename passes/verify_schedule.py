@@ -1,0 +1,213 @@
+"""Proves a schedule safe. docs/safety.md gives the argument that these checks rest on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from mpk.dialects import program, sched, task, tile
+from mpk.dialects.shapes import DYNAMIC, shape_of
+from mpk.dialects.target import Target
+from mpk.errors import Error, ScheduleError
+from mpk.passes import resources
+from mpk.passes.base import FunctionPass, level_of, users_of
+from mpk.passes.ordering import Ordering
+from mpk.passes.task_graph import Access, Conflict, Integers, Mask, TaskGraph, mark
+
+TAG_VALUES = 2**16
+
+
+@dataclass(frozen=True)
+class VerifySchedule(FunctionPass):
+    """Fails unless the schedule is free of races, deadlock, unwritten reads and overruns. Changes nothing."""
+
+    name = "mpk-verify-schedule"
+    level = "sched"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in program.functions_in(op):
+            if level_of(function) != self.level:
+                raise Error(f"@{function.sym_name.data} has no schedule yet; run mpk-pipeline on it first")
+        super().apply(ctx, op)
+
+    def run(self, function: func.FuncOp, target: Target) -> None:
+        schedule = sched.schedule_of(function)
+        assert schedule is not None
+        graph = TaskGraph(function)
+        _check_resources(function, schedule, target)
+        _check_events(function, schedule)
+        for buffer, accesses in graph.accesses.items():
+            for access in accesses:
+                _check_bounds(access)
+            if isinstance(buffer.owner, task.AllocOp):
+                _check_written(graph, buffer, accesses)
+            if buffer in schedule.tagged:
+                _check_tags(graph, buffer, accesses)
+        _check_used(function, graph)
+        conflicts = list(graph.conflicts())
+        for conflict in conflicts:
+            if conflict.earlier.run is conflict.later.run:
+                _fail_on(conflict, conflict.pairs, "they belong to one grid")
+        ordering = Ordering(graph, schedule, conflicts)
+        for conflict in conflicts:
+            _check_order(conflict, ordering, conflicts, conflict.later.view.buffer in schedule.tagged)
+
+
+def _check_resources(function: func.FuncOp, schedule: sched.ScheduleOp, target: Target) -> None:
+    workers, pages = schedule.workers.value.data, schedule.pages.value.data
+    if workers > target.sms:
+        raise ScheduleError(f"{workers} workers cannot all be resident on {target.sms} SMs")
+    needed = resources.shared_bytes(function, pages)
+    if needed > target.shared_bytes:
+        raise ScheduleError(
+            f"{pages} pages need {needed} bytes of shared memory, but the GPU has {target.shared_bytes}"
+        )
+    if pages > resources.MAX_PAGES or schedule.in_flight.value.data > pages:
+        raise ScheduleError(f"needs in_flight <= pages <= {resources.MAX_PAGES}")
+
+
+def _check_events(function: func.FuncOp, schedule: sched.ScheduleOp) -> None:
+    for family in task.events_in(function):
+        if family.ends not in schedule.signals:
+            raise ScheduleError(f"nothing signals the events {family.label}; add an mpk_sched.signal")
+        for event in family.events:
+            count, producers = event.count.value.data, len(event.producers.tasks)
+            if count != producers:
+                outcome = "is never reached" if count > producers else "can be reached too early"
+                raise ScheduleError(
+                    f"an event {family.label} {outcome}: its count is {count}, for {producers} producers"
+                )
+
+
+def _check_bounds(access: Access) -> None:
+    shape = shape_of(access.view.buffer)
+    outside = ((access.starts < 0) | (access.starts >= access.stops)).any(1)
+    if outside.any():
+        index = int(outside.argmax())
+        start = access.starts[index]
+        raise ScheduleError(
+            f"{access.run.describe(index)} reaches {_place(access.view.buffer, start, start + access.view.sizes)}, "
+            f"outside {access.view.buffer.type}"
+        )
+    if isinstance(access.view.buffer.owner, task.CacheOp) or not any(map(_moves_quads, users_of(access.view))):
+        return
+    # Whole quads move, so a region that began or ended inside one would touch its neighbour's elements.
+    first, stop = access.starts[:, -1], access.stops[:, -1]
+    alignment = resources.ROW_ALIGNMENT if _is_streamed(access.view) else tile.QUAD
+    ragged = (first % alignment != 0) | ((stop % alignment != 0) & (stop != shape[-1]) & (shape[-1] != DYNAMIC))
+    if ragged.any():
+        index = int(ragged.argmax())
+        raise ScheduleError(
+            f"{access.run.describe(index)} reaches {_place(access.view.buffer, access.starts[index], access.stops[index])}"
+            f", but columns move in aligned groups of {alignment}"
+        )
+
+
+def _moves_quads(op: object) -> bool:
+    return not isinstance(op, tile.AttentionOp | tile.ColumnsOp | tile.GatherOp)
+
+
+def _is_streamed(view: task.ViewOp) -> bool:
+    return any(isinstance(user, tile.MatmulOp) for user in users_of(view))
+
+
+def _check_written(graph: TaskGraph, buffer: SSAValue, accesses: list[Access]) -> None:
+    written = np.zeros(shape_of(buffer), bool)
+    for access in accesses:
+        if access.view.reads and not all(
+            isinstance(user, tile.LoadOp | tile.ColumnsOp) for user in users_of(access.view)
+        ):
+            raise ScheduleError(
+                f"@{access.run.grid.label} streams or gathers from {_name(buffer)}, which tasks write; "
+                "the loader runs ahead of all events, and indices must be checked before the launch"
+            )
+    for access in accesses:
+        if access.view.writes:
+            if graph.covers_buffer(access):
+                return
+            mark(written, access.starts, access.stops)
+            continue
+        for index, (start, stop) in enumerate(zip(access.starts, access.stops, strict=True)):
+            if not written[tuple(map(slice, start, stop))].all():
+                raise ScheduleError(
+                    f"{access.run.describe(index)} reads {_place(buffer, start, stop)} before any write"
+                )
+    if not written.all() and any(isinstance(use.operation, task.ResultOp) for use in buffer.uses):
+        raise ScheduleError(f"part of the result {_name(buffer)} is never written")
+
+
+def _check_used(function: func.FuncOp, graph: TaskGraph) -> None:
+    """The regions are the evidence, so each must be what its task really does."""
+    for op in function.body.ops:
+        if isinstance(op, task.ResultOp) and op.buffer not in graph.accesses:
+            raise ScheduleError(f"the result {_name(op.buffer)} is never written")
+    for grid in task.grids_in(function):
+        for view in grid.views:
+            if all(isinstance(user, tile.ColumnsOp) for user in users_of(view)):
+                raise ScheduleError(f"@{grid.label} declares a {view.mode.data} of {_name(view.buffer)} but makes none")
+
+
+def _check_tags(graph: TaskGraph, buffer: SSAValue, accesses: list[Access]) -> None:
+    writes = [access for access in accesses if access.view.writes]
+    for access in writes:
+        if not graph.covers_buffer(access):
+            raise ScheduleError(
+                f"@{access.run.grid.label} writes only part of the tagged {_name(buffer)}, so stale tags could come round"
+            )
+    if len({access.run for access in writes}) < len(writes) or len(writes) >= TAG_VALUES:
+        raise ScheduleError(f"the writes of {_name(buffer)} cannot all have tags of their own")
+
+
+def _check_order(conflict: Conflict, ordering: Ordering, conflicts: list[Conflict], tagged: bool) -> None:
+    earlier, later = conflict.earlier, conflict.later
+    if tagged and later.view.reads:
+        return  # the read waits for these very words
+    # Later writes cannot disturb reads that are over, but anything after a write needs to see it.
+    missing = conflict.pairs & ~ordering.follows(later.run, earlier.run, sees_writes=earlier.view.writes)
+    if tagged and earlier.view.writes and missing.any():
+        missing &= ~_seen_between(conflict, conflicts)
+    if missing.any():
+        _fail_on(conflict, missing, "nothing orders them")
+
+
+def _seen_between(conflict: Conflict, conflicts: list[Conflict]) -> Mask:
+    """[later task, earlier task]: whether a reader has seen every tagged word that both write.
+
+    That reader conflicts with the later write, and so is checked to come before it.
+    """
+    earlier, later = conflict.earlier, conflict.later
+    seen = np.zeros(shape_of(earlier.view.buffer), bool)
+    for other in conflicts:
+        if other.earlier is earlier and other.later.view.reads:
+            mark(seen, other.later.starts, other.later.stops)
+    result = np.full(conflict.pairs.shape, seen.all())
+    for second, first in zip(*np.nonzero(conflict.pairs & ~result), strict=True):
+        result[second, first] = seen[tuple(map(slice, *_shared(earlier, first, later, second)))].all()
+    return result
+
+
+def _shared(earlier: Access, first: int, later: Access, second: int) -> tuple[Integers, Integers]:
+    return np.maximum(earlier.starts[first], later.starts[second]), np.minimum(
+        earlier.stops[first], later.stops[second]
+    )
+
+
+def _fail_on(conflict: Conflict, pairs: Mask, reason: str) -> None:
+    earlier, later = conflict.earlier, conflict.later
+    second, first = np.argwhere(pairs)[0].tolist()
+    raise ScheduleError(
+        f"race on {_place(later.view.buffer, *_shared(earlier, first, later, second))}: "
+        f"{earlier.run.describe(first)} {earlier.view.mode.data}s it and "
+        f"{later.run.describe(second)} {later.view.mode.data}s it, but {reason}"
+    )
+
+
+def _name(buffer: SSAValue) -> str:
+    return f"%{buffer.name_hint or 'buffer'}"
+
+
+def _place(buffer: SSAValue, starts: Integers, stops: Integers) -> str:
+    return f"{_name(buffer)}[{', '.join(f'{start}:{stop}' for start, stop in zip(starts, stops, strict=True))}]"

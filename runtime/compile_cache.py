@@ -1,0 +1,52 @@
+"""Compiled kernels on disk, keyed by everything that went into them."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import platformdirs
+
+from mpk.errors import Error
+
+INCLUDE = Path(__file__).parent / "include"
+DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    return Path(os.environ.get("MPK_CACHE_DIR") or platformdirs.user_cache_path("mpk"))
+
+
+def header_texts(*folders: Path) -> list[str]:
+    return [path.read_text() for root in folders for path in sorted(root.rglob("*.c*"))]
+
+
+def cached(key: Iterable[str], suffix: str, build: Callable[[], bytes]) -> Path:
+    """The file for `key`, built unless it is there and whole.
+
+    A file ends with the hash of its contents, and appears by renaming. So a crash, a race with another
+    process or a damaged disk costs one more build and nothing else.
+    """
+    path = folder() / (hashlib.sha256("\0".join(key).encode()).hexdigest()[:32] + suffix)
+    try:
+        if path.exists() and _is_whole(path.read_bytes()):
+            return path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        contents = build()
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
+            file.write(contents + hashlib.sha256(contents).digest())
+        os.replace(file.name, path)
+    except OSError as error:
+        raise Error(
+            f"cannot use the cache in {folder()}: {error.strerror}; set MPK_CACHE_DIR to a writable folder"
+        ) from None
+    return path
+
+
+def contents_of(path: Path) -> bytes:
+    return path.read_bytes()[:-DIGEST_BYTES]
+
+
+def _is_whole(data: bytes) -> bool:
+    return hashlib.sha256(data[:-DIGEST_BYTES]).digest() == data[-DIGEST_BYTES:]

@@ -1,0 +1,62 @@
+"""What every executor's token loop has in common, and that loop for the CPU executor."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from mpk.runtime.tensor_interpreter import TensorInterpreter
+
+PREFILL_CHUNK = 1024
+"""Tokens in one pass of prefill: whole pages of the cache, and enough to keep the tensor cores busy."""
+
+
+class Row(NamedTuple):
+    """Where one request stands. The kernel reads these fields in this order."""
+
+    token: int
+    position: int
+    slot: int
+    wanted: int
+
+
+Listener = Callable[[list[list[int]]], bool]
+"""Is shown every row's new tokens so far, and answers whether to go on."""
+
+
+class Decoder(Protocol):
+    def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
+        """One step, from (tokens, positions, slots) to (logits, next tokens)."""
+
+    def generate(
+        self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
+    ) -> list[list[int]]:
+        """Greedy tokens for each row, up to and including a stop token."""
+
+
+class InterpretedDecoder(TensorInterpreter):
+    def generate(
+        self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
+    ) -> list[list[int]]:
+        made: list[list[int]] = [[] for _ in rows]
+        running = {index: row for index, row in enumerate(rows) if row.wanted}
+        while running:
+            _, chosen = self(*torch.tensor(list(running.values()), dtype=torch.int32).T[:3])
+            for (index, row), token in zip(running.copy().items(), chosen.tolist(), strict=True):
+                made[index].append(token)
+                running[index] = Row(token, row.position + 1, row.slot, row.wanted - 1)
+                if row.wanted == 1 or token in stop_tokens:
+                    del running[index]
+            if listener and not listener(made):
+                break
+        return made
+
+
+def prefill(interpreter: TensorInterpreter, tokens: Sequence[int], slot: int) -> None:
+    """Writes the keys and values of `tokens` into a slot of the cache."""
+    device = interpreter.state.device
+    ids = torch.tensor(tokens, dtype=torch.int32, device=device)
+    positions = torch.arange(len(tokens), dtype=torch.int32, device=device)
+    for start in range(0, len(tokens), PREFILL_CHUNK):
+        chunk = slice(start, start + PREFILL_CHUNK)
+        interpreter(ids[chunk], positions[chunk], torch.full_like(ids[chunk], slot))

@@ -1,0 +1,85 @@
+"""Runs printed CUDA with no GPU: the host's C++ compiler builds it against a twin of the PTX header."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import torch
+
+from mpk.errors import Error, KernelError
+from mpk.lowering.layout import BLOCK_THREADS, KERNEL_NAME, KernelLayout
+from mpk.runtime import compile_cache
+
+HOST = Path(__file__).parent / "host"
+# Fortified longjmp refuses to change stacks, and the device code reads memory under several types.
+OPTIONS = [
+    "-std=c++17",
+    "-O1",
+    "-fPIC",
+    "-U_FORTIFY_SOURCE",
+    "-fno-strict-aliasing",
+    "-fvisibility-inlines-hidden",
+    "-w",
+]
+ENTRY = f"""
+void machine::enter_kernel(const void* launch, const void* buffers) {{
+  mpk::{KERNEL_NAME}(*static_cast<const mpk::Launch*>(launch), *static_cast<const mpk::Buffers*>(buffers));
+}}
+"""
+
+
+def _build(source: str, suffix: str, *arguments: str) -> Path:
+    compiler = shutil.which(os.environ.get("CXX", "c++"))
+    if compiler is None:
+        raise Error("the emulator needs a C++ compiler; install g++, or name one in CXX")
+
+    def build() -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            output = Path(folder) / "output"
+            includes = [f"-I{HOST}", f"-I{compile_cache.INCLUDE}"]
+            command = [compiler, *OPTIONS, *includes, *arguments, "-x", "c++", "-", "-o", str(output)]
+            result = subprocess.run(command, input=source, capture_output=True, text=True)
+            if result.returncode:
+                raise Error(f"{compiler} failed; `mpk compile --emit cuda` prints its input\n{result.stderr[:4000]}")
+            return output.read_bytes()
+
+    version = subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout
+    key = [source, version, *OPTIONS, *arguments, *compile_cache.header_texts(HOST, compile_cache.INCLUDE)]
+    return compile_cache.cached(key, suffix, build)
+
+
+class EmulatorLauncher:
+    device = torch.device("cpu")
+
+    def __init__(self, source: str, layout: KernelLayout) -> None:
+        self.layout = layout
+        self.seed = int(os.environ.get("MPK_EMULATOR_SEED") or 0)
+        """Chooses the interleaving of the next launch."""
+        machine = _build((HOST / "machine.cpp").read_text(), ".o", "-c", "-O2")
+        self.emulate = ctypes.CDLL(str(_build(source + ENTRY, ".so", "-shared", str(machine)))).mpk_emulate
+        self.emulate.restype = ctypes.c_char_p
+        self.failure: bytes | None = None
+
+    def shared_with_host(self, count: int) -> torch.Tensor:
+        return torch.zeros(count, dtype=torch.int32)
+
+    def launch(self, launch: bytes, buffers: bytes) -> None:
+        def run(seed: int) -> None:
+            layout = self.layout
+            self.failure = self.emulate(launch, buffers, layout.workers, BLOCK_THREADS, layout.shared_bytes, seed)
+
+        self.thread = threading.Thread(target=run, args=[self.seed], daemon=True)
+        self.thread.start()
+        self.seed += 1
+
+    def finished(self) -> bool:
+        return not self.thread.is_alive()
+
+    def wait(self) -> None:
+        self.thread.join()
+        if self.failure:
+            raise KernelError(f"the emulated kernel failed: {self.failure.decode()}")

@@ -1,0 +1,106 @@
+"""Compiles and launches printed CUDA with PyCUDA, in torch's context and stream."""
+
+import importlib
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpk.dialects.target import Target
+from mpk.errors import Error, first_line
+from mpk.lowering.layout import BLOCK_THREADS, KERNEL_NAME, KernelLayout
+from mpk.runtime import compile_cache
+
+NVCC_OPTIONS = ["-std=c++17"]
+
+
+def obstacle() -> str | None:
+    """Why kernels cannot run on a GPU here, with the remedy; None if they can."""
+    if not torch.cuda.is_available():
+        return "torch sees no CUDA GPU; that needs an NVIDIA driver and a CUDA build of torch"
+    if torch.cuda.get_device_capability() < (8, 0):
+        return f"the {torch.cuda.get_device_name()} is older than Ampere, the oldest GPU that mpk supports"
+    if shutil.which("nvcc") is None:
+        return "nvcc is not on the PATH; install the CUDA toolkit, or add its bin folder to the PATH"
+    try:
+        importlib.import_module("pycuda.driver")
+    except ImportError as error:
+        return f'PyCUDA does not load ({first_line(error)}); install it with: pip install ".[cuda]"'
+    return None
+
+
+@contextmanager
+def _driver(device: torch.device) -> Iterator[Any]:
+    import pycuda.driver as driver
+
+    driver.init()
+    context = driver.Device(device.index).retain_primary_context()
+    context.push()
+    try:
+        yield driver
+    finally:
+        context.pop()
+
+
+def target_of(device: torch.device) -> Target:
+    card = torch.cuda.get_device_properties(device)
+    return Target(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+def compile_source(source: str, arch: int, kind: str = "cubin") -> bytes:
+    def build() -> bytes:
+        from pycuda.compiler import compile as nvcc
+        from pycuda.driver import CompileError
+
+        try:
+            options = {"arch": f"sm_{arch}", "target": kind, "include_dirs": [str(compile_cache.INCLUDE)]}
+            binary: bytes = nvcc(source, options=list(NVCC_OPTIONS), no_extern_c=True, cache_dir=False, **options)
+        except CompileError as error:
+            raise Error(f"nvcc failed; `mpk compile --emit cuda` prints its input\n{error.stderr}") from None
+        return binary
+
+    version = subprocess.run(["nvcc", "--version"], capture_output=True, text=True, check=True).stdout
+    key = [source, version, f"{arch} {NVCC_OPTIONS}", *compile_cache.header_texts(compile_cache.INCLUDE)]
+    return compile_cache.contents_of(compile_cache.cached(key, f".{kind}", build))
+
+
+class GpuLauncher:
+    def __init__(self, source: str, layout: KernelLayout, device: torch.device) -> None:
+        self.device = device
+        self.layout = layout
+        card = target_of(device)
+        if layout.target.arch > card.arch or layout.shared_bytes > card.shared_bytes:
+            raise Error(f"this program is for {layout.target}, but the GPU is {card}; compile it for this GPU")
+        # The driver finishes the PTX of an older target.
+        binary = compile_source(source, layout.target.arch, "cubin" if layout.target.arch == card.arch else "ptx")
+        self.done = torch.cuda.Event()
+        with _driver(device) as driver:
+            self.module = driver.module_from_buffer(binary + b"\0")
+            self.function = self.module.get_function(KERNEL_NAME)
+            self.function.set_attribute(driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, layout.shared_bytes)
+            fits = self.function.get_attribute(driver.function_attribute.MAX_THREADS_PER_BLOCK) >= BLOCK_THREADS
+        # Workers wait for each other, so one that is not resident would stall them all.
+        if not fits or layout.workers > card.sms:
+            raise Error(f"{layout.workers} workers cannot all be resident on this GPU's {card.sms} SMs; compile for it")
+
+    def shared_with_host(self, count: int) -> torch.Tensor:
+        return torch.zeros(count, dtype=torch.int32, pin_memory=True)
+
+    def launch(self, launch: bytes, buffers: bytes) -> None:
+        # PyCUDA cannot adopt a stream of torch's, but the default stream is the same for both.
+        current, default = torch.cuda.current_stream(self.device), torch.cuda.default_stream(self.device)
+        default.wait_stream(current)
+        with _driver(self.device):
+            shape = {"grid": (self.layout.workers, 1), "block": (BLOCK_THREADS, 1, 1)}
+            self.function(np.void(launch), np.void(buffers), shared=self.layout.shared_bytes, **shape)
+        self.done.record(default)
+
+    def finished(self) -> bool:
+        return bool(self.done.query())
+
+    def wait(self) -> None:
+        self.done.synchronize()

@@ -1,0 +1,38 @@
+// The emulated GPU, as the host twin of ptx.cuh sees it. machine.cpp implements it.
+#pragma once
+#include <stdint.h>
+
+namespace machine {
+
+// What one lane brings to a warp-wide instruction.
+struct Offer {
+  uint32_t words[6];
+};
+
+int thread_index();
+int block_index();
+char* shared_memory();
+uint64_t nanoseconds();
+
+// Waits for the whole warp, and returns all 32 lanes' offers.
+const Offer* exchange(const Offer& offer);
+void sync_threads(int barrier, int threads);
+
+// Parks this thread until something that it might be waiting for has changed.
+void spin();
+// Tell spinning threads of a store. Each may also let other threads run first.
+void wrote_global();
+void wrote_shared();
+
+void barrier_init(uint64_t* barrier, int arrivals);
+void barrier_arrive(uint64_t* barrier, int expected_bytes);
+bool barrier_passed(uint64_t* barrier, uint32_t parity);
+// Copies land only once somebody waits for their barrier. Until then the destination is poison.
+void copy_bulk(void* to, const void* from, int bytes, uint64_t* barrier);
+void copy_async(void* to, const void* from);
+void barrier_arrive_after_copies(uint64_t* barrier);
+
+// Runs the printed kernel on its two parameters.
+void enter_kernel(const void* launch, const void* buffers);
+
+}  // namespace machine

@@ -1,0 +1,141 @@
+// The host twin of include/mpk/ptx.cuh: the same functions, on the emulated machine.
+#pragma once
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#include <mpk/machine.cuh>
+
+#define MPK_DEVICE inline
+#define MPK_COLD inline
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+struct alignas(8) uint2 { uint32_t x, y; };
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) uint4 { uint32_t x, y, z, w; };
+struct alignas(16) int4 { int x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
+
+namespace mpk::ptx {
+
+using machine::barrier_arrive_after_copies;
+using machine::barrier_init;
+using machine::barrier_passed;
+using machine::block_index;
+using machine::copy_async;
+using machine::copy_bulk;
+using machine::nanoseconds;
+using machine::shared_memory;
+using machine::spin;
+using machine::thread_index;
+
+inline float as_float(uint32_t bits) {
+  float value;
+  memcpy(&value, &bits, 4);
+  return value;
+}
+
+inline uint32_t as_bits(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, 4);
+  return bits;
+}
+
+inline float rsqrt(float value) { return 1 / sqrtf(value); }
+inline float log2(float value) { return log2f(value); }
+inline float exp2(float value) { return exp2f(value); }
+inline float divide(float top, float bottom) { return top / bottom; }
+
+inline uint32_t pack_bf16(float low, float high) {
+  const auto round = [](float value) {
+    const uint32_t bits = as_bits(value);
+    return isnan(value) ? 0x7fffu : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+}
+
+inline int own_lane() { return thread_index() % 32; }
+inline void sync_warp() { machine::exchange({}); }
+
+template <int Barrier, int Threads>
+void sync_threads() { machine::sync_threads(Barrier, Threads); }
+
+inline bool any(bool vote) {
+  const machine::Offer* offers = machine::exchange({{vote}});
+  for (int lane = 0; lane < 32; ++lane) vote |= offers[lane].words[0];
+  return vote;
+}
+
+inline float shuffle(float value, int lane) { return as_float(machine::exchange({{as_bits(value)}})[lane & 31].words[0]); }
+inline float shuffle_xor(float value, int mask) { return shuffle(value, own_lane() ^ mask); }
+
+// An 8 x 8 matrix lies in one word of each lane: lane 4 r + c holds columns 2 c and 2 c + 1 of row r.
+inline uint32_t matrix_element(const machine::Offer* offers, int word, int row, int column) {
+  return offers[row * 4 + column / 2].words[word] >> column % 2 * 16 & 0xffff;
+}
+
+inline void mma(float (&sum)[4], uint4 a, uint2 b) {
+  const machine::Offer* offers = machine::exchange({{a.x, a.y, a.z, a.w, b.x, b.y}});
+  for (int i = 0; i < 4; ++i) {
+    const int row = own_lane() / 4, column = own_lane() % 4 * 2 + i % 2;
+    for (int k = 0; k < 16; ++k)
+      sum[i] += as_float(matrix_element(offers, i / 2 + k / 8 * 2, row, k % 8) << 16) *
+                as_float(matrix_element(offers, 4 + k / 8, column, k % 8) << 16);
+  }
+}
+
+inline uint32_t transpose_matrix(uint32_t matrix) {
+  const machine::Offer* offers = machine::exchange({{matrix}});
+  const int row = own_lane() % 4 * 2, column = own_lane() / 4;
+  return matrix_element(offers, 0, row, column) | matrix_element(offers, 0, row + 1, column) << 16;
+}
+
+inline uint4 load_matrices(const void* row, bool transposed = false) {
+  machine::Offer own = {};
+  memcpy(own.words, row, 16);
+  const machine::Offer* rows = machine::exchange(own);
+  const int major = own_lane() / 4, minor = own_lane() % 4;
+  const auto load = [&](int matrix) {
+    const auto element = [&](int r, int c) { return rows[matrix * 8 + r].words[c / 2] >> c % 2 * 16 & 0xffff; };
+    return transposed ? element(2 * minor, major) | element(2 * minor + 1, major) << 16
+                      : element(major, 2 * minor) | element(major, 2 * minor + 1) << 16;
+  };
+  return {load(0), load(1), load(2), load(3)};
+}
+
+inline uint4 load_matrices_transposed(const void* row) { return load_matrices(row, true); }
+
+inline uint4 load_relaxed(const uint4* address) { return *address; }
+inline uint32_t load_acquire(const uint32_t* address) { return *address; }
+inline int load_shared_acquire(const int* address) { return *address; }
+inline int load_host(const int* address) { return *static_cast<const volatile int*>(address); }
+inline void store_host(int* address, int value) { *static_cast<volatile int*>(address) = value; }
+
+// The GPU promises no more than that each word arrives whole.
+inline void store_relaxed(uint4* address, uint4 v) {
+  address->x = v.x, address->w = v.w;
+  machine::wrote_global();
+  address->y = v.y, address->z = v.z;
+  machine::wrote_global();
+}
+
+inline void store_release(uint32_t* address, uint32_t value) {
+  *address = value;
+  machine::wrote_global();
+}
+
+inline void increment_release(uint32_t* address) { store_release(address, *address + 1); }
+
+inline void store_shared_release(int* address, int value) {
+  *address = value;
+  machine::wrote_shared();
+}
+
+inline void barrier_arrive(uint64_t* barrier) { machine::barrier_arrive(barrier, 0); }
+inline void barrier_arrive_expecting(uint64_t* barrier, int bytes) { machine::barrier_arrive(barrier, bytes); }
+inline void fence_before_bulk() {}
+inline void fence_shared_before_bulk() {}
+
+}  // namespace mpk::ptx

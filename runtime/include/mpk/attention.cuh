@@ -1,0 +1,215 @@
+// Attention of one new token's query heads over one stripe of one KV head's cache.
+//
+// A cache block holds 16 positions' keys and then their values, each as [Size / 8][16][8]: the order
+// in which ldmatrix reads without bank conflicts. Block b belongs to stripe b % Stripes. Blocks stream
+// through the ring like weights, so they are in shared memory before the query is known.
+#pragma once
+#include <mpk/ring.cuh>
+#include <mpk/tile.cuh>
+
+namespace mpk {
+
+static_assert(kBlockPositions == 16, "a block is one MMA tile");
+
+// Unnormalised softmax averages over parts of the context. Scores are in base 2.
+template <int Parts, int Heads, int Size>
+struct alignas(16) SoftmaxParts {
+  float weighted[Parts][Heads][Size + 4];
+  float2 peak_and_total[Parts][Heads];
+
+  // The average over the first `count` parts, and the log of its total weight.
+  MPK_DEVICE Pair<Tile<Heads, Size>, Tile<Heads, 1>> combine(int count) const {
+    Pair<Tile<Heads, Size>, Tile<Heads, 1>> result = {};
+    auto& average = result.first;
+    average.width = Size, result.second.width = 1;
+    average.each_quad([&](int r, int q) {
+      if (!average.holds(r, q, Size)) return;
+      const int head = average.row(r);
+      float peak = -INFINITY, total = 0;
+      float4 sum = {};
+#pragma unroll
+      for (int part = 0; part < Parts; ++part)
+        if (part < count) peak = fmaxf(peak, peak_and_total[part][head].x);
+#pragma unroll
+      for (int part = 0; part < Parts; ++part) {
+        if (part >= count) continue;
+        const float2 own = peak_and_total[part][head];
+        const float4 v = *reinterpret_cast<const float4*>(&weighted[part][head][average.column(q)]);
+        const float share = ptx::exp2(own.x - peak);
+        total += share * own.y;
+        sum = {sum.x + share * v.x, sum.y + share * v.y, sum.z + share * v.z, sum.w + share * v.w};
+      }
+      const float scale = count > 0 ? ptx::divide(1, total) : 0;
+      average.set_quad(r, q, {sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale});
+      if (q == 0) result.second.values[r][0][0] = peak + ptx::log2(total);
+    });
+    return result;
+  }
+};
+
+// Joins the stripes' averages, one in each row, by their log weights.
+template <int Stripes, int Size>
+MPK_DEVICE Tile<1, Size> merge_stripes(const Tile<Stripes, Size>& averages, const Tile<Stripes, 1>& log_weights) {
+  auto& parts = scratch<SoftmaxParts<Stripes, 1, Size>>();
+  averages.each_quad([&](int r, int q) {
+    if (!averages.holds(r, q, Size)) return;
+    *reinterpret_cast<float4*>(&parts.weighted[averages.row(r)][0][averages.column(q)]) = averages.quad(r, q);
+    if (averages.column(q) == 0) parts.peak_and_total[averages.row(r)][0] = {log_weights.values[r][0][0], 1};
+  });
+  sync_compute_warps();
+  return parts.combine(Stripes).first;
+}
+
+template <int KvHeads, int Size, int Stripes>
+class CacheStripe {
+ public:
+  static constexpr int kBlockBytes = 2 * kBlockPositions * Size * 2;
+  static constexpr int kBlocksPerPage = kPageBytes / kBlockBytes < kWarps ? kPageBytes / kBlockBytes : kWarps;
+  static_assert(Size % 16 == 0 && kBlocksPerPage > 0);
+
+  MPK_DEVICE CacheStripe(const Launch& launch, bf16* cache, int layer, int head, int stripe, int position, int slot)
+      : position(position),
+        stripe(stripe),
+        blocks((position / kBlockPositions + Stripes - stripe) / Stripes),
+        pages(launch.page_table + slot * launch.page_table_pitch),
+        first(reinterpret_cast<char*>(cache) + (layer * launch.cache_pages * KvHeads + head) * kBlockBytes),
+        newest_page(pages[position / kBlockPositions]) {}
+
+  MPK_DEVICE void fetch(Loader& loader) const {
+    // The last step's keys and values were written by ordinary stores.
+    if constexpr (kBulkCopy) ptx::fence_before_bulk();
+#pragma unroll 1
+    for (int n = 0; n < blocks; n += kBlocksPerPage)
+      loader.fetch(least(kBlocksPerPage, blocks - n), kBlockBytes, kBlockBytes, kPagesInFlight,
+                   [&](int piece) { return block(pages[(n + piece) * Stripes + stripe]); });
+  }
+
+  // Appends the key and value if their position lies in this stripe, then attends over the stripe.
+  template <int Heads>
+  MPK_DEVICE Pair<Tile<Heads, Size>, Tile<Heads, 1>> attend(RingReader& ring, const Tile<Heads, Size>& queries,
+                                                            const Tile<1, Size>& key, const Tile<1, Size>& value,
+                                                            float scale) const {
+    auto& shared = scratch<Scratch<Heads>>();
+    queries.each_quad([&](int r, int q) {
+      if (queries.holds(r, q, Size))
+        *reinterpret_cast<uint2*>(&shared.queries[queries.row(r)][queries.column(q)]) = queries.packed_quad(r, q);
+    });
+    key.each_quad([&](int r, int q) {
+      if (!key.holds(r, q, Size)) return;
+      *reinterpret_cast<uint2*>(&shared.fresh[key.column(q)]) = key.packed_quad(r, q);
+      *reinterpret_cast<uint2*>(&shared.fresh[Size + key.column(q)]) = value.packed_quad(r, q);
+    });
+    sync_compute_warps();
+
+    constexpr int kOctets = (Heads + 7) / 8;
+    Softmax running[kOctets];
+#pragma unroll 1
+    for (int n = 0; n < blocks; n += kBlocksPerPage) {
+      char* page = ring.take();
+      ptx::sync_warp();
+      const int piece = (warp() - n) & (kWarps - 1);
+      if (piece < kBlocksPerPage && n + piece < blocks) {
+        char* keys = page + piece * kBlockBytes;
+        const int newest = position - ((n + piece) * Stripes + stripe) * kBlockPositions;
+        if (newest < kBlockPositions) append(shared.fresh, keys, newest);
+#pragma unroll
+        for (int octet = 0; octet < kOctets; ++octet)
+          running[octet].add(keys, shared.queries[least(octet * 8 + lane() / 4, Heads - 1)], newest, scale * 1.44269504f);
+      }
+      ring.release();
+    }
+    if (warp() < blocks) {
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) running[octet].publish(shared.parts, octet * 8);
+    }
+    sync_compute_warps();
+    return shared.parts.combine(blocks);
+  }
+
+ private:
+  template <int Heads>
+  struct Scratch {
+    SoftmaxParts<kWarps, Heads, Size> parts;
+    bf16 queries[Heads][Size + 8];
+    bf16 fresh[2 * Size];
+  };
+
+  // One warp's running softmax for 8 heads. A thread holds heads 2 * (lane % 4) and the next.
+  struct Softmax {
+    float weighted[Size / 16][4] = {};
+    float peak[2] = {-INFINITY, -INFINITY}, total[2] = {};
+
+    // `newest` is the last position in the block that counts.
+    MPK_DEVICE void add(const char* keys, const bf16* query, int newest, float scale) {
+      float chains[2][4] = {};
+#pragma unroll
+      for (int s = 0; s < Size / 16; ++s) {
+        const uint32_t* pairs = reinterpret_cast<const uint32_t*>(query + s * 16) + lane() % 4;
+        ptx::mma(chains[s % 2], ptx::load_matrices(keys + s * 512 + lane() * 16), {pairs[0], pairs[4]});
+      }
+      float weights[4], fade[2];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        weights[i] = lane() / 4 + i / 2 * 8 <= newest ? (chains[0][i] + chains[1][i]) * scale : -INFINITY;
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        float top = fmaxf(peak[h], fmaxf(weights[h], weights[h + 2]));
+#pragma unroll
+        for (int mask = 4; mask < 32; mask *= 2) top = fmaxf(top, ptx::shuffle_xor(top, mask));
+        fade[h] = ptx::exp2(peak[h] - top);
+        weights[h] = ptx::exp2(weights[h] - top), weights[h + 2] = ptx::exp2(weights[h + 2] - top);
+        peak[h] = top, total[h] = total[h] * fade[h] + weights[h] + weights[h + 2];
+      }
+      const uint2 b = {ptx::transpose_matrix(ptx::pack_bf16(weights[0], weights[1])),
+                       ptx::transpose_matrix(ptx::pack_bf16(weights[2], weights[3]))};
+      // A weight of zero would not hide a NaN that an earlier request left past the newest position.
+      const auto keep = [&](int at) { return (at <= newest ? 0xffffu : 0) | (at < newest ? 0xffff0000u : 0); };
+      const uint32_t early = keep(lane() % 4 * 2), late = keep(lane() % 4 * 2 + 8);
+#pragma unroll
+      for (int s = 0; s < Size / 16; ++s) {
+        const uint4 v = ptx::load_matrices_transposed(keys + kBlockBytes / 2 + s * 512 + lane() * 16);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) weighted[s][i] *= fade[i % 2];
+        ptx::mma(weighted[s], {v.x & early, v.z & early, v.y & late, v.w & late}, b);
+      }
+    }
+
+    template <int Heads>
+    MPK_DEVICE void publish(SoftmaxParts<kWarps, Heads, Size>& parts, int first_head) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h)
+#pragma unroll
+        for (int mask = 4; mask < 32; mask *= 2) total[h] += ptx::shuffle_xor(total[h], mask);
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const int head = first_head + lane() % 4 * 2 + h;
+        if (head >= Heads) continue;
+        if (lane() < 4) parts.peak_and_total[warp()][head] = {peak[h], total[h]};
+#pragma unroll
+        for (int s = 0; s < Size / 8; ++s) parts.weighted[warp()][head][s * 8 + lane() / 4] = weighted[s / 2][s % 2 * 2 + h];
+      }
+    }
+  };
+
+  MPK_DEVICE char* block(int page) const { return first + int64_t(page) * (KvHeads * kBlockBytes); }
+
+  // Writes the new key and value into the fetched copy of their block, and into the cache.
+  MPK_DEVICE void append(const bf16* fresh, char* fetched, int newest) const {
+    char* stored = block(newest_page);
+    for (int piece = lane(); piece < 2 * Size / 8; piece += 32) {
+      const uint4 eight = *reinterpret_cast<const uint4*>(fresh + piece * 8);
+      const int offset = (piece * kBlockPositions + newest) * 16;
+      *reinterpret_cast<uint4*>(fetched + offset) = eight;
+      *reinterpret_cast<uint4*>(stored + offset) = eight;
+    }
+    if constexpr (kBulkCopy) ptx::fence_shared_before_bulk();
+    ptx::sync_warp();
+  }
+
+  int position, stripe, blocks;
+  const int* pages;
+  char* first;
+  int newest_page;
+};
+
+}  // namespace mpk

@@ -1,0 +1,89 @@
+// One thread block: its warps' roles, its shared memory, and the watchdog that bounds its waits.
+// The printed kernel defines the k-constants and Launch before it includes any header.
+#pragma once
+#include <mpk/ptx.cuh>
+
+namespace mpk {
+
+struct bf16 { uint16_t bits; };
+
+// Warps 0 to kWarps - 1 compute. The one after them is the loader.
+constexpr int kThreads = kWarps * 32;
+constexpr int kBlockThreads = kThreads + 32;
+
+MPK_DEVICE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+MPK_DEVICE constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }
+MPK_DEVICE constexpr int least(int a, int b) { return a < b ? a : b; }
+
+MPK_DEVICE int lane() { return ptx::thread_index() & 31; }
+MPK_DEVICE int warp() { return ptx::thread_index() >> 5; }
+MPK_DEVICE void sync_compute_warps() { ptx::sync_threads<1, kThreads>(); }
+
+struct Control {
+  uint64_t landed[kPages], released[kPages];
+  Launch launch;
+  int stopping;  // once set, every wait in this block returns at once
+  int steps_begun, steps_fetched, tasks_ready;
+  int token[kRows], position[kRows], slot[kRows];
+};
+static_assert(sizeof(Control) <= kControlBytes);
+
+MPK_DEVICE char* ring_page(int index) { return ptx::shared_memory() + index * kPageBytes; }
+
+// Every task may use the scratch space from its start to its end.
+template <class Layout>
+MPK_DEVICE Layout& scratch() {
+  static_assert(sizeof(Layout) <= kScratchBytes);
+  return *reinterpret_cast<Layout*>(ring_page(kPages));
+}
+
+MPK_DEVICE Control& control() { return *reinterpret_cast<Control*>(ring_page(kPages) + kScratchBytes); }
+MPK_DEVICE bool stopping() { return ptx::load_shared_acquire(&control().stopping); }
+MPK_DEVICE void stop_block() { ptx::store_shared_release(&control().stopping, 1); }
+
+MPK_DEVICE void start_block(const Launch& launch) {
+  Control& shared = control();
+  if (ptx::thread_index() < kPages) {
+    ptx::barrier_init(&shared.landed[ptx::thread_index()], kBulkCopy ? 1 : 32);
+    ptx::barrier_init(&shared.released[ptx::thread_index()], kWarps);
+    if constexpr (kBulkCopy) ptx::fence_shared_before_bulk();
+  }
+  if (ptx::thread_index() == 0) {
+    shared.launch = launch;
+    shared.stopping = shared.steps_begun = shared.steps_fetched = shared.tasks_ready = 0;
+  }
+  ptx::sync_threads<0, kBlockThreads>();
+}
+
+// Looks at a wait that began at `since` (0 on the first look), and stops the block if it is hopeless.
+// Times are in units of 2^20 ns, about a millisecond.
+MPK_COLD uint32_t watchdog(uint32_t site, uint32_t since) {
+  const Launch& launch = control().launch;
+  const uint32_t now = uint32_t(ptx::nanoseconds() >> 20) | 1;
+  if (since == 0) return now;
+  const uint32_t waited = now - since;
+  if (waited < 4) return since;
+  // A warp that waits for the loader is only held up by another, which should be the one to report.
+  const bool hopeless = site == kSiteLoader ? waited > 2 * launch.patience_ms
+                                            : waited > launch.patience_ms || ptx::load_acquire(launch.faults) ||
+                                                  ptx::load_host(launch.cancel);
+  if (hopeless) {
+    ptx::store_release(launch.faults + 1 + ptx::block_index(), site);
+    ptx::store_release(launch.faults, 1);
+    stop_block();
+  }
+  return since;
+}
+
+// Spins until `ready()`. After a fault it returns early, and the step runs to its end on meaningless
+// values: no thread leaves a barrier short, and no address depends on those values.
+template <class Ready>
+MPK_DEVICE void wait_until(uint32_t site, Ready ready) {
+  uint32_t spins = 0, since = 0;
+  while (!ready() && !stopping()) {
+    ptx::spin();
+    if (++spins % 64 == 0) since = watchdog(site, since);
+  }
+}
+
+}  // namespace mpk

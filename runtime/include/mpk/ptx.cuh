@@ -1,0 +1,197 @@
+// All inline PTX. The emulator replaces this one header with a host twin of the same name.
+#pragma once
+#include <math.h>
+#include <stdint.h>
+
+#define MPK_DEVICE __device__ __forceinline__
+#define MPK_COLD __device__ __noinline__
+
+namespace mpk::ptx {
+
+constexpr unsigned kWholeWarp = 0xffffffffu;
+
+// Threads
+
+MPK_DEVICE int thread_index() { return threadIdx.x; }
+MPK_DEVICE int block_index() { return blockIdx.x; }
+
+MPK_DEVICE char* shared_memory() {
+  extern __shared__ __align__(128) char memory[];
+  return memory;
+}
+
+MPK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+MPK_DEVICE void sync_warp() { __syncwarp(); }
+
+template <int Barrier, int Threads>
+MPK_DEVICE void sync_threads() {
+  asm volatile("bar.sync %0, %1;" ::"n"(Barrier), "n"(Threads) : "memory");
+}
+
+MPK_DEVICE bool any(bool vote) { return __any_sync(kWholeWarp, vote); }
+MPK_DEVICE float shuffle(float value, int lane) { return __shfl_sync(kWholeWarp, value, lane); }
+MPK_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(kWholeWarp, value, mask); }
+
+// Marks one failed turn of a wait. The emulator switches threads here.
+MPK_DEVICE void spin() {}
+
+MPK_DEVICE uint64_t nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+// Arithmetic
+
+MPK_DEVICE float as_float(uint32_t bits) { return __uint_as_float(bits); }
+MPK_DEVICE uint32_t as_bits(float value) { return __float_as_uint(value); }
+MPK_DEVICE float rsqrt(float value) { return rsqrtf(value); }
+MPK_DEVICE float log2(float value) { return __log2f(value); }
+MPK_DEVICE float divide(float top, float bottom) { return __fdividef(top, bottom); }
+
+MPK_DEVICE float exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+MPK_DEVICE uint32_t pack_bf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Tensor cores
+
+// sum[16 x 8] += a[16 x 16] * b[16 x 8], with bfloat16 factors.
+MPK_DEVICE void mma(float (&sum)[4], uint4 a, uint2 b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// Four 8 x 8 matrices of 16-bit values; lane n points at row n % 8 of matrix n / 8.
+MPK_DEVICE uint4 load_matrices(const void* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)) : "memory");
+  return m;
+}
+
+MPK_DEVICE uint4 load_matrices_transposed(const void* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)) : "memory");
+  return m;
+}
+
+MPK_DEVICE uint32_t transpose_matrix(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+// Memory that other workers, other warps or the host watch
+
+MPK_DEVICE uint4 load_relaxed(const uint4* address) {
+  uint4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address) : "memory");
+  return v;
+}
+
+MPK_DEVICE void store_relaxed(uint4* address, uint4 v) {
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};"
+               ::"l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
+
+MPK_DEVICE uint32_t load_acquire(const uint32_t* address) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+MPK_DEVICE void store_release(uint32_t* address, uint32_t value) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+MPK_DEVICE void increment_release(uint32_t* address) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(address) : "memory");
+}
+
+MPK_DEVICE int load_shared_acquire(const int* address) {
+  int value;
+  asm volatile("ld.acquire.cta.shared.s32 %0, [%1];" : "=r"(value) : "r"(shared_address(address)) : "memory");
+  return value;
+}
+
+MPK_DEVICE void store_shared_release(int* address, int value) {
+  asm volatile("st.release.cta.shared.s32 [%0], %1;" ::"r"(shared_address(address)), "r"(value) : "memory");
+}
+
+MPK_DEVICE int load_host(const int* address) {
+  int value;
+  asm volatile("ld.relaxed.sys.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+MPK_DEVICE void store_host(int* address, int value) {
+  asm volatile("st.relaxed.sys.global.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+// Barriers in shared memory, and the asynchronous copies that complete on them
+
+MPK_DEVICE void barrier_init(uint64_t* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+
+MPK_DEVICE void barrier_arrive(uint64_t* barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }"
+               ::"r"(shared_address(barrier)) : "memory");
+}
+
+// Whether the latest phase of that parity has completed.
+MPK_DEVICE bool barrier_passed(uint64_t* barrier, uint32_t parity) {
+  uint32_t passed;
+  asm volatile("{ .reg .pred p;"
+#if __CUDA_ARCH__ >= 900
+               "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
+#else
+               "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
+#endif
+               "selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+  return passed;
+}
+
+// Copies 16 bytes.
+MPK_DEVICE void copy_async(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// Arrives once this thread's earlier copy_async calls have landed.
+MPK_DEVICE void barrier_arrive_after_copies(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// The rest needs sm_90. Older targets never call it.
+
+MPK_DEVICE void barrier_arrive_expecting(uint64_t* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+               ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+
+// Streamed bytes are read once a step, so they are the first to leave L2.
+MPK_DEVICE void copy_bulk(void* to, const void* from, int bytes, uint64_t* barrier) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy) : "memory");
+}
+
+// Orders ordinary accesses before later bulk copies.
+MPK_DEVICE void fence_before_bulk() { asm volatile("fence.proxy.async;" ::: "memory"); }
+MPK_DEVICE void fence_shared_before_bulk() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace mpk::ptx

@@ -1,0 +1,102 @@
+// The ring of shared-memory pages. The loader fills pages in the order in which the compute warps
+// take them, and runs ahead of them across task boundaries: weights depend on no activation.
+#pragma once
+#include <mpk/block.cuh>
+
+namespace mpk {
+
+struct RingCursor {
+  int index = 0;
+  uint32_t parity = 0;
+
+  MPK_DEVICE void advance() {
+    if (++index == kPages) index = 0, parity ^= 1;
+  }
+};
+
+// A compute warp's end of the ring. Every warp takes and releases every page.
+class RingReader {
+ public:
+  MPK_DEVICE char* take() {
+    wait_until(kSiteLoader, [&] { return ptx::barrier_passed(&control().landed[next.index], next.parity); });
+    return ring_page(next.index);
+  }
+
+  MPK_DEVICE void release() {
+    ptx::sync_warp();
+    if (lane() == 0) ptx::barrier_arrive(&control().released[next.index]);
+    next.advance();
+  }
+
+ private:
+  RingCursor next;
+};
+
+class Loader {
+ public:
+  int step = 0;
+  bool stopped = false;
+
+  // Fills the next page with `count` pieces of `bytes` each, `pitch` apart. Piece n comes from `source(n)`.
+  // `in_flight` bounds the pages on their way: a longer queue only delays the hand-offs behind it.
+  template <class Source>
+  MPK_DEVICE void fetch(int count, int bytes, int pitch, int in_flight, Source source) {
+    if (!wait([&] { return ptx::barrier_passed(&control().released[next.index], next.parity ^ 1); })) return;
+    drain_to(least(in_flight, kPages) - 1);
+    char* page = ring_page(next.index);
+    uint64_t* landed = &control().landed[next.index];
+    if constexpr (kBulkCopy) {
+      if (lane() == 0) ptx::barrier_arrive_expecting(landed, count * bytes);
+      ptx::sync_warp();
+      if (lane() < count) ptx::copy_bulk(page + lane() * pitch, source(lane()), bytes, landed);
+    } else {
+      for (int piece = 0; piece < count; ++piece) {
+        const char* from = reinterpret_cast<const char*>(source(piece));
+        for (int at = lane() * 16; at < bytes; at += 32 * 16) ptx::copy_async(page + piece * pitch + at, from + at);
+      }
+      ptx::barrier_arrive_after_copies(landed);
+    }
+    next.advance();
+    ++pending;
+  }
+
+  // Waits until the compute warps have begun `count` steps; false if they stop first.
+  MPK_DEVICE bool await_steps(int count) {
+    return wait([&] { return ptx::load_shared_acquire(&control().steps_begun) >= count; });
+  }
+
+  // Gives up running ahead: waits for the next announce_inputs().
+  MPK_DEVICE void await_inputs() {
+    ++tasks;
+    wait([&] { return ptx::load_shared_acquire(&control().tasks_ready) >= tasks; });
+  }
+
+  MPK_DEVICE void finish_step() {
+    ptx::sync_warp();
+    ++step;
+    if (lane() == 0) ptx::store_shared_release(&control().steps_fetched, step);
+  }
+
+  // A block must not end while a copy into its shared memory is on its way.
+  MPK_DEVICE void drain_to(int most) {
+    for (; pending > most; --pending, oldest.advance())
+      while (!ptx::barrier_passed(&control().landed[oldest.index], oldest.parity)) ptx::spin();
+  }
+
+ private:
+  // The compute warps' waits are bounded and they stop the block as they leave, so this one is too.
+  template <class Ready>
+  MPK_DEVICE bool wait(Ready ready) {
+    while (!stopped && !ready()) {
+      stopped = stopping();
+      ptx::spin();
+    }
+    stopped = ptx::any(stopped);
+    return !stopped;
+  }
+
+  RingCursor next, oldest;
+  int pending = 0, tasks = 0;
+};
+
+}  // namespace mpk

@@ -1,0 +1,189 @@
+// Tiles of float32 values in registers, and the arithmetic on them.
+#pragma once
+#include <mpk/block.cuh>
+
+namespace mpk {
+
+// A thread holds quads: four neighbouring columns. A narrow row lies in one warp and a wide one across
+// all of them. The layout depends on Columns alone, so a row's sums have one order whatever Rows is.
+template <int Rows, int Columns>
+struct Tile {
+  static constexpr bool kNarrow = Columns <= kNarrowColumns;
+  static constexpr int kThreadsPerRow = kNarrow ? 32 : kThreads;
+  static constexpr int kOwnRows = kNarrow ? (Rows + kWarps - 1) / kWarps : Rows;
+  static constexpr int kOwnQuads = (Columns + 4 * kThreadsPerRow - 1) / (4 * kThreadsPerRow);
+
+  float values[kOwnRows][kOwnQuads][4];
+  int width;  // the columns that count: fewer than Columns in a tile cut short by its buffer's end
+
+  MPK_DEVICE static int row(int r) { return kNarrow ? r * kWarps + warp() : r; }
+  MPK_DEVICE static int column(int q) { return 4 * (q * kThreadsPerRow + (kNarrow ? lane() : ptx::thread_index())); }
+
+  MPK_DEVICE static bool holds(int r, int q, int width) {
+    const bool whole = width == Columns && 4 * (q + 1) * kThreadsPerRow <= Columns;
+    return row(r) < Rows && (whole || column(q) < width);
+  }
+
+  // Whether element e of quad q counts, given that its row does.
+  MPK_DEVICE bool counts(int q, int e) const {
+    return (width == Columns && 4 * (q + 1) * kThreadsPerRow <= Columns) || column(q) + e < width;
+  }
+
+  template <class Visit>
+  MPK_DEVICE static void each_quad(Visit visit) {
+#pragma unroll
+    for (int r = 0; r < kOwnRows; ++r)
+#pragma unroll
+      for (int q = 0; q < kOwnQuads; ++q) visit(r, q);
+  }
+
+  template <class Visit>
+  MPK_DEVICE static void each(Visit visit) {
+    each_quad([&](int r, int q) {
+#pragma unroll
+      for (int e = 0; e < 4; ++e) visit(r, q, e);
+    });
+  }
+
+  MPK_DEVICE float4 quad(int r, int q) const {
+    return {values[r][q][0], values[r][q][1], values[r][q][2], values[r][q][3]};
+  }
+
+  MPK_DEVICE void set_quad(int r, int q, float4 v) {
+    values[r][q][0] = v.x, values[r][q][1] = v.y, values[r][q][2] = v.z, values[r][q][3] = v.w;
+  }
+
+  // The quad as bfloat16, with zeros past the width.
+  MPK_DEVICE uint2 packed_quad(int r, int q) const {
+    const auto at = [&](int e) { return counts(q, e) ? values[r][q][e] : 0.0f; };
+    return {ptx::pack_bf16(at(0), at(1)), ptx::pack_bf16(at(2), at(3))};
+  }
+};
+
+template <class First, class Second>
+struct Pair {
+  First first;
+  Second second;
+};
+
+MPK_DEVICE float fast_exp(float x) { return ptx::exp2(x * 1.44269504f); }
+
+template <class Function, int Rows, int Columns, class... Others>
+MPK_DEVICE Tile<Rows, Columns> map(Function function, const Tile<Rows, Columns>& first, const Others&... others) {
+  Tile<Rows, Columns> result;
+  result.width = first.width;
+  ((result.width = least(result.width, others.width)), ...);
+  result.each([&](int r, int q, int e) {
+    result.values[r][q][e] = function(first.values[r][q][e], others.values[r][q][e]...);
+  });
+  return result;
+}
+
+// Each element's column, counted from `first`.
+template <int Rows, int Columns>
+MPK_DEVICE Tile<Rows, Columns> columns(int first) {
+  Tile<Rows, Columns> result;
+  result.width = Columns;
+  result.each([&](int r, int q, int e) { result.values[r][q][e] = float(first + result.column(q) + e); });
+  return result;
+}
+
+// Every element becomes the sum of its row.
+template <int Rows, int Columns>
+MPK_DEVICE Tile<Rows, Columns> row_sum(const Tile<Rows, Columns>& tile) {
+  using Layout = Tile<Rows, Columns>;
+  float sums[Layout::kOwnRows] = {};
+  tile.each([&](int r, int q, int e) { sums[r] += tile.counts(q, e) ? tile.values[r][q][e] : 0.0f; });
+#pragma unroll
+  for (float& sum : sums)
+#pragma unroll
+    for (int mask = 16; mask > 0; mask /= 2) sum += ptx::shuffle_xor(sum, mask);
+  if constexpr (!Layout::kNarrow) {
+    struct alignas(16) Exchange { float of_warp[Rows][kWarps]; };
+    auto& exchange = scratch<Exchange>();
+#pragma unroll
+    for (int r = 0; r < Rows; ++r)
+      if (lane() == 0) exchange.of_warp[r][warp()] = sums[r];
+    sync_compute_warps();
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+      sums[r] = 0;
+#pragma unroll
+      for (int w = 0; w < kWarps; ++w) sums[r] += exchange.of_warp[r][w];
+    }
+    sync_compute_warps();
+  }
+  Layout result;
+  result.width = tile.width;
+  result.each([&](int r, int q, int e) { result.values[r][q][e] = sums[r]; });
+  return result;
+}
+
+// [a, b] becomes [-b, a], where a and b are a row's halves.
+template <int Rows, int Columns>
+MPK_DEVICE Tile<Rows, Columns> rotate_half(const Tile<Rows, Columns>& tile) {
+  using Layout = Tile<Rows, Columns>;
+  static_assert(Layout::kNarrow && Columns % 8 == 0);
+  constexpr int kHalf = Columns / 8;
+  Layout result;
+  result.width = tile.width;
+  result.each([&](int r, int q, int e) {
+    const int quad = q * 32 + lane(), partner = quad < kHalf ? quad + kHalf : quad - kHalf;
+    float value = 0;
+#pragma unroll
+    for (int from = 0; from < Layout::kOwnQuads; ++from) {
+      const float offered = ptx::shuffle(tile.values[r][from][e], partner & 31);
+      if (Layout::kOwnQuads == 1 || partner >> 5 == from) value = offered;
+    }
+    result.values[r][q][e] = quad < kHalf ? -value : value;
+  });
+  return result;
+}
+
+struct Candidate {
+  float value, label;
+
+  MPK_DEVICE void consider(Candidate other) {
+    if (other.value > value || (other.value == value && other.label < label)) *this = other;
+  }
+};
+
+// Each row's largest value, and its label; of equal values, the lowest label. Both fill a quad.
+template <int Rows, int Columns>
+MPK_DEVICE Pair<Tile<Rows, 4>, Tile<Rows, 4>> argmax(const Tile<Rows, Columns>& tile,
+                                                    const Tile<Rows, Columns>& labels) {
+  using Layout = Tile<Rows, Columns>;
+  static_assert(Rows <= kWarps);
+  // Label 0 stands if every value is NaN, so the result is always a valid index.
+  Candidate best[Layout::kOwnRows];
+#pragma unroll
+  for (Candidate& candidate : best) candidate = {-INFINITY, 0};
+  tile.each([&](int r, int q, int e) {
+    if (tile.counts(q, e)) best[r].consider({tile.values[r][q][e], labels.values[r][q][e]});
+  });
+#pragma unroll
+  for (Candidate& candidate : best)
+#pragma unroll
+    for (int mask = 16; mask > 0; mask /= 2)
+      candidate.consider({ptx::shuffle_xor(candidate.value, mask), ptx::shuffle_xor(candidate.label, mask)});
+  Candidate winner = best[0];
+  if constexpr (!Layout::kNarrow) {
+    struct Exchange { Candidate of_warp[Rows][kWarps]; };
+    auto& exchange = scratch<Exchange>();
+#pragma unroll
+    for (int r = 0; r < Rows; ++r)
+      if (lane() == 0) exchange.of_warp[r][warp()] = best[r];
+    sync_compute_warps();
+    winner = {-INFINITY, 0};
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) winner.consider(exchange.of_warp[least(warp(), Rows - 1)][w]);
+    sync_compute_warps();
+  }
+  Pair<Tile<Rows, 4>, Tile<Rows, 4>> result;
+  result.first.width = result.second.width = 4;
+  result.first.set_quad(0, 0, {winner.value, winner.value, winner.value, winner.value});
+  result.second.set_quad(0, 0, {winner.label, winner.label, winner.label, winner.label});
+  return result;
+}
+
+}  // namespace mpk

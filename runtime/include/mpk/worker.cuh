@@ -1,0 +1,62 @@
+// A worker's compute warps: which tasks are theirs, counter events, and the loop over steps.
+#pragma once
+#include <mpk/ring.cuh>
+
+namespace mpk {
+
+struct Worker {
+  RingReader ring;
+  uint32_t epoch;  // steps run since the buffers were zeroed; tags and counters go on from there
+};
+
+// This worker's first task of a grid whose task 0 runs on worker `first`.
+MPK_DEVICE int first_task(int first) {
+  const int task = ptx::block_index() - first;
+  return task < 0 ? task + kWorkers : task;
+}
+
+MPK_DEVICE constexpr uint32_t site(int wait, int layer) { return layer * kSitesPerLayer + wait; }
+
+MPK_DEVICE void await_count(uint32_t site, const uint32_t* counter, uint32_t target) {
+  wait_until(site, [&] { return int(ptx::load_acquire(counter) - target) >= 0; });
+}
+
+// Counters hold every step's signals so far. The caller follows its waits with a barrier.
+MPK_DEVICE void await_event(const Worker& worker, uint32_t site, const uint32_t* counter, int count) {
+  if (ptx::thread_index() == 0) await_count(site, counter, (worker.epoch + 1) * count);
+}
+
+// Follows the barrier that ends a task, so that the release covers every thread's stores.
+MPK_DEVICE void signal_event(uint32_t* counter) {
+  if (ptx::thread_index() == 0) ptx::increment_release(counter);
+}
+
+// The tag of a buffer's write number `write` in this step, of `writes` in every step.
+MPK_DEVICE uint32_t tag(const Worker& worker, int writes, int write) { return (worker.epoch * writes + write) & 0xffff; }
+
+MPK_DEVICE void announce_inputs() {
+  sync_compute_warps();
+  if (ptx::thread_index() == 0) ptx::store_shared_release(&control().tasks_ready, control().tasks_ready + 1);
+}
+
+MPK_DEVICE void record_time(uint64_t* to) {
+  if (ptx::thread_index() == 0) *to = ptx::nanoseconds();
+}
+
+// Runs a program that is called once.
+template <class Fetch, class Compute>
+MPK_DEVICE void run_once(const Launch& launch, Fetch fetch, Compute compute) {
+  start_block(launch);
+  if (warp() == kWarps) {
+    Loader loader;
+    fetch(loader);
+    loader.drain_to(0);
+    return;
+  }
+  Worker worker = {{}, uint32_t(launch.epoch)};
+  if (ptx::thread_index() == 0) ptx::store_shared_release(&control().steps_begun, 1);
+  compute(worker);
+  stop_block();
+}
+
+}  // namespace mpk

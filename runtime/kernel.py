@@ -1,0 +1,161 @@
+"""A scheduled program as a loaded kernel: its memory, its launches, and what it reports back."""
+
+from __future__ import annotations
+
+import math
+import struct
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from mpk.dialects import program, task
+from mpk.dialects.shapes import element_of, shape_of
+from mpk.dialects.symbols import SymbolOp
+from mpk.errors import KernelError
+from mpk.lowering.cuda import emit_cuda
+from mpk.lowering.layout import COUNTER_PITCH, LAUNCH_FIELDS, KernelLayout, padded
+from mpk.runtime.decoding import Listener, Row
+from mpk.runtime.emulator import EmulatorLauncher
+from mpk.runtime.gpu import GpuLauncher
+from mpk.runtime.state import State, allocate, dtype_of
+
+PATIENCE_MS = 4000
+"""How long one wait may take. Far longer than another process holds the GPU for."""
+POLL_SECONDS = 1e-4
+NAN_WITH_TAG_ZERO = -0x10000
+NOT_YET = -1
+
+
+class Launcher(Protocol):
+    def shared_with_host(self, count: int) -> torch.Tensor: ...
+    def launch(self, launch: bytes, buffers: bytes) -> None: ...
+    def finished(self) -> bool: ...
+    def wait(self) -> None: ...
+
+
+class Kernel:
+    def __init__(self, module: ModuleOp, state: State, source: str | None = None) -> None:
+        """Loads onto the state's device; on the CPU, into the emulator. `source` is `emit_cuda(module)`."""
+        self.layout = layout = KernelLayout(module)
+        self.state = state
+        source = source or emit_cuda(module)
+        on_gpu = state.device.type == "cuda"
+        self.launcher: Launcher = (
+            GpuLauncher(source, layout, state.device) if on_gpu else EmulatorLauncher(source, layout)
+        )
+        self.memory = {value: self._memory_for(value) for value in layout.buffers}
+        self.addresses = struct.pack(f"{len(self.memory)}Q", *(tensor.data_ptr() for tensor in self.memory.values()))
+        self.faults = self._words(1 + layout.workers)
+        self.counters = self._words(layout.counters * COUNTER_PITCH)
+        self.meeting = self._words(2 * COUNTER_PITCH)
+        self.timeline = torch.zeros(
+            layout.times * bool(layout.schedule.profile), dtype=torch.int64, device=state.device
+        )
+        self.cancel = self.launcher.shared_with_host(1)
+        self.new_tokens = self.launcher.shared_with_host(layout.decodes * state.context * layout.rows)
+        self._reset()
+
+    def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
+        if self.layout.decodes:
+            self.generate([Row(*map(int, row), wanted=1) for row in zip(*arguments, strict=True)], ())
+        else:
+            for op in self.layout.function.body.ops:
+                if isinstance(op, task.ArgumentOp):
+                    given = arguments[self.layout.function.args.index(op.tensor)]
+                    self.memory[op.buffer].copy_(given.reshape(shape_of(op.buffer)))
+            self._run({}, lambda: False, lambda: 1)
+        shapes = [shape_of(value)[1:] for value in program.returned_by(self.layout.function)]
+        results = zip(self.layout.result_buffers(), shapes, strict=True)
+        return [self.memory[buffer].clone().reshape(-1, *shape) for buffer, shape in results]
+
+    def generate(
+        self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
+    ) -> list[list[int]]:
+        """Every row's new tokens, from one launch."""
+        steps = max(row.wanted for row in rows)
+        table = self.new_tokens.numpy()[: steps * len(rows)].reshape(steps, len(rows))
+        table[:] = NOT_YET
+        words = [*(value for field in zip(*rows, strict=True) for value in field), *stop_tokens]
+        requests = torch.tensor(words, dtype=torch.int32, device=self.state.device)
+        made: list[list[int]] = [[] for _ in rows]
+
+        def collect() -> bool:
+            for index, tokens in enumerate(made):
+                while len(tokens) < steps and (token := int(table[len(tokens), index])) != NOT_YET:
+                    tokens.append(token)
+            return listener is not None and not listener(made)
+
+        fields = {
+            "requests": requests.data_ptr(),
+            "stop_tokens": requests.data_ptr() + requests.element_size() * len(Row._fields) * len(rows),
+            "stop_count": len(stop_tokens),
+            "new_tokens": self.new_tokens.data_ptr(),
+        }
+        self._run(fields, collect, lambda: max(map(len, made)))
+        return made
+
+    def _run(self, fields: dict[str, int], wants_to_stop: Callable[[], bool], steps_run: Callable[[], int]) -> None:
+        table = self.state.page_table
+        fields |= {
+            name: getattr(self, name).data_ptr() for name in ("cancel", "faults", "counters", "timeline", "meeting")
+        }
+        fields |= {"epoch": self.epoch, "patience_ms": PATIENCE_MS, "page_table": table.data_ptr()}
+        fields |= {"page_table_pitch": table.shape[1], "cache_pages": table.numel()}
+        self.cancel[0] = 0
+        try:
+            self.launcher.launch(
+                struct.pack(f"{len(LAUNCH_FIELDS)}Q", *(fields.get(f, 0) for f in LAUNCH_FIELDS)), self.addresses
+            )
+            while not self.launcher.finished():
+                if wants_to_stop():
+                    self.cancel[0] = 1
+                time.sleep(POLL_SECONDS)
+            self.launcher.wait()
+            wants_to_stop()
+        except BaseException:  # Ctrl-C too: the kernel must be gone before its memory is
+            self.cancel[0] = 1
+            try:
+                self.launcher.wait()
+            finally:
+                self._reset()
+            raise
+        self.epoch += steps_run()
+        faulted, *sites = self.faults.tolist()
+        if faulted:
+            self._reset()
+            if not self.cancel[0]:
+                raise KernelError(self._describe_fault(sites))
+
+    def _describe_fault(self, sites: list[int]) -> str:
+        waits = [(self.layout.site_order(site), worker, site) for worker, site in enumerate(sites) if site]
+        _, worker, site = min(waits)
+        return (
+            f"the kernel gave up after {PATIENCE_MS / 1000:g} s: worker {worker} waited for "
+            f"{self.layout.describe_site(site)}, and {len(waits) - 1} more workers were waiting. "
+            "If other programs hold some of the GPU's SMs, stop them; otherwise this is a fault in mpk"
+        )
+
+    def _reset(self) -> None:
+        """Back to epoch 0. A kernel that gave up leaves its tags and counters in any state."""
+        self.epoch = 0
+        for words in (self.faults, self.counters, self.meeting):
+            words.zero_()
+        for value, buffer in self.layout.buffers.items():
+            if isinstance(value.owner, task.AllocOp):
+                memory = self.memory[value]
+                memory.fill_(NAN_WITH_TAG_ZERO if buffer.tagged else math.nan if memory.is_floating_point() else 0)
+
+    def _words(self, count: int) -> torch.Tensor:
+        return torch.zeros(count, dtype=torch.int32, device=self.state.device)
+
+    def _memory_for(self, buffer: SSAValue) -> torch.Tensor:
+        if isinstance(buffer.owner, SymbolOp):
+            return self.state[buffer.owner]
+        dtype = dtype_of(element_of(buffer))
+        if self.layout.buffers[buffer].tagged:
+            return self._words(math.prod(padded(shape_of(buffer))) * dtype.itemsize // 2)
+        return allocate(shape_of(buffer), dtype, self.state.device)

@@ -1,0 +1,121 @@
+"""A program's weights and KV caches on one device. Prefill and the kernel share one copy of each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+from xdsl.dialects import func
+from xdsl.dialects.builtin import bf16, f32, i32
+from xdsl.ir import Attribute
+
+from mpk.dialects import task, tensor
+from mpk.dialects.shapes import DYNAMIC, Shape, ceil_div, element_of, shape_of, shape_text
+from mpk.dialects.symbols import Recipe, SymbolOp
+from mpk.errors import Error, UnsupportedError
+from mpk.lowering.layout import padded
+from mpk.passes.resources import BLOCK_POSITIONS
+
+DTYPES: dict[Attribute, torch.dtype] = {bf16: torch.bfloat16, f32: torch.float32, i32: torch.int32}
+
+
+def dtype_of(element: Attribute) -> torch.dtype:
+    if element not in DTYPES:
+        raise UnsupportedError(f"tensors hold bf16, f32 or i32, not {element}")
+    return DTYPES[element]
+
+
+def allocate(shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Zeros, in memory whose rows are padded as kernels expect."""
+    return torch.zeros(padded(shape), dtype=dtype, device=device)[..., : shape[-1]]
+
+
+def symbols_in(function: func.FuncOp) -> Iterator[SymbolOp]:
+    return (op for op in function.walk() if isinstance(op, SymbolOp))
+
+
+def is_cache(op: SymbolOp) -> bool:
+    return isinstance(op, tensor.CacheOp | task.CacheOp)
+
+
+def layer_shape(op: SymbolOp) -> Shape:
+    """The shape of one layer of a weight, or of one page of one layer of a cache."""
+    kind = op.results[0].type
+    if isinstance(kind, tensor.CacheType):
+        return kind.heads.data, 2, kind.size.data // 8, BLOCK_POSITIONS, 8
+    shape, element = shape_of(op.results[0]), element_of(op.results[0])
+    if isinstance(element, task.StripeType):
+        return shape[2], 2, element.size.data // 8, BLOCK_POSITIONS, 8
+    return shape[1:] if op.layered and isinstance(op, task.WeightOp) else shape
+
+
+def weight_bytes(function: func.FuncOp) -> int:
+    weights = {op.recipe: op for op in symbols_in(function) if not is_cache(op) and DYNAMIC not in layer_shape(op)}
+    return sum(
+        len(recipe.sources_by_layer()) * math.prod(layer_shape(op)) * dtype_of(element_of(op.results[0])).itemsize
+        for recipe, op in weights.items()
+    )
+
+
+def cache_bytes_per_position(function: func.FuncOp) -> int:
+    caches = {op.recipe: op for op in symbols_in(function) if is_cache(op)}
+    elements = sum(len(recipe.sources_by_layer()) * math.prod(layer_shape(op)) for recipe, op in caches.items())
+    return elements * torch.bfloat16.itemsize // BLOCK_POSITIONS
+
+
+class State:
+    """Loads each symbol when it is first asked for, one source at a time. The sources are never changed."""
+
+    def __init__(self, sources: Mapping[str, torch.Tensor], device: torch.device, slots: int, context: int) -> None:
+        self.sources = sources
+        self.device = device
+        self.slots = slots
+        self.context = context
+        self.page_table = torch.arange(slots * ceil_div(context, BLOCK_POSITIONS), dtype=torch.int32, device=device)
+        self.page_table = self.page_table.view(slots, -1)
+        """[slot, position // 16]: the page that holds a position."""
+        self.tensors: dict[tuple[Recipe, Shape, object], torch.Tensor] = {}
+
+    def load(self, function: func.FuncOp) -> None:
+        for op in symbols_in(function):
+            self[op]
+
+    def __getitem__(self, op: SymbolOp) -> torch.Tensor:
+        """A weight as [layer, ...], or a cache as [layer, page, head, key or value, size / 8, position % 16, 8]."""
+        recipe, shape = op.recipe, layer_shape(op)
+        dtype = None if is_cache(op) else dtype_of(element_of(op.results[0]))
+        if (recipe, shape, dtype) not in self.tensors:
+            if dtype is None:
+                whole = (len(recipe.sources_by_layer()), self.page_table.numel(), *shape)
+                # NaN, so that a read of a position that was never written cannot go unnoticed.
+                made = torch.full(whole, math.nan, dtype=torch.bfloat16, device=self.device)
+            else:
+                made = self._assemble(recipe, shape, dtype)
+            self.tensors[recipe, shape, dtype] = made
+        return self.tensors[recipe, shape, dtype]
+
+    def _assemble(self, recipe: Recipe, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        layers = recipe.sources_by_layer()
+        if shape[:1] == (DYNAMIC,):
+            shape = (sum(len(self._source(name, recipe)) for name in layers[0]), *shape[1:])
+        stack = allocate((len(layers), *(shape or (1,))), dtype, self.device)
+        for layer, names in zip(stack, layers, strict=True):
+            filled = 0
+            for name in names:
+                piece = self._source(name, recipe)
+                filled += len(piece)
+                if piece.shape[1:] != shape[1:] or filled > len(layer) or (name == names[-1] and filled < len(layer)):
+                    raise Error(
+                        f"the weight '{name}' has shape {list(piece.shape)}, but the program needs "
+                        f"{' + '.join(names)} to make {shape_text(shape)}; do the weights belong to this model?"
+                    )
+                layer[filled - len(piece) : filled].copy_(piece)
+        return stack
+
+    def _source(self, name: str, recipe: Recipe) -> torch.Tensor:
+        try:
+            piece = torch.atleast_1d(self.sources[name].detach())
+        except KeyError:
+            raise Error(f"the program needs a weight named '{name}', but none was given") from None
+        return piece.t() if recipe.transposed and piece.ndim <= 2 else piece

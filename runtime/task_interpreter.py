@@ -1,0 +1,163 @@
+"""Runs the task and tile dialects with torch, task by task: the meaning of that IR."""
+
+import math
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from xdsl.dialects import func
+from xdsl.ir import Operation, SSAValue
+
+from mpk.dialects import program, task, tile
+from mpk.dialects.shapes import element_of, shape_of
+from mpk.passes.resources import BLOCK_POSITIONS
+from mpk.passes.task_graph import Run, TaskGraph
+from mpk.runtime import paged_cache
+from mpk.runtime.state import State, dtype_of
+from mpk.runtime.tensor_interpreter import rotate_half, torch_function
+
+
+class TaskInterpreter:
+    def __init__(self, function: func.FuncOp, state: State, seed: int | None = None) -> None:
+        """With a `seed`, tasks run in a random order that the events allow; without, in program order."""
+        self.function = function
+        self.state = state
+        self.graph = TaskGraph(function)
+        self.random = None if seed is None or not task.events_in(function) else random.Random(seed)
+
+    def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
+        given: dict[SSAValue, torch.Tensor] = dict(zip(self.function.args, arguments, strict=True))
+        buffers: dict[SSAValue, torch.Tensor] = {}
+        for op in self.function.body.ops:
+            match op:
+                case task.AllocOp():
+                    dtype = dtype_of(element_of(op.buffer))
+                    buffers[op.buffer] = torch.full(
+                        shape_of(op.buffer), math.nan if dtype.is_floating_point else -1, dtype=dtype
+                    )
+                case task.ArgumentOp():
+                    buffers[op.buffer] = given[op.tensor].reshape(shape_of(op.buffer))
+                case task.WeightOp():
+                    buffers[op.buffer] = self.state[op] if op.layered else self.state[op][0]
+                case task.CacheOp():
+                    buffers[op.buffer] = self.state[op]
+        for run, index in self._order():
+            _Task(run, index, buffers, self.state).run()
+        results = [value.owner for value in program.returned_by(self.function)]
+        return [
+            buffers[op.buffer].view(-1, *shape_of(op.tensor)[1:]) for op in results if isinstance(op, task.ResultOp)
+        ]
+
+    def _order(self) -> Iterator[tuple[Run, int]]:
+        tasks = [(run, index) for run in self.graph.runs for index in range(run.count)]
+        if self.random is None:
+            yield from tasks
+            return
+        needs: list[list[int]] = [[] for _ in tasks]
+        for family in task.events_in(self.function):
+            for run in self.graph.runs_of[family.ends[1]]:
+                if producer := self.graph.latest(family.ends[0], run):
+                    for event in family.events:
+                        for consumer in event.consumers.tasks:
+                            needs[run.first + consumer] += [producer.first + index for index in event.producers.tasks]
+        # Depth first from random tasks, so that late tasks run as early as their events let them.
+        done: set[int] = set()
+        stack = self.random.sample(range(len(tasks)), len(tasks))
+        while stack:
+            if missing := [number for number in needs[stack[-1]] if number not in done]:
+                stack += self.random.sample(missing, len(missing))
+            elif (number := stack.pop()) not in done:
+                done.add(number)
+                yield tasks[number]
+
+
+class _Task:
+    def __init__(self, run: Run, index: int, buffers: dict[SSAValue, torch.Tensor], state: State) -> None:
+        self.grid = run.grid
+        self.indices = [int(i) for i in np.unravel_index(index, run.grid.sizes)]
+        self.layer = run.layer
+        self.buffers = buffers
+        self.state = state
+        self.values: dict[SSAValue, torch.Tensor] = {}
+
+    def run(self) -> None:
+        for op in self.grid.body.ops:
+            results = self.evaluate(op, *(self.values.get(value, torch.empty(0)) for value in op.operands))
+            self.values.update(zip(op.results, results, strict=True))
+
+    def start(self, region: SSAValue) -> tuple[int, ...]:
+        return task.view_of(region).at.data.eval(self.indices, [self.layer])
+
+    def evaluate(self, op: Operation, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        shape = shape_of(op.results[0]) if op.results else ()
+        match op:
+            case task.ViewOp():
+                whole = self.buffers[op.buffer]
+                if op.mode.data == "update":
+                    return [whole]
+                return [
+                    whole[
+                        tuple(
+                            slice(start, start + size) for start, size in zip(self.start(op.view), shape, strict=True)
+                        )
+                    ]
+                ]
+            case tile.LoadOp():
+                rows = inputs[0].float().reshape(-1, min(shape[1], inputs[0].shape[-1]))
+                return [rows.expand(shape[0], -1).clone()]
+            case tile.GatherOp():
+                table = self.buffers[task.view_of(op.table).buffer]  # its length may be known only now
+                *layer, first, column = self.start(op.table)
+                return [
+                    table[tuple(layer)][first + inputs[1].flatten(), column : column + shape[1]]
+                    .float()
+                    .expand(shape[0], -1)
+                ]
+            case tile.StoreOp():
+                value, region = inputs
+                rows = region.numel() // region.shape[-1]
+                region.copy_(value.reshape(rows, -1)[:, : region.shape[-1]].reshape(region.shape))
+                return []
+            case tile.ConstantOp():
+                return [torch.full(shape, op.value.value.data)]
+            case tile.ColumnsOp():
+                return [(self.start(op.region)[-1] + torch.arange(shape[1])).float().expand(shape)]
+            case tile.MapOp():
+                return [torch_function(op.function.data)(*_same_width(inputs))]
+            case tile.SumOp():
+                return [inputs[0].sum(-1, keepdim=True).expand_as(inputs[0])]
+            case tile.RotateHalfOp():
+                return [rotate_half(inputs[0])]
+            case tile.MatmulOp():
+                return _same_width([_rounded(inputs[0]) @ weight.flatten(0, -2).float().T for weight in inputs[1:]])
+            case tile.AttentionOp():
+                return self.attend(op, *inputs)
+            case tile.MergeOp():
+                return [(torch.softmax(inputs[1] * math.log(2), dim=0) * inputs[0]).sum(0, keepdim=True)]
+            case tile.ArgmaxOp():
+                values, labels = _same_width(inputs)
+                best = values.amax(-1, keepdim=True)
+                return [best.expand(shape), labels.where(values == best, math.inf).amin(-1, keepdim=True).expand(shape)]
+        raise AssertionError(op.name)
+
+    def attend(self, op: tile.AttentionOp, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        queries, key, value, caches, position, slot = inputs
+        layer, _, head, stripe = self.start(op.stripe)
+        cache, pages = caches[layer, :, head : head + 1], self.state.page_table[int(slot)].long()
+        stripes = shape_of(task.view_of(op.stripe).buffer)[3]
+        own = torch.arange(int(position) + 1) // BLOCK_POSITIONS % stripes == stripe
+        if own[-1]:
+            paged_cache.write(cache, pages, position.flatten().long(), key[None], value[None])
+        keys, values = (part[0, own].float() for part in paged_cache.read(cache, pages, len(own)))
+        scores = _rounded(queries) @ keys.T * op.scale.value.data
+        return [torch.softmax(scores, dim=-1) @ values, scores.logsumexp(-1, keepdim=True) / math.log(2)]
+
+
+def _rounded(tile: torch.Tensor) -> torch.Tensor:
+    return tile.bfloat16().float()
+
+
+def _same_width(tiles: tuple[torch.Tensor, ...] | list[torch.Tensor]) -> list[torch.Tensor]:
+    width = min(tile.shape[1] for tile in tiles)
+    return [tile[:, :width] for tile in tiles]

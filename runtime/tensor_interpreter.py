@@ -1,0 +1,190 @@
+"""Runs the tensor dialect with torch's own kernels: the CPU executor, and prefill on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from xdsl.dialects import func
+from xdsl.ir import Block, Operation, SSAValue
+
+from mpk.dialects import program, tensor
+from mpk.dialects.functions import FUNCTIONS
+from mpk.dialects.shapes import element_of, shape_of
+from mpk.dialects.symbols import SymbolOp
+from mpk.errors import UnsupportedError
+from mpk.runtime import paged_cache
+from mpk.runtime.state import State, dtype_of
+
+# cuDNN's attention does not repeat its results from run to run.
+REPEATABLE_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+Step = Callable[["_Call"], None]
+
+
+def torch_function(name: str) -> Callable[..., torch.Tensor]:
+    function: Callable[..., torch.Tensor] = getattr(torch.ops.aten, FUNCTIONS[name].aten)
+    return function
+
+
+def rotate_half(x: torch.Tensor) -> torch.Tensor:
+    front, back = x.chunk(2, dim=-1)
+    return torch.cat([-back, front], dim=-1)
+
+
+class TensorInterpreter:
+    def __init__(self, function: func.FuncOp, state: State, *, results: bool = True) -> None:
+        """Without `results`, it runs only what the KV cache depends on."""
+        self.function = function
+        self.state = state
+        self.returned = program.returned_by(function) if results else []
+        self.steps = self._plan(function.body.block, set(self.returned))
+
+    def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
+        call = _Call(dict(zip(self.function.args, arguments, strict=True)), {})
+        with torch.no_grad(), sdpa_kernel(REPEATABLE_ATTENTION):
+            for step in self.steps:
+                step(call)
+        return [call.values[value] for value in self.returned]
+
+    def _plan(self, block: Block, needed: set[SSAValue]) -> list[Step]:
+        """One closure for each op that matters. `needed` grows by the values that they use."""
+        steps = []
+        for op in reversed(list(block.ops)[:-1]):
+            if not needed.isdisjoint(op.results) or any(isinstance(inner, tensor.AttentionOp) for inner in op.walk()):
+                needed.update(op.operands)
+                steps.append(self._region_step(op, needed) if isinstance(op, tensor.RegionOp) else self._step(op))
+        return steps[::-1]
+
+    def _region_step(self, op: tensor.RegionOp, needed: set[SSAValue]) -> Step:
+        yielded, initial, arguments, results = (
+            tuple(v) for v in (op.yielded, op.operands, op.body.block.args, op.results)
+        )
+        needed.update(yielded)
+        body = self._plan(op.body.block, needed)
+        temporaries = [value for inner in op.body.ops for value in inner.results]
+        trips = op.trips.value.data if isinstance(op, tensor.RepeatOp) else None
+
+        def run(call: _Call) -> None:
+            values = [call.values[value] for value in initial]
+            for trip in range(trips or 1):
+                call.trip = trip if trips else call.trip
+                call.values.update(zip(arguments, values, strict=True))
+                for step in body:
+                    step(call)
+                values = [call.values[value] for value in yielded]
+            for value in temporaries:
+                call.values.pop(value, None)
+            call.values.update(zip(results, values, strict=True))
+
+        return run
+
+    def _step(self, op: Operation) -> Step:
+        if isinstance(op, SymbolOp):
+            layers, layered, symbol = self.state[op].unbind(), op.layered, op.results[0]
+            return lambda call: call.values.__setitem__(symbol, layers[call.trip if layered else 0])
+        if not isinstance(op, tensor.ValueOp):
+            raise UnsupportedError(f"{op.name} is not an mpk op, so mpk cannot run it")
+        operands, result, dtype = tuple(op.operands), op.result, dtype_of(element_of(op.result))
+        compute = None if isinstance(op, tensor.AttentionOp) else _kernel(op, dtype)
+
+        def run(call: _Call) -> None:
+            inputs = [call.values[value] for value in operands]
+            output = compute(*inputs) if compute else self._attend(op, call, *inputs)
+            call.values[result] = output if output.dtype == dtype else output.to(dtype)
+
+        return run
+
+    def _attend(self, op: Any, call: _Call, *inputs: torch.Tensor) -> torch.Tensor:
+        query, key, value, cache, positions, slots = inputs
+        if (op.positions, op.slots) not in call.sequences:
+            call.sequences[op.positions, op.slots] = _sequences(positions, slots, self.state.page_table)
+        output = torch.empty_like(query, dtype=cache.dtype)
+        for sequence in call.sequences[op.positions, op.slots]:
+            paged_cache.write(cache, sequence.pages, sequence.positions, key[sequence.rows], value[sequence.rows])
+            keys, values = paged_cache.read(cache, sequence.pages, sequence.length)
+            queries = query[sequence.rows].to(cache.dtype).transpose(0, 1)
+            output[sequence.rows] = sequence.attend(queries, keys, values, op.scale.value.data).transpose(0, 1)
+        return output
+
+
+def _kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
+    shape = shape_of(op.result)
+    match op:
+        case tensor.ConstantOp():
+            constant = torch.tensor(op.value.value.data, dtype=dtype)
+            return lambda: constant
+        case tensor.MapOp():
+            function = torch_function(op.function.data)
+            return (lambda *inputs: function(*(x.float() for x in inputs))) if dtype == torch.float32 else function
+        case tensor.MeanOp():
+            return lambda x: x.mean(-1, keepdim=True, dtype=torch.float32)
+        case tensor.ReshapeOp():
+            return lambda x: x.reshape(-1, *shape[1:])
+        case tensor.SliceOp():
+            start = op.start.value.data
+            return lambda x: x[..., start : start + shape[-1]]
+        case tensor.ConcatOp():
+            return lambda *inputs: torch.cat(inputs, dim=-1)
+        case tensor.GatherOp():
+            return lambda table, indices: table.index_select(0, indices)
+        case tensor.LinearOp():
+            return lambda x, weight, bias=None: F.linear(
+                x.to(weight.dtype), weight, bias if bias is None else bias.to(weight.dtype)
+            )
+        case tensor.NormOp():
+            norm, eps = F.rms_norm if isinstance(op, tensor.RmsNormOp) else F.layer_norm, op.eps.value.data
+            return lambda x: norm(x.float(), shape[-1:], eps=eps)
+        case tensor.RopeOp():
+            return lambda x, cos, sin: torch.addcmul(x.float() * cos, rotate_half(x), sin)
+        case tensor.ArgmaxOp():
+            return lambda x: x.argmax(-1)
+    raise AssertionError(op.name)
+
+
+@dataclass
+class _Sequence:
+    """The rows of one call that share a slot."""
+
+    rows: torch.Tensor | slice
+    positions: torch.Tensor
+    pages: torch.Tensor
+    length: int
+    from_start: bool
+
+    @cached_property
+    def mask(self) -> torch.Tensor:
+        return torch.arange(self.length, device=self.positions.device) <= self.positions[:, None]
+
+    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float) -> torch.Tensor:
+        group = len(queries) // len(keys)
+        masked = not self.from_start and len(self.positions) > 1
+        if masked:  # the kernels that take a mask do not share KV heads
+            keys, values = (x.repeat_interleave(group, dim=0) for x in (keys, values))
+        options = {"attn_mask": self.mask} if masked else {"is_causal": self.from_start, "enable_gqa": True}
+        return F.scaled_dot_product_attention(queries[None], keys[None], values[None], scale=scale, **options)[0]  # type: ignore[arg-type]
+
+
+def _sequences(positions: torch.Tensor, slots: torch.Tensor, page_table: torch.Tensor) -> Sequence[_Sequence]:
+    sequences = []
+    distinct = slots.unique().tolist()
+    for slot in distinct:
+        rows = slice(None) if len(distinct) == 1 else (slots == slot).nonzero()[:, 0]
+        own = positions[rows].long()
+        listed = own.tolist()
+        sequences.append(
+            _Sequence(rows, own, page_table[slot].long(), max(listed) + 1, listed == list(range(len(own))))
+        )
+    return sequences
+
+
+@dataclass
+class _Call:
+    values: dict[SSAValue, torch.Tensor]
+    sequences: dict[tuple[SSAValue, SSAValue], Sequence[_Sequence]]
+    trip: int = 0

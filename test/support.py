@@ -1,0 +1,94 @@
+"""Random models, and the test of correctness that every executor must pass."""
+
+import copy
+
+import torch
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Qwen2Config, Qwen3Config
+
+from mpk.engine import Engine
+from mpk.importer.checkpoint import Checkpoint
+
+ERROR_RATIO = 1.5
+"""Our error against float32 may be this many times that of transformers in bfloat16."""
+
+FAMILIES = {"llama": LlamaConfig, "qwen2": Qwen2Config, "qwen3": Qwen3Config}
+
+
+def tiny_config(family, **changes):
+    common = {"vocab_size": 203, "bos_token_id": None, "eos_token_id": None}
+    if family == "gpt2":
+        return GPT2Config(**common | {"n_layer": 2, "n_embd": 64, "n_head": 2, "n_positions": 128} | changes)
+    sizes = {
+        "num_hidden_layers": 2,
+        "hidden_size": 64,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "intermediate_size": 104,
+        "max_position_embeddings": 128,
+    }
+    return FAMILIES[family](**common | sizes | changes)
+
+
+def random_model(config, seed=0, device="cpu"):
+    """A float32 model whose weights are exact in bfloat16, with no ones or zeros to hide a fault behind."""
+    torch.manual_seed(seed)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32).eval()
+    with torch.no_grad():
+        for module in model.modules():
+            for name, weight in module.named_parameters(recurse=False):
+                if weight.ndim == 1:
+                    weight.normal_(0.0 if name == "bias" else 1.0, 0.3)
+                else:  # unit variance out, so that scores spread well beyond uniform attention
+                    weight.normal_(0, weight.shape[0 if type(module).__name__ == "Conv1D" else 1] ** -0.5)
+                weight.copy_(weight.bfloat16())
+    return model
+
+
+def engine_for(model, device, **options):
+    checkpoint = Checkpoint(model)
+    weights = checkpoint.weights()
+    return Engine(checkpoint.config, weights, device, **options)
+
+
+def random_tokens(model, *shape, seed=0):
+    return torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def in_bfloat16(model):
+    """`.to(bfloat16)` would also round RoPE's frequencies, which transformers does not do when it loads."""
+    with torch.device(model.device):
+        twin = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=torch.bfloat16).eval()
+    twin.load_state_dict(model.state_dict())
+    return twin
+
+
+def reference_logits(model, sequences, start=0):
+    with torch.no_grad():
+        tokens = torch.tensor(sequences, device=model.device)
+        return model(tokens, logits_to_keep=tokens.shape[1] - start).logits.float().cpu()
+
+
+def relative_error(actual, expected):
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+
+
+def assert_follows(model, sequences, logits):
+    """`logits` are those of each sequence's last positions. Returns our error and transformers' own."""
+    start = len(sequences[0]) - logits.shape[1]
+    exact = reference_logits(model, sequences, start)
+    ours = relative_error(logits, exact)
+    theirs = relative_error(reference_logits(in_bfloat16(model), sequences, start), exact)
+    assert ours <= ERROR_RATIO * theirs, f"our error is {ours:.3g}; transformers' in bfloat16 is {theirs:.3g}"
+    return ours, theirs
+
+
+def assert_correct(engine, model, prompt_length=21, steps=8):
+    """Generates after a prefill, then replays those tokens step by step against transformers."""
+    prompts = random_tokens(model, engine.rows, prompt_length)
+    made = engine.generate(prompts, [steps] * engine.rows)
+    sequences = [prompt + tokens[:-1] for prompt, tokens in zip(prompts, made, strict=True)]
+    logits = engine.logits(sequences, prefilled=prompt_length - 1)
+    assert logits.argmax(-1).tolist() == made
+    return assert_follows(model, sequences, logits)

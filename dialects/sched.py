@@ -103,7 +103,7 @@ class RunOp(Op):
 
     @property
     def label(self) -> str:
-        return self.grid.string_value()
+        return self.grid.root_reference.data
 
     @property
     def trips(self) -> int:
@@ -149,7 +149,7 @@ class SignalOp(Op):
 
     @property
     def ends(self) -> tuple[str, str]:
-        return self.producer.string_value(), self.consumer.string_value()
+        return self.producer.root_reference.data, self.consumer.root_reference.data
 
     def verify_(self) -> None:
         self.require(self.way.data in ("counter", "tags"), f"the way is counter or tags, not '{self.way.data}'")

@@ -23,7 +23,7 @@ from xdsl.dialects.builtin import (
     f64,
     i64,
 )
-from xdsl.ir import Attribute, Data, Region, SSAValue
+from xdsl.ir import Attribute, Data, Operation, Region, SSAValue
 from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -51,14 +51,20 @@ class Op(IRDLOperation):
             properties={name: to_attribute(value, cls._kind_of(name)) for name, value in present.items()},
         )
 
+    @classmethod
+    def like(cls, op: Operation, types: Sequence[Attribute], **changes: Any) -> Self:
+        """An op with the operands and properties of `op`, but for `changes`."""
+        return cls.of(op.operands, types, (), **(op.properties | changes))
+
     def require(self, condition: object, message: str) -> None:
         if not condition:
             raise VerifyException(f"{self.name}: {message}")
 
     @classmethod
     def _kind_of(cls, name: str) -> type[Attribute]:
-        (kind,) = cls.get_irdl_definition().properties[name].constr.get_bases() or ()
-        return kind
+        kinds = cls.get_irdl_definition().properties[name].constr.get_bases()
+        assert kinds is not None
+        return next(iter(kinds))
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:

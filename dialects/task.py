@@ -231,7 +231,7 @@ class GridOp(Op):
 
     @property
     def label(self) -> str:
-        return self.symbol.string_value()
+        return self.symbol.root_reference.data
 
     @property
     def sizes(self) -> Shape:
@@ -348,7 +348,7 @@ class EventsOp(Op):
 
     @property
     def ends(self) -> tuple[str, str]:
-        return self.producer.string_value(), self.consumer.string_value()
+        return self.producer.root_reference.data, self.consumer.root_reference.data
 
     @property
     def label(self) -> str:

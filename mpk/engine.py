@@ -60,10 +60,8 @@ class Engine:
         self.context = context or min(limit, DEFAULT_CONTEXT)
         if device == "cuda":
             self.context = _fitting_context(function, rows, self.context, context is not None, gpu_memory)
-        cache_bytes = cache_bytes_per_position(function) * self.context * rows
-        notice(
-            f"context {self.context}, batch {rows}: {weight_bytes(function) / GB:.2f} GB of weights, {cache_bytes / GB:.2f} GB of KV cache"
-        )
+        sizes = weight_bytes(function) / GB, cache_bytes_per_position(function) * self.context * rows / GB
+        notice("context %d, batch %d: %.2f GB of weights, %.2f GB of KV cache", self.context, rows, *sizes)
         self.state = State(ChainMap(tables.compute(self.context), weights), memory, rows, self.context)  # type: ignore[arg-type]
         self.decoder = self.compile(options)
         self.prefiller = TensorInterpreter(function, self.state, results=False)

@@ -48,7 +48,7 @@ class _Grouper:
 
     def run(self) -> None:
         ops = [op for op in self.block.ops if isinstance(op, tensor.ValueOp)]
-        groups = []
+        groups: list[list[Operation]] = []
         # Epilogues go first: there an op is computed once, and in a prologue by every task.
         for op in ops:
             if isinstance(op, tensor.LinearOp | tensor.AttentionOp):

@@ -16,7 +16,7 @@ from mpk.passes.task_graph import regions_of
 
 @dataclass(frozen=True)
 class PlanBuffers(FunctionPass):
-    """Reuses a buffer for a later value of the same type. `mpk-events` then orders the new write after the old reads."""
+    """Reuses a buffer for a later value of the same type. `mpk-events` orders its write after the old reads."""
 
     name = "mpk-plan-buffers"
     level = "task"

@@ -41,7 +41,7 @@ def drop_cast(op: tensor.ValueOp) -> Operation | SSAValue | None:
         # A value that is stored stays as narrow as it was, unless the wide one is asked for.
         if computes and source.has_one_use() and (element_of(op.result) == bf16 or not avoidable):
             assert isinstance(producer, tensor.ValueOp)
-            return producer.of(producer.operands, op.result_types, **producer.properties)
+            return producer.like(producer, op.result_types)
         if avoidable:
             return source
     return None
@@ -128,9 +128,11 @@ class ApplyRules(RewritePattern):
         for rule in self.rules:
             match rule(op):
                 case Operation() as new:
-                    return rewriter.replace(op, new)
+                    rewriter.replace(op, new)
+                    return
                 case SSAValue() as old:
-                    return rewriter.replace(op, [], [old])
+                    rewriter.replace(op, [], [old])
+                    return
 
 
 @dataclass(frozen=True)

@@ -84,8 +84,8 @@ class _Loop:
 
     def build(self) -> None:
         for symbol, (patterns, first, step) in self.numbered.items():
-            properties = {**symbol.properties, "sources": patterns, "first": first, "step": step}
-            Rewriter.replace_op(symbol, symbol.of((), symbol.result_types, **properties))
+            patterned = symbol.like(symbol, symbol.result_types, sources=patterns, first=first, step=step)
+            Rewriter.replace_op(symbol, patterned)
         types = [value.type for value in self.carried]
         body = Block(arg_types=types)
         inside: dict[SSAValue, SSAValue] = dict(zip(self.carried, body.args, strict=True))

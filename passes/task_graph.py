@@ -168,4 +168,5 @@ def _starts(view: task.ViewOp, layer: int) -> Integers:
 
 def _stops(view: task.ViewOp, starts: Integers) -> Integers:
     extents = [np.iinfo(np.int64).max if size == DYNAMIC else size for size in shape_of(view.buffer)]
-    return np.minimum(starts + view.sizes, extents)
+    stops: Integers = np.minimum(starts + view.sizes, extents)
+    return stops

@@ -262,7 +262,7 @@ class _Tiler:
     def symbol_buffer(self, kind: type[SymbolOp], op: SymbolOp, stored: Attribute) -> SSAValue:
         if (op.recipe, stored) not in self.buffers:
             name = program.identifier("_".join(_path(op.names[0])[-2:]))
-            self.buffers[op.recipe, stored] = self.declare(kind.of(types=[stored], **op.properties), name)
+            self.buffers[op.recipe, stored] = self.declare(kind.like(op, [stored]), name)
         return self.buffers[op.recipe, stored]
 
 

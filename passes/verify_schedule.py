@@ -100,9 +100,9 @@ def _check_bounds(access: Access) -> None:
     ragged = (first % alignment != 0) | ((stop % alignment != 0) & (stop != shape[-1]) & (shape[-1] != DYNAMIC))
     if ragged.any():
         index = int(ragged.argmax())
+        place = _place(access.view.buffer, access.starts[index], access.stops[index])
         raise ScheduleError(
-            f"{access.run.describe(index)} reaches {_place(access.view.buffer, access.starts[index], access.stops[index])}"
-            f", but columns move in aligned groups of {alignment}"
+            f"{access.run.describe(index)} reaches {place}, but columns move in aligned groups of {alignment}"
         )
 
 
@@ -155,7 +155,7 @@ def _check_tags(graph: TaskGraph, buffer: SSAValue, accesses: list[Access]) -> N
     for access in writes:
         if not graph.covers_buffer(access):
             raise ScheduleError(
-                f"@{access.run.grid.label} writes only part of the tagged {_name(buffer)}, so stale tags could come round"
+                f"@{access.run.grid.label} writes only part of the tagged {_name(buffer)}, so old tags could recur"
             )
     if len({access.run for access in writes}) < len(writes) or len(writes) >= TAG_VALUES:
         raise ScheduleError(f"the writes of {_name(buffer)} cannot all have tags of their own")

@@ -47,7 +47,7 @@ def _driver(device: torch.device) -> Iterator[Any]:
 
 
 def target_of(device: torch.device) -> Target:
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Target(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 

@@ -61,7 +61,7 @@ class Kernel:
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
         if self.layout.decodes:
-            self.generate([Row(*map(int, row), wanted=1) for row in zip(*arguments, strict=True)], ())
+            self.generate([Row._make([*map(int, row), 1]) for row in zip(*arguments, strict=True)], ())
         else:
             for op in self.layout.function.body.ops:
                 if isinstance(op, task.ArgumentOp):

@@ -115,7 +115,7 @@ class State:
 
     def _source(self, name: str, recipe: Recipe) -> torch.Tensor:
         try:
-            piece = torch.atleast_1d(self.sources[name].detach())
+            piece: torch.Tensor = torch.atleast_1d(self.sources[name].detach())
         except KeyError:
             raise Error(f"the program needs a weight named '{name}', but none was given") from None
         return piece.t() if recipe.transposed and piece.ndim <= 2 else piece

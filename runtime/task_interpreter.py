@@ -116,8 +116,9 @@ class _Task:
                 ]
             case tile.StoreOp():
                 value, region = inputs
-                rows = region.numel() // region.shape[-1]
-                region.copy_(value.reshape(rows, -1)[:, : region.shape[-1]].reshape(region.shape))
+                region.copy_(
+                    value.reshape(region.numel() // region.shape[-1], -1)[:, : region.shape[-1]].reshape(region.shape)
+                )
                 return []
             case tile.ConstantOp():
                 return [torch.full(shape, op.value.value.data)]

@@ -167,7 +167,7 @@ class _Sequence:
         if masked:  # the kernels that take a mask do not share KV heads
             keys, values = (x.repeat_interleave(group, dim=0) for x in (keys, values))
         options = {"attn_mask": self.mask} if masked else {"is_causal": self.from_start, "enable_gqa": True}
-        return F.scaled_dot_product_attention(queries[None], keys[None], values[None], scale=scale, **options)[0]  # type: ignore[arg-type]
+        return F.scaled_dot_product_attention(queries[None], keys[None], values[None], scale=scale, **options)[0]
 
 
 def _sequences(positions: torch.Tensor, slots: torch.Tensor, page_table: torch.Tensor) -> Sequence[_Sequence]:

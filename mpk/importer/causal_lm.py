@@ -17,7 +17,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp, StringAttr, UnitAttr, f32, i32, i64
 from xdsl.ir import Block, Region, SSAValue
 
-from mpk.dialects import program, tensor
+from mpk.dialects import program, task, tensor
 from mpk.dialects.shapes import DYNAMIC, shape_of, tensor_type
 from mpk.errors import Error, UnsupportedError, first_line
 from mpk.importer.graph import GraphImporter, Parameter
@@ -92,7 +92,8 @@ def build_on_meta(config: PreTrainedConfig) -> PreTrainedModel:
             f"transformers cannot build '{config.model_type}' as a causal language model with its attention "
             f"interface: {first_line(error)}"
         ) from None
-    return model.eval()
+    model.eval()
+    return model
 
 
 def import_decode_step(config: PreTrainedConfig, rows: int = 1) -> tuple[ModuleOp, RopeTables]:
@@ -126,7 +127,7 @@ def import_decode_step(config: PreTrainedConfig, rows: int = 1) -> tuple[ModuleO
         Region(block),
         res_attrs=ArrayAttr(DictionaryAttr({program.NAME: StringAttr(name)}) for name in ("logits", "next_tokens")),
     )
-    function.attributes |= {program.DECODE: UnitAttr(), program.ROWS: IntegerAttr(rows, i64)}
+    function.attributes |= {program.DECODE: UnitAttr(), task.ROWS: IntegerAttr(rows, i64)}
     module = ModuleOp([function])
     program.verify(module)
     return module, tables

@@ -46,7 +46,7 @@ class Checkpoint:
         if not isinstance(model, str | os.PathLike | PreTrainedModel):
             raise Error(f"a model is a Hub id, a folder or a transformers model, not a {type(model).__name__}")
         self.module = model if isinstance(model, PreTrainedModel) else None
-        self.name = model.name_or_path if isinstance(model, PreTrainedModel) else os.path.expanduser(model)
+        self.name = str(model.name_or_path) if isinstance(model, PreTrainedModel) else os.path.expanduser(model)
         self.config: PreTrainedConfig = copy.deepcopy(self.module.config) if self.module else self._read_config()
         if getattr(self.config, "quantization_config", None):
             raise UnsupportedError(f"'{self.name}' is quantised, which mpk cannot read; use its unquantised weights")
@@ -93,7 +93,7 @@ class Checkpoint:
         aliases: dict[int, list[str]] = defaultdict(list)
         for name, parameter in twin.named_parameters(remove_duplicate=False):
             aliases[id(parameter)].append(name)
-        readers = {}
+        readers: dict[str, Callable[[], torch.Tensor]] = {}
         for names in aliases.values():
             # A checkpoint of the bare model leaves out the prefix.
             keys = {n: key for n in names for key in (n.removeprefix(f"{twin.base_model_prefix}."), n) if key in stored}

@@ -34,7 +34,7 @@ class TaskBodyPrinter:
                     f"{_matmul(op)}::fetch(loader, {{{pointers}}}, {weights[0].strides[-2]}, {self.outputs(op)});"
                 )
             elif isinstance(op, tile.AttentionOp):
-                lines.append(f"if (loader.await_steps(loader.step + 1)) {self.stripe(op)}.fetch(loader);")
+                lines.append(f"if (loader.await_cache()) {self.stripe(op)}.fetch(loader);")
         return lines
 
     def requests(self) -> list[str]:

@@ -42,7 +42,7 @@ def _scratch_bytes(op: Operation) -> int:
         case tile.MatmulOp():
             (rows, terms), columns = shape_of(op.input), shape_of(op.products[0])[1]
             group = min(round_up(columns, PAGE_ROWS), GROUP_COLUMNS)
-            return rows * (2 * (round_up(terms, 64) + 32) + 4 * len(op.weights) * WARPS * group)
+            return rows * (2 * round_up(terms, 128) + 4 * len(op.weights) * WARPS * group)
         case tile.AttentionOp():
             heads, size = shape_of(op.queries)
             return _softmax_bytes(WARPS * heads, size) + 2 * heads * (size + 8) + 4 * size

@@ -76,8 +76,6 @@ class CacheStripe {
         newest_page(pages[position / kBlockPositions]) {}
 
   MPK_DEVICE void fetch(Loader& loader) const {
-    // The last step's keys and values were written by ordinary stores.
-    if constexpr (kBulkCopy) ptx::fence_before_bulk();
 #pragma unroll 1
     for (int n = 0; n < blocks; n += kBlocksPerPage)
       loader.fetch(least(kBlocksPerPage, blocks - n), kBlockBytes, kBlockBytes, kPagesInFlight,

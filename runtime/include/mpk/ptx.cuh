@@ -191,7 +191,7 @@ MPK_DEVICE void copy_bulk(void* to, const void* from, int bytes, uint64_t* barri
 }
 
 // Orders ordinary accesses before later bulk copies.
-MPK_DEVICE void fence_before_bulk() { asm volatile("fence.proxy.async;" ::: "memory"); }
+MPK_DEVICE void fence_before_bulk() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 MPK_DEVICE void fence_shared_before_bulk() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace mpk::ptx

@@ -65,6 +65,15 @@ class Loader {
     return wait([&] { return ptx::load_shared_acquire(&control().steps_begun) >= count; });
   }
 
+  // Waits for this step's positions, and for the keys and values that the last step wrote.
+  MPK_DEVICE bool await_cache() {
+    if (cache_steps <= step && await_steps(step + 1)) {
+      if constexpr (kBulkCopy) ptx::fence_before_bulk();
+      cache_steps = step + 1;
+    }
+    return !stopped;
+  }
+
   // Gives up running ahead: waits for the next announce_inputs().
   MPK_DEVICE void await_inputs() {
     ++tasks;
@@ -96,7 +105,7 @@ class Loader {
   }
 
   RingCursor next, oldest;
-  int pending = 0, tasks = 0;
+  int pending = 0, tasks = 0, cache_steps = 0;
 };
 
 }  // namespace mpk

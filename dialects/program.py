@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections import Counter
+from itertools import accumulate
 
 from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ArrayAttr, Builtin, DictionaryAttr, IntegerAttr, ModuleOp, StringAttr
-from xdsl.ir import SSAValue
+from xdsl.dialects.builtin import ArrayAttr, Builtin, DictionaryAttr, IntegerAttr, ModuleOp, StringAttr, TensorType, i32
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
-from mpk.dialects.sched import MPK_SCHED
-from mpk.dialects.task import MPK_TASK, ROWS
+from mpk.dialects.sched import MPK_SCHED, ScheduleOp
+from mpk.dialects.shapes import DYNAMIC, FLOATS, element_of, shape_of, tensor_type
+from mpk.dialects.syntax import Op
+from mpk.dialects.task import MPK_TASK, ROWS, ResultOp, grids_in
 from mpk.dialects.tensor import MPK
 from mpk.dialects.tile import MPK_TILE
-from mpk.errors import Error
+from mpk.errors import Error, first_line
 
 DIALECTS = (MPK, MPK_TILE, MPK_TASK, MPK_SCHED)
 
@@ -23,6 +28,12 @@ DECODE = "mpk.decode"
 """On a function from (tokens, positions, slots) to (logits, next tokens): its kernel loops over tokens."""
 NAME = "mpk.name"
 """On an argument or result: its name in files."""
+
+MAX_CHARACTERS = 2**24
+MAX_NESTING = 64
+_NESTING_STEPS = dict.fromkeys("([{<", 1) | dict.fromkeys(")]}>", -1)
+_BRACKETS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|//.*|->|[<>]=|[][(){}<>]')
+"""Also matches strings, comments and operators, so that the brackets in them do not count."""
 
 
 def new_context() -> Context:
@@ -32,22 +43,106 @@ def new_context() -> Context:
     return context
 
 
-def parse(text: str, name: str = "<text>") -> ModuleOp:
+def read(path: str | os.PathLike[str]) -> ModuleOp:
+    """The verified module in a .mlir file of at most MAX_CHARACTERS, with brackets at most MAX_NESTING deep."""
+    return parse(read_text(path), os.fspath(path))
+
+
+def read_text(file: str | os.PathLike[str] | int) -> str:
+    """The text of a path, or of a file descriptor, with any BOM and carriage returns gone."""
+    name = "the input" if isinstance(file, int) else os.fspath(file)
     try:
-        module = Parser(new_context(), text, name).parse_module()
-    except ParseError as error:
-        raise Error(str(error).rstrip()) from None
-    except RecursionError:
-        raise Error(f"{name} nests too deeply to be an mpk program") from None
+        with open(file, encoding="utf-8-sig", closefd=not isinstance(file, int)) as stream:
+            text = stream.read(MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise Error(f"cannot read {name}: {error.strerror}") from None
+    except ValueError:
+        raise Error(f"{name} is not UTF-8 text; mpk reads MLIR's text form, not its bytecode") from None
+    if len(text) > MAX_CHARACTERS:
+        raise Error(f"{name} is longer than the limit of {MAX_CHARACTERS} characters")
+    return text
+
+
+def parse(text: str, name: str = "<text>") -> ModuleOp:
+    module = parse_unverified(text, name, new_context())
     verify(module)
     return module
 
 
+def parse_unverified(text: str, name: str, context: Context, implicit_module: bool = True) -> ModuleOp:
+    if not text.strip():
+        raise Error(f"{name} is empty")
+    steps = (_NESTING_STEPS.get(token[0], 0) for token in _BRACKETS.finditer(text))
+    too_deep = Error(f"{name} nests too deeply; the limit is {MAX_NESTING} levels")
+    if max(accumulate(steps), default=0) > MAX_NESTING:
+        raise too_deep
+    try:
+        return Parser(context, text, name).parse_module(implicit_module)
+    except ParseError as error:
+        raise Error(str(error).rstrip()) from None
+    except RecursionError:  # an affine expression nests without brackets
+        raise too_deep from None
+    except Exception as error:  # xDSL's constructors refuse bad values with errors of many kinds
+        raise Error(f"cannot parse {name}: {first_line(error)}") from None
+
+
 def verify(module: ModuleOp) -> None:
     try:
+        # xDSL goes from the inside out, but our ops' rules look at their parents and at other ops.
+        for op in module.walk():
+            if isinstance(op, Op):
+                op.verify_structure()
         module.verify()
     except DiagnosticException as error:
         raise Error(f"invalid IR: {error}") from None
+    for function in functions_in(module):
+        if problem := _complaint_about(function):
+            raise Error(f"invalid IR: @{function.sym_name.data} {problem}")
+
+
+def _complaint_about(function: func.FuncOp) -> str | None:
+    if len(function.body.blocks) != 1 or function.get_return_op() is None:
+        return "must be one block that ends in func.return"
+    if user := _first_early_use(function.body.block, set()):
+        return f"has an {user.name} that uses a value before it is defined"
+    labels = [grid.label for grid in grids_in(function)]
+    if len(set(labels)) < len(labels):
+        return f"has two grids named @{Counter(labels).most_common(1)[0][0]}"
+    dialects = {op.dialect_name() for op in function.body.ops if not isinstance(op, func.ReturnOp)}
+    lowered = dialects & {MPK_TASK.name, MPK_SCHED.name}
+    if MPK_TILE.name in dialects or (lowered and (dialects != lowered or not labels)):
+        return "must hold either tensor ops, or grids with only their buffers, events and schedule"
+    if lowered and not all(isinstance(value.owner, ResultOp) for value in returned_by(function)):
+        return "has grids, so it may return only values of mpk_task.result"
+    if sum(isinstance(op, ScheduleOp) for op in function.body.ops) > 1:
+        return "has more than one schedule"
+    rows_of(function)
+    if DECODE in function.attributes and not _is_decode_step(function):
+        return (
+            f"is marked {DECODE}, so it must take tokens, positions and slots as tensor<?xi32> and return logits "
+            f"and next tokens as (tensor<?xNxf32>, tensor<?xi32>), but its type is {function.function_type}"
+        )
+    return None
+
+
+def _first_early_use(block: Block, outer: set[SSAValue]) -> Operation | None:
+    defined = {*outer, *block.args}
+    for op in block.ops:
+        if not defined.issuperset(op.operands):
+            return op
+        for region in op.regions if isinstance(op, Op) else ():
+            if user := _first_early_use(region.block, defined):
+                return user
+        defined.update(op.results)
+    return None
+
+
+def _is_decode_step(function: func.FuncOp) -> bool:
+    indices, results = tensor_type([DYNAMIC], i32), returned_by(function)
+    if list(function.function_type.inputs) != [indices] * 3 or [value.type for value in results[1:]] != [indices]:
+        return False
+    logits = results[0]
+    return isinstance(logits.type, TensorType) and shape_of(logits)[:-1] == (DYNAMIC,) and element_of(logits) in FLOATS
 
 
 def functions_in(module: ModuleOp) -> list[func.FuncOp]:

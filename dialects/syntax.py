@@ -29,6 +29,8 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
+INTEGER_LIMIT = 2**31
+
 
 class Op(IRDLOperation):
     HEAD: ClassVar[str] = ""
@@ -59,6 +61,21 @@ class Op(IRDLOperation):
     def require(self, condition: object, message: str) -> None:
         if not condition:
             raise VerifyException(f"{self.name}: {message}")
+
+    def verify_structure(self) -> None:
+        """Checks what the op declares: its operands, properties, regions and parent."""
+        try:
+            self.get_irdl_definition().verify(self)
+        except VerifyException as error:
+            raise VerifyException(f"{self.name}: {' '.join(str(error).split())}") from None
+        # The generic syntax can say more than the custom one, which would lose it in print.
+        self.require(not self.attributes, f"takes no attributes, but has {', '.join(self.attributes)}")
+        for name, value in self.properties.items():
+            numbers = value.get_values() if isinstance(value, DenseArrayBase) else ()
+            numbers = [value.value.data] if isinstance(value, IntegerAttr) else numbers
+            fits = all(isinstance(number, int) and abs(number) < INTEGER_LIMIT for number in numbers)
+            self.require(fits, f"{name} must hold integers below 2^31")
+            self.require(not (isinstance(value, FloatAttr) and math.isnan(value.value.data)), f"{name} is NaN")
 
     @classmethod
     def _kind_of(cls, name: str) -> type[Attribute]:
@@ -159,7 +176,7 @@ def _parse_value(parser: Parser, kind: type[Attribute]) -> Any:
 
 def _parse_integer(parser: Parser) -> int:
     value = parser.parse_integer(allow_boolean=False)
-    if abs(value) >= 2**31:
+    if abs(value) >= INTEGER_LIMIT:
         parser.raise_error(f"{value} is too large: integers must be below 2^31")
     return value
 

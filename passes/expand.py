@@ -1,0 +1,82 @@
+"""Spells a small task program out, for people and tests."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects import func
+from xdsl.dialects.builtin import AffineMapAttr, ModuleOp
+from xdsl.ir import Block, Operation, Region
+from xdsl.ir.affine import AffineExpr, AffineMap
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from mpk.dialects import program, task
+from mpk.dialects.target import Target
+from mpk.errors import Error, UnsupportedError
+from mpk.passes.base import FunctionPass, level_of
+from mpk.passes.task_graph import Run, TaskGraph
+
+MAX_TASKS = 256
+MAX_WAITS = 2048
+
+
+@dataclass(frozen=True)
+class Expand(FunctionPass):
+    """Unrolls loops, and gives each task a grid of its own with constant regions, and each wait an event.
+
+    Task 3 of @up becomes @up.3, and in trip 1 of a loop @up.t1.3.
+    """
+
+    name = "mpk-expand"
+    level = "task"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in program.functions_in(op):
+            if level_of(function) != self.level:
+                raise Error(f"{self.name} works on tasks: run it after mpk-tile and before mpk-schedule")
+        super().apply(ctx, op)
+
+    def run(self, function: func.FuncOp, target: Target) -> None:
+        _expect_few(sum(grid.count * grid.trips for grid in task.grids_in(function)), MAX_TASKS, "tasks")
+        graph = TaskGraph(function)
+        waits = {
+            (_label(producer, first), _label(run, second)): None
+            for family in task.events_in(function)
+            for run in graph.runs_of[family.ends[1]]
+            if (producer := graph.latest(family.ends[0], run))
+            for event in family.events
+            for second in event.consumers.tasks
+            for first in event.producers.tasks
+        }
+        _expect_few(len(waits), MAX_WAITS, "waits")
+        old = [op for op in function.body.ops if isinstance(op, task.GridOp | task.RepeatOp | task.EventsOp)]
+        new: list[Operation] = [_single_task(run, index) for run in graph.runs for index in range(run.count)]
+        Rewriter.insert_op([*new, *(_single_wait(*ends) for ends in waits)], InsertPoint.after(old[-1]))
+        for op in old:
+            Rewriter.erase_op(op)
+
+
+def _expect_few(count: int, limit: int, things: str) -> None:
+    if count > limit:
+        raise UnsupportedError(
+            f"mpk-expand spells out at most {limit} {things}, but this program has {count}; try mpk-tile{{workers=2}}"
+        )
+
+
+def _label(run: Run, index: int) -> str:
+    return f"{run.grid.label}.t{run.layer}.{index}" if run.grid.loop else f"{run.grid.label}.{index}"
+
+
+def _single_task(run: Run, index: int) -> task.GridOp:
+    grid = task.GridOp.of(regions=[run.grid.body.clone()], symbol=_label(run, index), shape=[1])
+    indices = [int(place) for place in np.unravel_index(index, run.grid.sizes)]
+    for view in grid.views:
+        starts = view.at.data.eval(indices, [run.layer])
+        view.at = AffineMapAttr(AffineMap(1, 1, tuple(map(AffineExpr.constant, starts))))
+    return grid
+
+
+def _single_wait(producer: str, consumer: str) -> task.EventsOp:
+    only = task.TaskSet.containing([0])
+    event = task.EventOp.of(count=1, producers=only, consumers=only)
+    return task.EventsOp.of(regions=[Region(Block([event]))], producer=producer, consumer=consumer)

@@ -38,9 +38,10 @@ from xdsl.traits import HasParent, NoTerminator
 
 from mpk.dialects.shapes import DYNAMIC, Shape, element_of, shape_of, shape_text
 from mpk.dialects.symbols import SymbolOp
-from mpk.dialects.syntax import Op
+from mpk.dialects.syntax import INTEGER_LIMIT, Op
 
 MAX_TASKS_IN_GRID = 8192
+MAX_ELEMENTS_IN_ALLOC = 2**28
 
 ROWS = "mpk.rows"
 """On a function: the size of `?` in its kernel. 1 if absent."""
@@ -107,6 +108,10 @@ class AllocOp(Op):
     def verify_(self) -> None:
         shape = shape_of(self.buffer)
         self.require(shape and min(shape) > 0, f"sizes must be known and positive, but got {shape_text(shape)}")
+        self.require(
+            math.prod(shape) <= MAX_ELEMENTS_IN_ALLOC,
+            f"has {math.prod(shape)} elements; the limit is {MAX_ELEMENTS_IN_ALLOC}",
+        )
 
 
 @irdl_op_definition
@@ -148,7 +153,7 @@ def _verify_same_elements(op: Op, tensor: SSAValue, buffer: SSAValue) -> None:
     count = rows.value.data if isinstance(rows, IntegerAttr) else 1
     op.require(
         logical
-        and stored
+        and min(stored, default=0) > 0
         and element_of(tensor) == element_of(buffer)
         and math.prod(stored) == math.prod(count if size == DYNAMIC else size for size in logical),
         f"{tensor.type} and {buffer.type} hold different elements",
@@ -173,7 +178,12 @@ class WeightOp(_BufferSymbolOp):
 
     def verify_(self) -> None:
         self.verify_symbol()
-        self.require(len(shape_of(self.buffer)) > self.layered, f"{self.buffer.type} has too few axes")
+        shape = shape_of(self.buffer)
+        self.require(len(shape) > self.layered, f"{self.buffer.type} has too few axes")
+        self.require(
+            all(size > 0 or (size == DYNAMIC and axis == self.layered) for axis, size in enumerate(shape)),
+            f"sizes must be positive, and only a table's rows may be '?', but got {shape_text(shape)}",
+        )
 
 
 @irdl_op_definition
@@ -191,6 +201,9 @@ class CacheOp(_BufferSymbolOp):
             len(shape_of(self.buffer)) == 4 and isinstance(element_of(self.buffer), StripeType),
             f"needs four axes of !mpk_task.stripe, but got {self.buffer.type}",
         )
+        shape = shape_of(self.buffer)
+        self.require(min(shape) > 0, f"sizes must be known and positive, but got {shape_text(shape)}")
+        self.require(self.layered or shape[0] == 1, f"needs first and step for its {shape[0]} layers")
 
 
 @irdl_op_definition
@@ -320,8 +333,15 @@ class ViewOp(Op):
             ),
             f"the map may only add, and multiply by constants, but is {at}",
         )
+        units = [[int(axis == one) for axis in range(at.num_dims + 1)] for one in range(-1, at.num_dims + 1)]
         self.require(
-            len(self.sizes) == rank and min(self.sizes) > 0 and element_of(self.view) == element_of(self.buffer),
+            all(abs(start) < INTEGER_LIMIT for unit in units for start in at.eval(unit[:-1], unit[-1:])),
+            f"the map's constants must be below 2^31, but it is {at}",
+        )
+        self.require(
+            len(self.sizes) == rank
+            and all(0 < size < INTEGER_LIMIT for size in self.sizes)
+            and element_of(self.view) == element_of(self.buffer),
             f"{self.view.type} is no region of {self.buffer.type}",
         )
 

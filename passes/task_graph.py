@@ -68,7 +68,8 @@ class Access:
         for axis in range(len(self.hull)):
             meet &= self.starts[:, axis, None] < earlier.stops[:, axis]
             meet &= self.stops[:, axis, None] > earlier.starts[:, axis]
-        if self.run is earlier.run:
+        # A barrier parts a task's reads from its stores, but not one store from another.
+        if self.run is earlier.run and (self is earlier or not earlier.view.writes):
             np.fill_diagonal(meet, False)
         return meet if meet.any() else None
 
@@ -104,7 +105,7 @@ class TaskGraph:
             self.runs_of[run.grid.label].append(run)
             for view in sorted(run.grid.views, key=lambda view: view.writes):
                 self.accesses[view.buffer].append(Access(run, view))
-        self._covers: dict[tuple[task.ViewOp, int], bool] = {}
+        self._covers: dict[tuple[task.ViewOp, bytes], bool] = {}
 
     def latest(self, grid: str, before: Run) -> Run | None:
         """The run of `grid` that `before` waits for, if it waits for that grid."""
@@ -114,7 +115,7 @@ class TaskGraph:
         return next(run for run in self.runs if task_number < run.first + run.count)
 
     def covers_buffer(self, access: Access) -> bool:
-        key = access.view, hash(access.starts.tobytes())
+        key = access.view, access.starts.tobytes()
         if key not in self._covers:
             whole = access.hull == [(0, size) for size in shape_of(access.view.buffer)]
             self._covers[key] = whole and bool(regions_of([access.view], access.run.layer).all())

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from xdsl.dialects import func
@@ -10,11 +11,11 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import sched, task, tile
-from mpk.dialects.shapes import FLOATS, element_of
+from mpk.dialects.shapes import FLOATS, element_of, shape_of
 from mpk.dialects.target import Target
 from mpk.passes.base import FunctionPass, users_of
 from mpk.passes.events import TRIPS_THAT_SHOW_ALL
-from mpk.passes.task_graph import Mask, TaskGraph
+from mpk.passes.task_graph import Access, Mask, TaskGraph, mark
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,20 @@ def _can_tag(buffer: SSAValue, graph: TaskGraph) -> bool:
             else all(isinstance(user, tile.LoadOp | tile.ColumnsOp) for user in users_of(access.view))
             for access in accesses
         )
+        and _is_read_between_writes(accesses)
     )
+
+
+def _is_read_between_writes(accesses: list[Access]) -> bool:
+    """Without counters, only a reader that has seen a word keeps its next write from overtaking it."""
+    writes = [index for index, access in enumerate(accesses) if access.view.writes]
+    for first, second in pairwise(writes):
+        seen = np.zeros(shape_of(accesses[first].view.buffer), bool)
+        for read in accesses[first + 1 : second]:
+            mark(seen, read.starts, read.stops)
+        if not seen.all():
+            return False
+    return True
 
 
 def _within(family: task.EventsOp, pairs: Mask) -> bool:

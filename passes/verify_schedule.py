@@ -42,15 +42,19 @@ class VerifySchedule(FunctionPass):
         for buffer, accesses in graph.accesses.items():
             for access in accesses:
                 _check_bounds(access)
+                _check_alignment(access)
             if isinstance(buffer.owner, task.AllocOp):
                 _check_written(graph, buffer, accesses)
             if buffer in schedule.tagged:
                 _check_tags(graph, buffer, accesses)
         _check_used(function, graph)
+        _check_caches(graph)
         conflicts = list(graph.conflicts())
         for conflict in conflicts:
             if conflict.earlier.run is conflict.later.run:
                 _fail_on(conflict, conflict.pairs, "they belong to one grid")
+            if isinstance(conflict.later.view.buffer.owner, task.CacheOp):
+                _fail_on(conflict, conflict.pairs, "the loader fetches a cache ahead of all events")
         ordering = Ordering(graph, schedule, conflicts)
         for conflict in conflicts:
             _check_order(conflict, ordering, conflicts, conflict.later.view.buffer in schedule.tagged)
@@ -65,8 +69,10 @@ def _check_resources(function: func.FuncOp, schedule: sched.ScheduleOp, target: 
         raise ScheduleError(
             f"{pages} pages need {needed} bytes of shared memory, but the GPU has {target.shared_bytes}"
         )
-    if pages > resources.MAX_PAGES or schedule.in_flight.value.data > pages:
-        raise ScheduleError(f"needs in_flight <= pages <= {resources.MAX_PAGES}")
+    if not resources.MIN_PAGES <= pages <= resources.MAX_PAGES:
+        raise ScheduleError(f"the ring needs {resources.MIN_PAGES} to {resources.MAX_PAGES} pages, not {pages}")
+    if schedule.in_flight.value.data > pages:
+        raise ScheduleError(f"{schedule.in_flight.value.data} pages cannot be in flight in a ring of {pages}")
 
 
 def _check_events(function: func.FuncOp, schedule: sched.ScheduleOp) -> None:
@@ -92,8 +98,23 @@ def _check_bounds(access: Access) -> None:
             f"{access.run.describe(index)} reaches {_place(access.view.buffer, start, start + access.view.sizes)}, "
             f"outside {access.view.buffer.type}"
         )
-    if isinstance(access.view.buffer.owner, task.CacheOp) or not any(map(_moves_quads, users_of(access.view))):
+    gathers = [user for user in users_of(access.view) if isinstance(user, tile.GatherOp)]
+    if DYNAMIC in shape and (
+        len(gathers) < len(list(users_of(access.view))) or access.starts[:, shape.index(DYNAMIC)].any()
+    ):
+        raise ScheduleError(
+            f"@{access.run.grid.label} may reach outside {_name(access.view.buffer)}: "
+            "a table of unknown length can only be gathered from, from its first row"
+        )
+    indexes = any(gather.indices is access.view.view for gather in gathers)
+    if indexes and (access.stops - access.starts != access.view.sizes).any():
+        raise ScheduleError(f"@{access.run.grid.label} gathers by indices past the end of {_name(access.view.buffer)}")
+
+
+def _check_alignment(access: Access) -> None:
+    if not any(_moves_quads(user, access.view) for user in users_of(access.view)):
         return
+    shape = shape_of(access.view.buffer)
     # Whole quads move, so a region that began or ended inside one would touch its neighbour's elements.
     first, stop = access.starts[:, -1], access.stops[:, -1]
     alignment = resources.ROW_ALIGNMENT if _is_streamed(access.view) else tile.QUAD
@@ -106,8 +127,10 @@ def _check_bounds(access: Access) -> None:
         )
 
 
-def _moves_quads(op: object) -> bool:
-    return not isinstance(op, tile.AttentionOp | tile.ColumnsOp | tile.GatherOp)
+def _moves_quads(op: object, view: task.ViewOp) -> bool:
+    if isinstance(op, tile.GatherOp):
+        return op.table is view.view
+    return not isinstance(op, tile.AttentionOp | tile.ColumnsOp)
 
 
 def _is_streamed(view: task.ViewOp) -> bool:
@@ -146,8 +169,31 @@ def _check_used(function: func.FuncOp, graph: TaskGraph) -> None:
             raise ScheduleError(f"the result {_name(op.buffer)} is never written")
     for grid in task.grids_in(function):
         for view in grid.views:
-            if all(isinstance(user, tile.ColumnsOp) for user in users_of(view)):
+            uses = sum(not isinstance(user, tile.ColumnsOp) for user in users_of(view))
+            if not uses:
                 raise ScheduleError(f"@{grid.label} declares a {view.mode.data} of {_name(view.buffer)} but makes none")
+            if uses > 1 and view.writes:
+                raise ScheduleError(f"@{grid.label} writes one region of {_name(view.buffer)} twice")
+
+
+def _check_caches(graph: TaskGraph) -> None:
+    """Regions tell stripes apart by buffer and row, so neither may hide two names for one memory."""
+    recipes = set()
+    for buffer, accesses in graph.accesses.items():
+        if not isinstance(buffer.owner, task.CacheOp):
+            continue
+        if buffer.owner.recipe in recipes:
+            raise ScheduleError(f"two buffers stand for the cache {buffer.owner.names[0]!r}; declare it once")
+        recipes.add(buffer.owner.recipe)
+        slots = set()
+        for access in accesses:
+            attention = next(user for user in users_of(access.view) if isinstance(user, tile.AttentionOp))
+            slot = Access(access.run, task.view_of(attention.slot))
+            slots.add(slot.view.buffer)
+            if len(slots) > 1 or (slot.starts != access.starts[:, 1:2]).any():
+                raise ScheduleError(
+                    f"@{access.run.grid.label} must take row n of {_name(buffer)} with entry n of the slots"
+                )
 
 
 def _check_tags(graph: TaskGraph, buffer: SSAValue, accesses: list[Access]) -> None:

@@ -22,6 +22,7 @@ class ScheduleOp(Op):
     Each worker takes its tasks in the order of the `run` ops. It fetches their streamed operands in the
     same order into a ring of `pages` pages, as far ahead as the ring allows, with at most `in_flight`
     pages on their way. With `wait_to_fetch`, it fetches for a task only once that task's inputs are there.
+    With `scout`, it also asks for up to so many more pages to be brought into L2, at `scout_rate` MB/s.
     With `profile`, each task records its times.
 
     mpk_sched.schedule workers(132) pages(12) in_flight(3) { ... }
@@ -31,6 +32,8 @@ class ScheduleOp(Op):
     workers = prop_def(IntegerAttr)
     pages = prop_def(IntegerAttr)
     in_flight = prop_def(IntegerAttr)
+    scout = opt_prop_def(IntegerAttr)
+    scout_rate = opt_prop_def(IntegerAttr)
     wait_to_fetch = opt_prop_def(UnitAttr)
     profile = opt_prop_def(UnitAttr)
     body = region_def("single_block")
@@ -50,9 +53,12 @@ class ScheduleOp(Op):
         return {op.ends: op.way.data for op in self.body.ops if isinstance(op, SignalOp)}
 
     def verify_(self) -> None:
-        for name in ("workers", "pages", "in_flight"):
-            value = getattr(self, name).value.data
-            self.require(value > 0, f"{name} must be positive, not {value}")
+        for name, number in self.properties.items():
+            if isinstance(number, IntegerAttr):
+                self.require(number.value.data > 0, f"{name} must be positive, not {number.value.data}")
+        self.require(
+            (self.scout is None) == (self.scout_rate is None), "needs both of scout and scout_rate, or neither"
+        )
         for op in self.body.ops:
             self.require(isinstance(op, RunOp | RepeatOp | TagOp | SignalOp), f"cannot hold {op.name}")
         function = self.parent_op()

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr, UnitAttr
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, MemRefType, StringAttr, TensorType, UnitAttr, bf16
 from xdsl.irdl import opt_prop_def, prop_def
 
+from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.syntax import Op
 
 LAYER_MARK = "{}"
@@ -18,6 +19,7 @@ class Recipe:
     sources: tuple[str, ...]
     transposed: bool
     layers: range | None
+    encoding: str | None = None
 
     def sources_by_layer(self) -> list[list[str]]:
         if self.layers is None:
@@ -29,7 +31,8 @@ class SymbolOp(Op):
     """`sources`, each transposed if `transposed`, joined along their first axis.
 
     With `first` and `step` there is one value for each trip of a loop: trip n puts first + n * step in
-    place of the `{}` in each name.
+    place of the `{}` in each name. With `encoding`, a matrix is stored in fewer bytes, and its value is
+    what decoding gives.
     """
 
     HEAD: ClassVar[str] = "sources"
@@ -38,6 +41,7 @@ class SymbolOp(Op):
     transposed = opt_prop_def(UnitAttr)
     first = opt_prop_def(IntegerAttr)
     step = opt_prop_def(IntegerAttr)
+    encoding = opt_prop_def(StringAttr)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -56,9 +60,19 @@ class SymbolOp(Op):
         if self.first is not None and self.step is not None:
             first, step = self.first.value.data, self.step.value.data
             layers = range(first, first + step * self.layer_count(), step)
-        return Recipe(self.names, self.transposed is not None, layers)
+        return Recipe(self.names, self.transposed is not None, layers, self.encoding.data if self.encoding else None)
 
     def verify_symbol(self) -> None:
         self.require(self.names, "needs at least one source name")
         self.require((self.first is None) == (self.step is None), "needs both of first and step, or neither")
         self.require(self.step is None or self.step.value.data > 0, "step must be positive")
+        if self.encoding is not None:
+            known, kind = ", ".join(ENCODINGS), self.results[0].type
+            self.require(self.encoding.data in ENCODINGS, f"unknown encoding {self.encoding}; choose from {known}")
+            self.require(
+                isinstance(kind, TensorType | MemRefType)
+                and kind.get_element_type() == bf16
+                and len(kind.get_shape()) == 2 + (self.layered and isinstance(kind, MemRefType))
+                and min(kind.get_shape()) > 0,
+                f"only a bf16 matrix of known size can be encoded, not {kind}",
+            )

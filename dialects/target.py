@@ -18,6 +18,8 @@ class Target:
     sms: int
     shared_bytes: int
     """The most shared memory that one block can have."""
+    bandwidth: int = 0
+    """The memory's peak rate in GB/s; 0 if it is not known."""
 
     @property
     def bulk_copy(self) -> bool:
@@ -38,7 +40,8 @@ class Target:
         names = [field.name for field in fields(Target)]
         entries = attribute.data if isinstance(attribute, DictionaryAttr) else {}
         values = {name: entry.value.data for name, entry in entries.items() if isinstance(entry, IntegerAttr)}
-        if sorted(values) != sorted(names) or min(values.values()) <= 0:
+        values.setdefault("bandwidth", 0)
+        if sorted(values) != sorted(names) or any(values[name] < (name != "bandwidth") for name in names):
             raise Error(f"{ATTRIBUTE} must be a name or hold positive {', '.join(names)}, but is {attribute}")
         if values["arch"] < 80:
             raise Error(f"sm_{values['arch']} has no bfloat16 tensor cores; mpk needs sm_80 (Ampere) or newer")
@@ -49,11 +52,11 @@ class Target:
 
 
 TARGETS = {
-    "h100": Target(90, 132, 227 * 1024),
-    "h200": Target(90, 132, 227 * 1024),
-    "a100": Target(80, 108, 163 * 1024),
-    "rtx3090": Target(86, 82, 99 * 1024),
-    "rtx4090": Target(89, 128, 99 * 1024),
-    "rtx5090": Target(120, 170, 99 * 1024),
-    "b200": Target(100, 148, 227 * 1024),
+    "h100": Target(90, 132, 227 * 1024, 3352),
+    "h200": Target(90, 132, 227 * 1024, 4814),
+    "a100": Target(80, 108, 163 * 1024, 2039),
+    "rtx3090": Target(86, 82, 99 * 1024, 936),
+    "rtx4090": Target(89, 128, 99 * 1024, 1008),
+    "rtx5090": Target(120, 170, 99 * 1024, 1792),
+    "b200": Target(100, 148, 227 * 1024, 7700),
 }

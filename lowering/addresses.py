@@ -37,6 +37,10 @@ class Address:
         return self.buffer is not None and self.buffer.tagged
 
     @property
+    def encoding(self) -> str | None:
+        return self.buffer.encoding if self.buffer else None
+
+    @property
     def strides(self) -> Shape:
         return self.buffer.strides if self.buffer else (1,)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from xdsl.dialects.builtin import ModuleOp
 
-from mpk.dialects import program, sched, task
+from mpk.dialects import encodings, program, sched, task
 from mpk.lowering import layout as abi
 from mpk.lowering.addresses import linear
 from mpk.lowering.layout import KernelLayout
@@ -58,17 +58,21 @@ class KernelPrinter:
 
     def constants(self) -> list[str]:
         layout = self.layout
+        scout, rate = layout.schedule.scout, layout.schedule.scout_rate
         values = {
             "kWorkers": layout.workers,
             "kRows": layout.rows if layout.decodes else 1,
             "kWarps": resources.WARPS,
             "kPages": layout.schedule.pages.value.data,
             "kPagesInFlight": layout.schedule.in_flight.value.data,
+            "kScoutPages": scout.value.data if scout and layout.target.bulk_copy else 0,
+            "kScoutBytesPerMicrosecond": rate.value.data if rate else 1,
             "kPageBytes": resources.PAGE_BYTES,
             "kScratchBytes": resources.scratch_bytes(layout.function),
             "kControlBytes": resources.CONTROL_BYTES,
             "kNarrowColumns": resources.NARROW_COLUMNS,
             "kGroupColumns": resources.GROUP_COLUMNS,
+            "kSlice": encodings.SLICE,
             "kBlockPositions": resources.BLOCK_POSITIONS,
             "kCounterPitch": abi.COUNTER_PITCH,
             "kSiteLoader": abi.SITE_LOADER,
@@ -94,9 +98,9 @@ class KernelPrinter:
         if not lines:
             return []
         if self.layout.schedule.wait_to_fetch:
-            lines.insert(0, "loader.await_inputs();")
-        head = f"MPK_DEVICE void fetch_{self.names[run.label]}(Loader& loader, {SHARED_PARAMETERS}, int layer)"
-        return block(head, self.own_tasks(run, lines))
+            lines.insert(0, "fetcher.await_inputs();")
+        head = f"MPK_DEVICE void fetch_{self.names[run.label]}(Fetcher& fetcher, {SHARED_PARAMETERS}, int layer)"
+        return ["template <class Fetcher>", *block(head, self.own_tasks(run, lines))]
 
     def compute(self, run: sched.RunOp) -> list[str]:
         layout, grid, body = self.layout, self.layout.grids[run.label], self.bodies[run.label]
@@ -177,7 +181,7 @@ class KernelPrinter:
             f'extern "C" __global__ __launch_bounds__(kBlockThreads, 1) void {abi.KERNEL_NAME}(\n'
             "    const __grid_constant__ Launch launch, const __grid_constant__ Buffers buffers)"
         )
-        fetch = block("const auto fetch = [&](Loader& loader)", self.step("fetch", "loader"), "};")
+        fetch = block("const auto fetch = [&](auto& fetcher)", self.step("fetch", "fetcher"), "};")
         compute = block("const auto compute = [&](Worker& worker)", self.step("run", "worker"), "};")
         return block(head, [*fetch, *compute, start])
 

@@ -10,13 +10,14 @@ from xdsl.dialects.builtin import ModuleOp, bf16, f32, i32
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mpk.dialects import program, sched, task
+from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.shapes import Shape, element_of, round_up, shape_of
 from mpk.dialects.target import Target
 from mpk.errors import Error, UnsupportedError
 from mpk.passes import resources
 
 KERNEL_NAME = "mpk_kernel"
-BLOCK_THREADS = 32 * (resources.WARPS + 1)
+BLOCK_THREADS = 32 * (resources.WARPS + 2)
 COUNTER_PITCH = 32
 """Words between counters, so that each has a cache line to itself."""
 MAX_BUFFERS = 480
@@ -58,15 +59,22 @@ class Buffer:
     tagged: bool
 
     @property
+    def encoding(self) -> str | None:
+        return self.value.owner.recipe.encoding if isinstance(self.value.owner, task.WeightOp) else None
+
+    @property
     def strides(self) -> Shape:
+        """In elements; for an encoded weight, in bytes."""
         shape = padded(shape_of(self.value))
+        if self.encoding:
+            shape = (*shape[:-1], ENCODINGS[self.encoding].row_bytes(shape[-1]))
         return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
     @property
     def pointer_type(self) -> str:
         if isinstance(self.value.owner, task.CacheOp):
             return "bf16*"
-        element = C_TYPES[element_of(self.value)]
+        element = "char" if self.encoding else C_TYPES[element_of(self.value)]
         if not isinstance(self.value.owner, task.AllocOp):
             return f"const {element}*"
         return f"Tagged<{element}>*" if self.tagged else f"{element}*"

@@ -1,8 +1,9 @@
-"""Prints a task's tile ops as calls into the device headers, for its compute warps and for its loader."""
+"""Prints a task's tile ops as calls into the device headers, for its compute warps and for those that fetch."""
 
 from xdsl.ir import Operation, SSAValue
 
 from mpk.dialects import task, tile
+from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.shapes import element_of, shape_of
 from mpk.dialects.syntax import float_literal
@@ -31,10 +32,10 @@ class TaskBodyPrinter:
                     raise UnsupportedError("the weights of one matmul must have rows of one length")
                 pointers = ", ".join(weight.pointer for weight in weights)
                 lines.append(
-                    f"{_matmul(op)}::fetch(loader, {{{pointers}}}, {weights[0].strides[-2]}, {self.outputs(op)});"
+                    f"{self.matmul(op)}::fetch(fetcher, {{{pointers}}}, {weights[0].strides[-2]}, {self.outputs(op)});"
                 )
             elif isinstance(op, tile.AttentionOp):
-                lines.append(f"if (loader.await_cache()) {self.stripe(op)}.fetch(loader);")
+                lines.append(f"if (fetcher.await_cache()) {self.stripe(op)}.fetch(fetcher);")
         return lines
 
     def requests(self) -> list[str]:
@@ -50,6 +51,8 @@ class TaskBodyPrinter:
 
     def request(self, op: tile.LoadOp | tile.GatherOp) -> str:
         source, (rows, columns) = self.address(op.operands[0]), shape_of(op.result)
+        if source.encoding:
+            raise UnsupportedError(f"only a matmul can read an encoded weight, not {op.name}")
         element = C_TYPES[element_of(op.operands[0])]
         kind = f"Load<{rows}, {columns}, {element}>"
         if isinstance(op, tile.GatherOp):
@@ -112,7 +115,7 @@ class TaskBodyPrinter:
             case tile.RotateHalfOp() if columns <= NARROW_COLUMNS:
                 return f"rotate_half({tiles})"
             case tile.MatmulOp() if rows <= MAX_ROWS:
-                return f"{_matmul(op)}::run(worker.ring, {tiles}, {self.outputs(op)})"
+                return f"{self.matmul(op)}::run(worker.ring, {tiles}, {self.outputs(op)}{self.decoder(op)})"
             case tile.AttentionOp() if columns % 16 == 0 and columns <= NARROW_COLUMNS:
                 return f"stripe{self.ops.index(op)}.attend(worker.ring, {tiles}, {_literal(op.scale.value.data)})"
             case tile.MergeOp() if columns <= NARROW_COLUMNS:
@@ -141,16 +144,29 @@ class TaskBodyPrinter:
             first = f"least({first}, {other})"
         return first
 
+    def matmul(self, op: tile.MatmulOp) -> str:
+        arguments = [shape_of(op.products[0])[1], shape_of(op.input)[1], len(op.weights)]
+        weights = [self.address(weight) for weight in op.weights]
+        if not any(weight.encoding for weight in weights):
+            return f"Matmul<{', '.join(map(str, arguments))}>"
+        if any(
+            weight.buffer is not weights[0].buffer or weight.view.sizes[-1] != weight.shape[-1] for weight in weights
+        ):
+            raise UnsupportedError("a matmul takes whole rows of one encoded weight")
+        return f"Matmul<{', '.join(map(str, arguments))}, {str(weights[0].encoding).capitalize()}>"
+
+    def decoder(self, op: tile.MatmulOp) -> str:
+        weight = self.address(op.weights[0])
+        if weight.encoding is None or not ENCODINGS[weight.encoding].spills:
+            return ""
+        return f", {{{weight.base} + {weight.shape[0] * weight.strides[0]}}}"
+
     def stripe(self, op: tile.AttentionOp) -> str:
         cache = self.address(op.stripe)
         _, _, heads, stripes = cache.shape
         position, slot = (f"*({self.address(region).pointer})" for region in (op.position, op.slot))
         where = ", ".join([cache.base, cache.start(0), cache.start(2), cache.start(3), position, slot])
         return f"CacheStripe<{heads}, {shape_of(op.queries)[1]}, {stripes}>(launch, {where})"
-
-
-def _matmul(op: tile.MatmulOp) -> str:
-    return f"Matmul<{shape_of(op.products[0])[1]}, {shape_of(op.input)[1]}, {len(op.weights)}>"
 
 
 def _literal(value: float) -> str:

@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from mpk.dialects import program
+from mpk.passes.encode_weights import EncodeWeights
 from mpk.passes.events import Events
 from mpk.passes.fuse import Fuse
 from mpk.passes.merge_linears import MergeLinears
@@ -24,6 +25,7 @@ STAGES: dict[str, tuple[ModulePass, ...]] = {
     "fused": (
         Recognize(),  # a norm is one op before fusion has to place it
         MergeLinears(),  # siblings become one stream, and a gated MLP becomes one linear and its epilogue
+        EncodeWeights(),  # does nothing unless given a format
         Fuse(),  # each group is one hand-off between SMs, so fewer is faster
         Roll(),  # everything after this sees one layer
     ),

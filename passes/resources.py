@@ -10,7 +10,7 @@ from mpk.dialects import task, tile
 from mpk.dialects.shapes import round_up, shape_of
 
 WARPS = 8
-"""Compute warps. One more warp loads."""
+"""Compute warps. Two more fetch: the loader and the scout."""
 MAX_ROWS = 8
 """Rows that one MMA takes."""
 PAGE_ROWS = 8

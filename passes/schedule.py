@@ -19,6 +19,8 @@ class Schedule(FunctionPass):
 
     All costs are known here, so no scheduler stands between a producer and its consumer. By default there
     are as many `workers` as the largest grid can use, and as many `pages` as shared memory holds.
+    The scouts together ask for `scout_share` of the memory's peak rate: any faster, and hand-offs queue
+    behind them.
     """
 
     name = "mpk-schedule"
@@ -27,6 +29,8 @@ class Schedule(FunctionPass):
     workers: int | None = None
     pages: int | None = None
     in_flight: int = 3
+    scout: int = 10
+    scout_share: float = 0.94
     run_ahead: bool = True
     profile: bool = False
 
@@ -60,11 +64,15 @@ class Schedule(FunctionPass):
                 body.append(deal(op))
             elif isinstance(op, task.RepeatOp):
                 body.append(sched.RepeatOp.of(regions=[Region(Block(map(deal, op.body.ops)))], trips=op.trips))
+        rate = round(1000 * target.bandwidth * self.scout_share / workers)
+        scouts = self.run_ahead and target.bulk_copy and self.scout > 0 and rate > 0
         schedule = sched.ScheduleOp.of(
             regions=[Region(Block(body))],
             workers=workers,
             pages=pages,
             in_flight=min(self.in_flight, pages),
+            scout=self.scout if scouts else None,
+            scout_rate=rate if scouts else None,
             wait_to_fetch=not self.run_ahead,
             profile=self.profile,
         )

@@ -34,7 +34,7 @@ def obstacle() -> str | None:
 
 
 @contextmanager
-def _driver(device: torch.device) -> Iterator[Any]:
+def driver_on(device: torch.device) -> Iterator[Any]:
     import pycuda.driver as driver
 
     driver.init()
@@ -48,7 +48,10 @@ def _driver(device: torch.device) -> Iterator[Any]:
 
 def target_of(device: torch.device) -> Target:
     card: Any = torch.cuda.get_device_properties(device)
-    return Target(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+    bandwidth = card.memory_clock_rate * card.memory_bus_width // 4_000_000  # kHz and bits, at double data rate
+    return Target(
+        10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin, bandwidth
+    )
 
 
 def compile_source(source: str, arch: int, kind: str = "cubin") -> bytes:
@@ -78,7 +81,7 @@ class GpuLauncher:
         # The driver finishes the PTX of an older target.
         binary = compile_source(source, layout.target.arch, "cubin" if layout.target.arch == card.arch else "ptx")
         self.done = torch.cuda.Event()
-        with _driver(device) as driver:
+        with driver_on(device) as driver:
             self.module = driver.module_from_buffer(binary + b"\0")
             self.function = self.module.get_function(KERNEL_NAME)
             self.function.set_attribute(driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, layout.shared_bytes)
@@ -94,7 +97,7 @@ class GpuLauncher:
         # PyCUDA cannot adopt a stream of torch's, but the default stream is the same for both.
         current, default = torch.cuda.current_stream(self.device), torch.cuda.default_stream(self.device)
         default.wait_stream(current)
-        with _driver(self.device):
+        with driver_on(self.device):
             shape = {"grid": (self.layout.workers, 1), "block": (BLOCK_THREADS, 1, 1)}
             self.function(np.void(launch), np.void(buffers), shared=self.layout.shared_bytes, **shape)
         self.done.record(default)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from xdsl.dialects import func
@@ -11,11 +11,13 @@ from xdsl.dialects.builtin import bf16, f32, i32
 from xdsl.ir import Attribute
 
 from mpk.dialects import task, tensor
+from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.shapes import DYNAMIC, Shape, ceil_div, element_of, shape_of, shape_text
 from mpk.dialects.symbols import Recipe, SymbolOp
 from mpk.errors import Error, UnsupportedError
 from mpk.lowering.layout import padded
 from mpk.passes.resources import BLOCK_POSITIONS
+from mpk.runtime.encoded import EncodedWeight
 
 DTYPES: dict[Attribute, torch.dtype] = {bf16: torch.bfloat16, f32: torch.float32, i32: torch.int32}
 
@@ -52,10 +54,14 @@ def layer_shape(op: SymbolOp) -> Shape:
 
 def weight_bytes(function: func.FuncOp) -> int:
     weights = {op.recipe: op for op in symbols_in(function) if not is_cache(op) and DYNAMIC not in layer_shape(op)}
-    return sum(
-        len(recipe.sources_by_layer()) * math.prod(layer_shape(op)) * dtype_of(element_of(op.results[0])).itemsize
-        for recipe, op in weights.items()
-    )
+    return sum(len(recipe.sources_by_layer()) * _layer_bytes(op) for recipe, op in weights.items())
+
+
+def _layer_bytes(op: SymbolOp) -> int:
+    shape = layer_shape(op)
+    if encoding := op.recipe.encoding:
+        return shape[0] * ENCODINGS[encoding].row_bytes(shape[1])
+    return math.prod(shape) * dtype_of(element_of(op.results[0])).itemsize
 
 
 def cache_bytes_per_position(function: func.FuncOp) -> int:
@@ -82,7 +88,11 @@ class State:
             self[op]
 
     def __getitem__(self, op: SymbolOp) -> torch.Tensor:
-        """A weight as [layer, ...], or a cache as [layer, page, head, key or value, size / 8, position % 16, 8]."""
+        """The memory that kernels use.
+
+        A weight is [layer, ...], an encoded one is bytes, and a cache is
+        [layer, page, head, key or value, size / 8, position % 16, 8].
+        """
         recipe, shape = op.recipe, layer_shape(op)
         dtype = None if is_cache(op) else dtype_of(element_of(op.results[0]))
         if (recipe, shape, dtype) not in self.tensors:
@@ -90,10 +100,37 @@ class State:
                 whole = (len(recipe.sources_by_layer()), self.page_table.numel(), *shape)
                 # NaN, so that a read of a position that was never written cannot go unnoticed.
                 made = torch.full(whole, math.nan, dtype=torch.bfloat16, device=self.device)
+            elif recipe.encoding:
+                made = self._encode(recipe, shape)
             else:
                 made = self._assemble(recipe, shape, dtype)
             self.tensors[recipe, shape, dtype] = made
         return self.tensors[recipe, shape, dtype]
+
+    def decoded(self, op: SymbolOp) -> torch.Tensor:
+        """The values of all layers. Those of an encoded weight are decoded once, and kept."""
+        if op.recipe.encoding is None:
+            return self[op]
+        key = op.recipe, layer_shape(op), "decoded"
+        if key not in self.tensors:
+            self.tensors[key] = torch.stack(list(self._encoded(op.recipe, layer_shape(op), self[op])))
+        return self.tensors[key]
+
+    def layers(self, op: SymbolOp) -> Sequence[torch.Tensor]:
+        """The values layer by layer. A GPU keeps only the encoded copy, and decodes a layer when asked."""
+        if op.recipe.encoding and self.device.type == "cuda":
+            return self._encoded(op.recipe, layer_shape(op), self[op])
+        return self.decoded(op).unbind()
+
+    def _encoded(self, recipe: Recipe, shape: Shape, memory: torch.Tensor) -> EncodedWeight:
+        return EncodedWeight(str(recipe.encoding), len(recipe.sources_by_layer()), shape, memory)
+
+    def _encode(self, recipe: Recipe, shape: Shape) -> torch.Tensor:
+        weight = self._encoded(recipe, shape, torch.empty(0, dtype=torch.uint8, device=self.device))
+        for layer, names in enumerate(recipe.sources_by_layer()):
+            for first, piece in self._pieces(names, recipe, shape):
+                weight.write(layer, first, piece)
+        return weight.memory
 
     def _assemble(self, recipe: Recipe, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         layers = recipe.sources_by_layer()
@@ -101,17 +138,22 @@ class State:
             shape = (sum(len(self._source(name, recipe)) for name in layers[0]), *shape[1:])
         stack = allocate((len(layers), *(shape or (1,))), dtype, self.device)
         for layer, names in zip(stack, layers, strict=True):
-            filled = 0
-            for name in names:
-                piece = self._source(name, recipe)
-                filled += len(piece)
-                if piece.shape[1:] != shape[1:] or filled > len(layer) or (name == names[-1] and filled < len(layer)):
-                    raise Error(
-                        f"the weight '{name}' has shape {list(piece.shape)}, but the program needs "
-                        f"{' + '.join(names)} to make {shape_text(shape)}; do the weights belong to this model?"
-                    )
-                layer[filled - len(piece) : filled].copy_(piece)
+            for first, piece in self._pieces(names, recipe, shape or (1,)):
+                layer[first : first + len(piece)].copy_(piece)
         return stack
+
+    def _pieces(self, names: list[str], recipe: Recipe, shape: Shape) -> Iterator[tuple[int, torch.Tensor]]:
+        """Each source, with the row at which it starts."""
+        filled = 0
+        for count, name in enumerate(names, 1):
+            piece = self._source(name, recipe)
+            filled += len(piece)
+            if piece.shape[1:] != shape[1:] or filled > shape[0] or (count == len(names) and filled < shape[0]):
+                raise Error(
+                    f"the weight '{name}' has shape {list(piece.shape)}, but the program needs "
+                    f"{' + '.join(names)} to make {shape_text(shape)}; do the weights belong to this model?"
+                )
+            yield filled - len(piece), piece
 
     def _source(self, name: str, recipe: Recipe) -> torch.Tensor:
         try:

@@ -39,7 +39,7 @@ class TaskInterpreter:
                 case task.ArgumentOp():
                     buffers[op.buffer] = given[op.tensor].reshape(shape_of(op.buffer))
                 case task.WeightOp():
-                    buffers[op.buffer] = self.state[op] if op.layered else self.state[op][0]
+                    buffers[op.buffer] = self.state.decoded(op) if op.layered else self.state.decoded(op)[0]
                 case task.CacheOp():
                     buffers[op.buffer] = self.state[op]
         for run, index in self._order():

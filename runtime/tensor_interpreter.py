@@ -86,7 +86,7 @@ class TensorInterpreter:
 
     def _step(self, op: Operation) -> Step:
         if isinstance(op, SymbolOp):
-            layers, layered, symbol = self.state[op].unbind(), op.layered, op.results[0]
+            layers, layered, symbol = self.state.layers(op), op.layered, op.results[0]
             return lambda call: call.values.__setitem__(symbol, layers[call.trip if layered else 0])
         if not isinstance(op, tensor.ValueOp):
             raise UnsupportedError(f"{op.name} is not an mpk op, so mpk cannot run it")

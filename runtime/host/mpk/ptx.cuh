@@ -56,6 +56,16 @@ inline uint32_t pack_bf16(float low, float high) {
   return round(low) | round(high) << 16;
 }
 
+inline uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
+  return pack_bf16(as_float(a << 16) * as_float(b << 16), as_float(a & 0xffff0000) * as_float(b & 0xffff0000));
+}
+
+inline uint32_t subtract_bf16_pairs(uint32_t a, uint32_t b) {
+  return pack_bf16(as_float(a << 16) - as_float(b << 16), as_float(a & 0xffff0000) - as_float(b & 0xffff0000));
+}
+
+inline uint32_t and_or(uint32_t value, uint32_t mask, uint32_t other) { return (value & mask) | other; }
+
 inline int own_lane() { return thread_index() % 32; }
 inline void sync_warp() { machine::exchange({}); }
 
@@ -133,6 +143,9 @@ inline void store_shared_release(int* address, int value) {
   machine::wrote_shared();
 }
 
+inline void store_shared_relaxed(int* address, int value) { store_shared_release(address, value); }
+inline void nap(int) {}
+inline void prefetch_to_l2(const void*, int) {}
 inline void barrier_arrive(uint64_t* barrier) { machine::barrier_arrive(barrier, 0); }
 inline void barrier_arrive_expecting(uint64_t* barrier, int bytes) { machine::barrier_arrive(barrier, bytes); }
 inline void fence_before_bulk() {}

@@ -75,11 +75,12 @@ class CacheStripe {
         first(reinterpret_cast<char*>(cache) + (layer * launch.cache_pages * KvHeads + head) * kBlockBytes),
         newest_page(pages[position / kBlockPositions]) {}
 
-  MPK_DEVICE void fetch(Loader& loader) const {
+  template <class Fetcher>
+  MPK_DEVICE void fetch(Fetcher& fetcher) const {
 #pragma unroll 1
     for (int n = 0; n < blocks; n += kBlocksPerPage)
-      loader.fetch(least(kBlocksPerPage, blocks - n), kBlockBytes, kBlockBytes, kPagesInFlight,
-                   [&](int piece) { return block(pages[(n + piece) * Stripes + stripe]); });
+      fetcher.fetch(least(kBlocksPerPage, blocks - n), kBlockBytes, kBlockBytes, kPagesInFlight,
+                    [&](int piece) { return block(pages[(n + piece) * Stripes + stripe]); });
   }
 
   // Appends the key and value if their position lies in this stripe, then attends over the stripe.

@@ -7,9 +7,10 @@ namespace mpk {
 
 struct bf16 { uint16_t bits; };
 
-// Warps 0 to kWarps - 1 compute. The one after them is the loader.
+// Warps 0 to kWarps - 1 compute. After them come the loader and the scout.
 constexpr int kThreads = kWarps * 32;
-constexpr int kBlockThreads = kThreads + 32;
+constexpr int kLoaderWarp = kWarps, kScoutWarp = kWarps + 1;
+constexpr int kBlockThreads = kThreads + 64;
 
 MPK_DEVICE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 MPK_DEVICE constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }
@@ -23,7 +24,7 @@ struct Control {
   uint64_t landed[kPages], released[kPages];
   Launch launch;
   int stopping;  // once set, every wait in this block returns at once
-  int steps_begun, steps_fetched, tasks_ready;
+  int steps_begun, steps_fetched, tasks_ready, pages_requested;
   int token[kRows], position[kRows], slot[kRows];
 };
 static_assert(sizeof(Control) <= kControlBytes);
@@ -50,7 +51,7 @@ MPK_DEVICE void start_block(const Launch& launch) {
   }
   if (ptx::thread_index() == 0) {
     shared.launch = launch;
-    shared.stopping = shared.steps_begun = shared.steps_fetched = shared.tasks_ready = 0;
+    shared.stopping = shared.steps_begun = shared.steps_fetched = shared.tasks_ready = shared.pages_requested = 0;
   }
   ptx::sync_threads<0, kBlockThreads>();
 }

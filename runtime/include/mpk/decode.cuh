@@ -84,16 +84,14 @@ class TokenLoop {
 template <class Fetch, class Compute>
 MPK_DEVICE void run_token_loop(const Launch& launch, const int* next_tokens, int pitch, Fetch fetch, Compute compute) {
   start_block(launch);
-  if (warp() == kWarps) {
-    // The loader starts on a step before it is known to be needed.
-    Loader loader;
-    while (loader.await_steps(loader.step)) {
-      fetch(loader);
-      loader.finish_step();
+  const auto fetch_steps = [&](auto& fetcher) {
+    // Fetching starts on a step before it is known to be needed.
+    while (fetcher.await_steps(fetcher.step)) {
+      fetch(fetcher);
+      fetcher.finish_step();
     }
-    loader.drain_to(0);
-    return;
-  }
+  };
+  if (run_fetchers(fetch_steps)) return;
   Worker worker = {{}, uint32_t(launch.epoch)};
   TokenLoop loop(launch, next_tokens, pitch);
   do compute(worker);

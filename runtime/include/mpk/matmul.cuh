@@ -1,12 +1,13 @@
 // x[Rows, K] times the transposes of Count weights [Columns, K], streamed through the ring.
 //
-// A page holds 8 weight rows by kChunk terms. Each warp multiplies its own 128 of the terms on the tensor
-// cores, and the warps' sums meet in shared memory.
+// A page holds 8 weight rows by as many chunks of terms as fit. Each warp decodes and multiplies its own
+// slice of each chunk on the tensor cores, and the warps' sums meet in shared memory.
 //
 // A dot product may take its terms in any order, so 16 bytes of a weight row go into the A operand just
 // as they lie. That puts the row's even words in A's row r and its odd words in row r + 8. Column 2 n of B
 // holds the even words of x's row n and column 2 n + 1 the odd, so the sum is C[r][2 n] + C[r + 8][2 n + 1].
 #pragma once
+#include <mpk/encodings.cuh>
 #include <mpk/ring.cuh>
 #include <mpk/tile.cuh>
 
@@ -15,37 +16,50 @@ namespace mpk {
 // A chunk is one quad for each thread, so a warp multiplies just the part of x that it loaded.
 constexpr int kChunk = 4 * kThreads;
 constexpr int kWeightRowBytes = kPageBytes / 8;
+static_assert(kChunk == kWarps * kSlice);
 static_assert(kWeightRowBytes >= 2 * kChunk && kWeightRowBytes % 128 == 64, "rows must fall on different banks");
 
-template <int Columns, int K, int Count>
+template <int Columns, int K, int Count, class Encoding = Plain>
 struct Matmul {
-  static constexpr int kPaddedK = (K + 7) / 8 * 8;
+  static constexpr int kSlices = (K + kSlice - 1) / kSlice;
   static constexpr int kChunks = (K + kChunk - 1) / kChunk;
   static constexpr int kGroup = Columns < kGroupColumns ? (Columns + 7) / 8 * 8 : kGroupColumns;
 
-  MPK_DEVICE static void fetch(Loader& loader, const bf16* const (&weights)[Count], int pitch, int width) {
-    constexpr int kInFlight = (kPagesInFlight * kChunks * kChunk + K / 2) / K;  // the same bytes if pages are short
+  // In memory a chunk of a row is its slices' headers and then their planes.
+  static constexpr int kSliceBytes = 64 * Encoding::kPlanes;
+  static constexpr int kHeadersBytes = kWarps * Encoding::kHeaderBytes;
+  static constexpr int kChunkBytes = kHeadersBytes + kWarps * kSliceBytes;
+  static constexpr int kRowBytes = kHeadersBytes ? kChunks * kHeadersBytes + kSlices * kSliceBytes : (K + 7) / 8 * 16;
+  static constexpr int kChunksPerPage = kChunks < kWeightRowBytes / kChunkBytes ? kChunks : kWeightRowBytes / kChunkBytes;
+  static constexpr int kPagesPerRow = (kChunks + kChunksPerPage - 1) / kChunksPerPage;
+
+  template <class Fetcher, class Stored>
+  MPK_DEVICE static void fetch(Fetcher& fetcher, const Stored* const (&weights)[Count], int pitch, int width) {
+    // The same bytes in flight if pages are not full.
+    constexpr int kInFlight = (kPagesInFlight * kPagesPerRow * 2 * kChunk + kRowBytes / 2) / kRowBytes;
+    constexpr int kPieceBytes = kChunksPerPage * kChunkBytes;
 #pragma unroll 1
     for (int group = 0; group < width; group += kGroup)
 #pragma unroll
-      for (const bf16* weight : weights)
+      for (const Stored* weight : weights)
 #pragma unroll 1
         for (int first = group; first < least(width, group + kGroup); first += 8)
 #pragma unroll 1
-          for (int k = 0; k < K; k += kChunk)
-            loader.fetch(least(8, width - first), 2 * least(kChunk, kPaddedK - k), kWeightRowBytes, kInFlight,
-                         [&](int row) { return weight + int64_t(first + row) * pitch + k; });
+          for (int at = 0; at < kRowBytes; at += kPieceBytes)
+            fetcher.fetch(least(8, width - first), least(kPieceBytes, kRowBytes - at), kWeightRowBytes, kInFlight,
+                          [&](int row) { return reinterpret_cast<const char*>(weight + int64_t(first + row) * pitch) + at; });
   }
 
   template <int Rows>
   struct Products { Tile<Rows, Columns> of[Count]; };
 
   template <int Rows>
-  MPK_DEVICE static Products<Rows> run(RingReader& ring, const Tile<Rows, K>& x, int width) {
+  MPK_DEVICE static Products<Rows> run(RingReader& ring, const Tile<Rows, K>& x, int width,
+                                       Encoding encoding = {}) {
     static_assert(Rows <= 8);
     auto& shared = scratch<Scratch<Rows>>();
     stage(x, shared);
-    Terms<Rows> terms[kResident ? kChunks : 1] = {};
+    Terms<Rows> terms[kResident ? kPagesPerRow * kChunksPerPage : 1] = {};
     if constexpr (kResident) {
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) terms[chunk].load(shared, chunk);
@@ -58,7 +72,7 @@ struct Matmul {
       for (int weight = 0; weight < Count; ++weight)
 #pragma unroll 1
         for (int first = 0; first < least(width - group, kGroup); first += 8)
-          multiply_rows(ring, shared, terms, weight, first);
+          multiply_rows(ring, encoding, shared, terms, weight, first, width - group - first);
       sync_compute_warps();
       add_warps(shared, products, group, width);
       if constexpr (Columns > kGroup) sync_compute_warps();
@@ -67,12 +81,11 @@ struct Matmul {
   }
 
  private:
-  static constexpr int kSlices = (K + 127) / 128;
   static constexpr bool kResident = kChunks <= 4;  // x stays in registers
 
   template <int Rows>
   struct alignas(16) Scratch {
-    // 128 terms in the order of B: [half of the slice][even or odd words][lane % 4][word].
+    // A slice in the order of B: [half of the slice][even or odd words][lane % 4][word].
     uint32_t x[Rows][kSlices][2][2][4][4];
     float sums[Count][Rows][kWarps][kGroup];
   };
@@ -93,13 +106,15 @@ struct Matmul {
     }
   };
 
-  MPK_DEVICE static bool has_slice(int chunk) { return K % kChunk == 0 || chunk * kWarps + warp() < kSlices; }
+  MPK_DEVICE static bool has_slice(int chunk) {
+    return K % (kChunk * kChunksPerPage) == 0 || chunk * kWarps + warp() < kSlices;
+  }
 
   template <int Rows>
   MPK_DEVICE static void stage(const Tile<Rows, K>& x, Scratch<Rows>& shared) {
     x.each_quad([&](int r, int q) {
-      if (!x.holds(r, q, kSlices * 128)) return;
-      auto& half = shared.x[x.row(r)][x.column(q) / 128][lane() / 16];
+      if (!x.holds(r, q, kSlices * kSlice)) return;
+      auto& half = shared.x[x.row(r)][x.column(q) / kSlice][lane() / 16];
       const uint2 words = x.packed_quad(r, q);
       const int word = lane() / 8 % 2 * 2 + lane() % 2;
       half[0][lane() / 2 % 4][word] = words.x, half[1][lane() / 2 % 4][word] = words.y;
@@ -108,32 +123,52 @@ struct Matmul {
     else ptx::sync_warp();
   }
 
-  // This warp's share of the products with the next 8 weight rows.
+  MPK_DEVICE static Slice<Encoding::kPlanes> read_slice(const char* stored, int chunk, int count) {
+    Slice<Encoding::kPlanes> slice = {};
+    const int offset = kHeadersBytes + warp() * kSliceBytes + lane() % 4 * 16;
+#pragma unroll
+    for (int plane = 0; plane < Encoding::kPlanes; ++plane)
+      if (K % (kChunk * kChunksPerPage) == 0 || chunk * kChunkBytes + offset + plane * 64 < kRowBytes)
+        slice.planes[plane] = *reinterpret_cast<const uint4*>(stored + offset + plane * 64);
+    // A header may hold an address, so it must not come from a row that was not fetched.
+    if constexpr (Encoding::kHeaderBytes == 4) {
+      if (lane() / 4 < count) slice.header = reinterpret_cast<const uint32_t*>(stored)[warp()];
+    } else if constexpr (Encoding::kHeaderBytes == 2) {
+      slice.header = reinterpret_cast<const uint16_t*>(stored)[warp()];
+    }
+    return slice;
+  }
+
+  // This warp's share of the products with the next 8 weight rows, of which the first `count` exist.
   template <int Rows>
-  MPK_DEVICE static void multiply_rows(RingReader& ring, Scratch<Rows>& shared, Terms<Rows>* terms, int weight, int first) {
+  MPK_DEVICE static void multiply_rows(RingReader& ring, Encoding encoding, Scratch<Rows>& shared, Terms<Rows>* terms,
+                                       int weight, int first, int count) {
     constexpr int kFours = (Rows + 3) / 4;
-    const int term = warp() * 128 + lane() % 4 * 8;
     float sums[kFours][2][4] = {};
-#pragma unroll(kResident ? kChunks : 1)
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      Terms<Rows>& b = terms[kResident ? chunk : 0];
-      if constexpr (!kResident) b.load(shared, chunk);
-      const char* weights = ring.take() + lane() / 4 * kWeightRowBytes + term * 2;
-      uint4 a[4] = {};
+#pragma unroll(kResident ? kPagesPerRow : 1)
+    for (int page = 0; page < kPagesPerRow; ++page) {
+      if constexpr (!kResident) terms->load(shared, page * kChunksPerPage);
+      const char* row = ring.take() + lane() / 4 * kWeightRowBytes;
+      Slice<Encoding::kPlanes> slices[kChunksPerPage];
 #pragma unroll
-      for (int j = 0; j < 4; ++j)
-        if (K % kChunk == 0 || chunk * kChunk + term + j * 32 < kPaddedK)
-          a[j] = *reinterpret_cast<const uint4*>(weights + j * 64);
+      for (int n = 0; n < kChunksPerPage; ++n) slices[n] = read_slice(row + n * kChunkBytes, page * kChunksPerPage + n, count);
       ring.release();
-      if (!has_slice(chunk)) continue;
 #pragma unroll
-      for (int four = 0; four < kFours; ++four)
+      for (int n = 0; n < kChunksPerPage; ++n) {
+        const int chunk = page * kChunksPerPage + n;
+        if (!has_slice(chunk)) continue;
+        Terms<Rows>& b = terms[kResident ? chunk : 0];
+        if (!kResident && n > 0) b.load(shared, chunk);
+        const Slice<4> a = encoding.decode(slices[n]);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const uint4 words = b.halves[four][half];
-          ptx::mma(sums[four][0], a[2 * half], {words.x, words.y});
-          ptx::mma(sums[four][1], a[2 * half + 1], {words.z, words.w});
-        }
+        for (int four = 0; four < kFours; ++four)
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            const uint4 words = b.halves[four][half];
+            ptx::mma(sums[four][0], a.planes[2 * half], {words.x, words.y});
+            ptx::mma(sums[four][1], a.planes[2 * half + 1], {words.z, words.w});
+          }
+      }
     }
 #pragma unroll
     for (int four = 0; four < kFours; ++four)

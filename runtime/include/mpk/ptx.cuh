@@ -36,6 +36,8 @@ MPK_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(kWh
 // Marks one failed turn of a wait. The emulator switches threads here.
 MPK_DEVICE void spin() {}
 
+MPK_DEVICE void nap(int nanoseconds) { __nanosleep(nanoseconds); }
+
 MPK_DEVICE uint64_t nanoseconds() {
   uint64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -59,6 +61,22 @@ MPK_DEVICE uint32_t pack_bf16(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+MPK_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));  // adding -0 changes nothing
+  return a;
+}
+
+MPK_DEVICE uint32_t subtract_bf16_pairs(uint32_t a, uint32_t b) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(0xbf80bf80u));  // a + b * -1
+  return a;
+}
+
+// (value & mask) | other, in one instruction even where mask and other are both constants.
+MPK_DEVICE uint32_t and_or(uint32_t value, uint32_t mask, uint32_t other) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(other));
+  return value;
 }
 
 // Tensor cores
@@ -129,6 +147,10 @@ MPK_DEVICE void store_shared_release(int* address, int value) {
   asm volatile("st.release.cta.shared.s32 [%0], %1;" ::"r"(shared_address(address)), "r"(value) : "memory");
 }
 
+MPK_DEVICE void store_shared_relaxed(int* address, int value) {
+  asm volatile("st.relaxed.cta.shared.s32 [%0], %1;" ::"r"(shared_address(address)), "r"(value) : "memory");
+}
+
 MPK_DEVICE int load_host(const int* address) {
   int value;
   asm volatile("ld.relaxed.sys.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
@@ -188,6 +210,10 @@ MPK_DEVICE void copy_bulk(void* to, const void* from, int bytes, uint64_t* barri
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
       ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy) : "memory");
+}
+
+MPK_DEVICE void prefetch_to_l2(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 // Orders ordinary accesses before later bulk copies.

@@ -57,7 +57,8 @@ class Loader {
       ptx::barrier_arrive_after_copies(landed);
     }
     next.advance();
-    ++pending;
+    ++pending, ++requested;
+    if (kScoutPages > 0 && lane() == 0) ptx::store_shared_relaxed(&control().pages_requested, requested);
   }
 
   // Waits until the compute warps have begun `count` steps; false if they stop first.
@@ -87,12 +88,14 @@ class Loader {
   }
 
   // A block must not end while a copy into its shared memory is on its way.
+  MPK_DEVICE void finish() { drain_to(0); }
+
+ private:
   MPK_DEVICE void drain_to(int most) {
     for (; pending > most; --pending, oldest.advance())
       while (!ptx::barrier_passed(&control().landed[oldest.index], oldest.parity)) ptx::spin();
   }
 
- private:
   // The compute warps' waits are bounded and they stop the block as they leave, so this one is too.
   template <class Ready>
   MPK_DEVICE bool wait(Ready ready) {
@@ -106,6 +109,7 @@ class Loader {
 
   RingCursor next, oldest;
   int pending = 0, tasks = 0, cache_steps = 0;
+  uint32_t requested = 0;
 };
 
 }  // namespace mpk

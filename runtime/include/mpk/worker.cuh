@@ -1,6 +1,7 @@
 // A worker's compute warps: which tasks are theirs, counter events, and the loop over steps.
 #pragma once
 #include <mpk/ring.cuh>
+#include <mpk/scout.cuh>
 
 namespace mpk {
 
@@ -43,16 +44,24 @@ MPK_DEVICE void record_time(uint64_t* to) {
   if (ptx::thread_index() == 0) *to = ptx::nanoseconds();
 }
 
+// Gives `program` to the loader and the scout. False in a compute warp.
+template <class Program>
+MPK_DEVICE bool run_fetchers(Program program) {
+  if (warp() == kLoaderWarp) {
+    Loader loader;
+    program(loader);
+    loader.finish();
+  } else if constexpr (kScoutPages > 0) {
+    if (Scout scout; warp() == kScoutWarp) program(scout);
+  }
+  return warp() >= kWarps;
+}
+
 // Runs a program that is called once.
 template <class Fetch, class Compute>
 MPK_DEVICE void run_once(const Launch& launch, Fetch fetch, Compute compute) {
   start_block(launch);
-  if (warp() == kWarps) {
-    Loader loader;
-    fetch(loader);
-    loader.drain_to(0);
-    return;
-  }
+  if (run_fetchers(fetch)) return;
   Worker worker = {{}, uint32_t(launch.epoch)};
   if (ptx::thread_index() == 0) ptx::store_shared_release(&control().steps_begun, 1);
   compute(worker);

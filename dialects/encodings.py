@@ -1,0 +1,27 @@
+"""The sizes of the formats that a weight can be stored in. runtime/codecs.py defines their bits."""
+
+from typing import NamedTuple
+
+from mpk.dialects.shapes import ceil_div
+
+SLICE = 128
+"""The terms of a row that share a header."""
+SLICES_PER_CHUNK = 8
+PLANE_BYTES = 64
+
+
+class Encoding(NamedTuple):
+    planes: int
+    """Each plane is 4 bits for each term."""
+    header_bytes: int
+    spills: bool = False
+    """Whether slices that do not fit are kept whole, after the rows."""
+
+    def row_bytes(self, terms: int) -> int:
+        slices = ceil_div(terms, SLICE)
+        headers = ceil_div(slices, SLICES_PER_CHUNK) * SLICES_PER_CHUNK
+        return headers * self.header_bytes + slices * self.planes * PLANE_BYTES
+
+
+ENCODINGS = {"packed": Encoding(3, 4, spills=True), "fp8": Encoding(2, 2), "int4": Encoding(1, 2)}
+FORMATS = ("bf16", *ENCODINGS)

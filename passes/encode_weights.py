@@ -1,0 +1,41 @@
+"""Stores the weights of linears in fewer bytes, which is the only way below the floor."""
+
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import bf16
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from mpk.dialects import tensor
+from mpk.dialects.encodings import FORMATS
+from mpk.dialects.shapes import element_of
+from mpk.dialects.target import Target
+from mpk.errors import Error
+from mpk.passes.base import FunctionPass
+
+
+@dataclass(frozen=True)
+class EncodeWeights(FunctionPass):
+    """Gives each linear's weight the encoding `format`: `packed`, which is exact, `fp8` or `int4`.
+
+    Another use of the same weight, such as a tied embedding, keeps a bfloat16 copy.
+    """
+
+    name = "mpk-encode-weights"
+    level = "tensor"
+
+    format: str = "bf16"
+
+    def run(self, function: func.FuncOp, target: Target) -> None:
+        if self.format not in FORMATS:
+            raise Error(f"unknown weight format '{self.format}'; choose from {', '.join(FORMATS)}")
+        if self.format == "bf16":
+            return
+        for linear in [op for op in function.walk() if isinstance(op, tensor.LinearOp)]:
+            weight = linear.weight.owner
+            if isinstance(weight, tensor.WeightOp) and element_of(weight.result) == bf16:
+                encoded = weight.like(weight, weight.result_types, encoding=self.format)
+                Rewriter.insert_op(encoded, InsertPoint.before(weight))
+                linear.operands[1] = encoded.result
+                if not weight.result.uses:
+                    Rewriter.erase_op(weight)

@@ -1,0 +1,61 @@
+// The scout walks the same pages as the loader, further ahead, and asks for them to be brought into L2.
+//
+// While the compute warps wait for a hand-off, the ring is full and the loader idle. The scout keeps
+// the memory busy meanwhile, and the loader then catches up at the speed of L2. It goes by the clock, just
+// below the memory's own rate, so that no queue forms for hand-offs to wait in.
+//
+// Nothing depends on the scout, and its lanes never wait for each other.
+#pragma once
+#include <mpk/block.cuh>
+
+namespace mpk {
+
+class Scout {
+ public:
+  int step = 0;
+
+  template <class Source>
+  MPK_DEVICE void fetch(int count, int bytes, int, int, Source source) {
+    const uint32_t duration = uint32_t(count * bytes) * 1000 / kScoutBytesPerMicrosecond;
+    uint32_t now;
+    int lead;
+    wait([&] {
+      now = uint32_t(ptx::nanoseconds());
+      lead = int(page - ptx::load_shared_acquire(&control().pages_requested));
+      return lead < 1 || (lead < kScoutPages && due - now > kLongestPause);
+    });
+    ++page;
+    if (lead < 1) {  // the loader is as good as there
+      due = now + duration / 2;
+    } else if (!stopped) {
+      due = (now - due < kSlack ? due : now - kSlack) + duration;
+      if (lane() < count) ptx::prefetch_to_l2(source(lane()), bytes);
+    }
+  }
+
+  MPK_DEVICE bool await_steps(int count) {
+    wait([&] { return ptx::load_shared_acquire(&control().steps_begun) >= count; });
+    return !stopped;
+  }
+
+  MPK_DEVICE bool await_cache() { return await_steps(step + 1); }
+  MPK_DEVICE void await_inputs() {}
+  MPK_DEVICE void finish_step() { ++step; }
+
+ private:
+  // In nanoseconds. Lateness up to kSlack is made up for; a `due` beyond kLongestPause lies in the past.
+  static constexpr uint32_t kSlack = 150, kLongestPause = 1 << 20;
+
+  template <class Ready>
+  MPK_DEVICE void wait(Ready ready) {
+    while (!ready() && !(stopped = stopping())) {
+      ptx::nap(40);
+      ptx::spin();
+    }
+  }
+
+  bool stopped = false;
+  uint32_t page = 0, due = 0;
+};
+
+}  // namespace mpk

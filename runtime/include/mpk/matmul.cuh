@@ -114,7 +114,7 @@ struct Matmul {
   MPK_DEVICE static void stage(const Tile<Rows, K>& x, Scratch<Rows>& shared) {
     x.each_quad([&](int r, int q) {
       if (!x.holds(r, q, kSlices * kSlice)) return;
-      auto& half = shared.x[x.row(r)][x.column(q) / kSlice][lane() / 16];
+      auto& half = shared.x[x.row(r)][x.kNarrow ? q : q * kWarps + warp()][lane() / 16];
       const uint2 words = x.packed_quad(r, q);
       const int word = lane() / 8 % 2 * 2 + lane() % 2;
       half[0][lane() / 2 % 4][word] = words.x, half[1][lane() / 2 % 4][word] = words.y;

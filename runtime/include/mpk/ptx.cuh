@@ -12,7 +12,15 @@ constexpr unsigned kWholeWarp = 0xffffffffu;
 
 // Threads
 
-MPK_DEVICE int thread_index() { return threadIdx.x; }
+// Hidden from the front end, which would work out every task's addresses before the loop over layers
+// and run out of registers. ptxas sees through it, and hoists only what it has room for.
+MPK_DEVICE int thread_index() {
+  int index = threadIdx.x;
+  asm volatile("" : "+r"(index));
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
+
 MPK_DEVICE int block_index() { return blockIdx.x; }
 
 MPK_DEVICE char* shared_memory() {

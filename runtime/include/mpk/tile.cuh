@@ -19,6 +19,10 @@ struct Tile {
   MPK_DEVICE static int row(int r) { return kNarrow ? r * kWarps + warp() : r; }
   MPK_DEVICE static int column(int q) { return 4 * (q * kThreadsPerRow + (kNarrow ? lane() : ptx::thread_index())); }
 
+  // Adds the thread's part first, so that the rest folds into the instruction and costs no register.
+  template <class Element>
+  MPK_DEVICE static Element* quad_in(Element* row, int q) { return row + column(0) + 4 * q * kThreadsPerRow; }
+
   MPK_DEVICE static bool holds(int r, int q, int width) {
     const bool whole = width == Columns && 4 * (q + 1) * kThreadsPerRow <= Columns;
     return row(r) < Rows && (whole || column(q) < width);

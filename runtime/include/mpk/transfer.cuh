@@ -53,7 +53,7 @@ class Load {
   MPK_DEVICE Load(Source source, int width) : width(width) {
     Result::each_quad([&](int r, int q) {
       quads[r][q] = {};
-      if (Result::holds(r, q, width)) quads[r][q] = read_quad(source(Result::row(r)) + Result::column(q));
+      if (Result::holds(r, q, width)) quads[r][q] = read_quad(Result::quad_in(source(Result::row(r)), q));
     });
   }
 
@@ -111,7 +111,7 @@ class TaggedLoad {
   template <class Visit>
   MPK_DEVICE void each_vector(Visit visit) {
     Result::each_quad([&](int r, int q) {
-      const uint4* from = reinterpret_cast<const uint4*>(source(Result::row(r)) + Result::column(q));
+      const uint4* from = reinterpret_cast<const uint4*>(Result::quad_in(source(Result::row(r)), q));
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) visit(vectors[r][q][v], Result::holds(r, q, width), from + v);
     });
@@ -152,7 +152,7 @@ MPK_DEVICE void write_quad(Tagged<float>* to, float4 v, uint32_t tag) {
 template <int Rows, int Columns, class Element, class... Tag>
 MPK_DEVICE void store(const Tile<Rows, Columns>& tile, Strided<Element> to, int width, Tag... tag) {
   tile.each_quad([&](int r, int q) {
-    if (tile.holds(r, q, width)) write_quad(to(tile.row(r)) + tile.column(q), tile.quad(r, q), tag...);
+    if (tile.holds(r, q, width)) write_quad(tile.quad_in(to(tile.row(r)), q), tile.quad(r, q), tag...);
   });
 }
 

@@ -1,5 +1,23 @@
 """mpk compiles a model into one persistent CUDA kernel, and runs it."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from mpk.errors import Error
 
-__all__ = ["Error"]
+__all__ = ["LLM", "Error", "load"]
+
+if TYPE_CHECKING:
+    from mpk.llm import LLM
+    from mpk.loader import load
+else:
+    # These need torch, which takes seconds to import, and which the compiler proper never loads.
+    _HOMES = {"LLM": "mpk.llm", "load": "mpk.loader"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'mpk' has no attribute '{name}'")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

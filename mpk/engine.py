@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from transformers import PreTrainedConfig
@@ -13,7 +14,7 @@ from xdsl.passes import ModulePass
 from mpk.dialects import program
 from mpk.dialects.shapes import shape_of
 from mpk.dialects.target import Target
-from mpk.errors import Error
+from mpk.errors import Error, expect_integer
 from mpk.importer.causal_lm import context_limit, import_decode_step
 from mpk.notices import notice
 from mpk.passes import pipeline
@@ -45,10 +46,12 @@ class Engine:
     ) -> None:
         """`options` are passes that take the place of the pipeline's own of the same kind."""
         limit = context_limit(config)
-        if context is not None and not 0 < context <= limit:
-            raise Error(f"max_context must be from 1 to this model's limit of {limit}, not {context}")
-        if not 0 < rows <= MAX_ROWS:
-            raise Error(f"max_batch must be from 1 to {MAX_ROWS}, not {rows}")
+        context = None if context is None else expect_integer("for this model, max_context", context, 1, limit)
+        rows = expect_integer("max_batch", rows, 1, MAX_ROWS)
+        if gpu_memory is not None and not (isinstance(gpu_memory, int | float) and 0 < gpu_memory < math.inf):
+            raise Error(f"gpu_memory must be a positive number of GB, not {gpu_memory!r}")
+        if gpu_memory is not None and device != "cuda":
+            notice("gpu_memory has no effect on the %s", device)
         memory = devices.memory_of(device)
         self.device = device
         self.rows = rows
@@ -74,12 +77,13 @@ class Engine:
         passes = pipeline.with_options([*pipeline.STAGES["task"], *pipeline.STAGES["sched"]], options)
         return Kernel(pipeline.run_passes(self.fused.clone(), passes), self.state)
 
-    def start(self, prompts: Sequence[Sequence[int]], wanted: Sequence[int]) -> list[Row]:
-        """Prefills all but each prompt's last token, which the decode step takes. Spare rows idle."""
+    def start(
+        self, prompts: Sequence[Sequence[int]], wanted: Sequence[int], goes_on: Callable[[], bool] = lambda: True
+    ) -> list[Row]:
+        """Prefills all but each prompt's last token, which the decode step takes. Spare and cancelled rows idle."""
         rows = [Row(0, 0, slot, 0) for slot in range(self.rows)]
         for slot, (prompt, count) in enumerate(zip(prompts, wanted, strict=True)):
-            if count:
-                prefill(self.prefiller, prompt[:-1], slot)
+            if count and prefill(self.prefiller, prompt[:-1], slot, goes_on):
                 rows[slot] = Row(prompt[-1], len(prompt) - 1, slot, count)
         return rows
 
@@ -90,9 +94,10 @@ class Engine:
         stop_tokens: Sequence[int] = (),
         listener: Listener | None = None,
     ) -> list[list[int]]:
-        if not any(wanted):
+        rows = self.start(prompts, wanted, lambda: listener is None or listener([[] for _ in range(self.rows)]))
+        if not any(row.wanted for row in rows):
             return [[] for _ in prompts]
-        return self.decoder.generate(self.start(prompts, wanted), stop_tokens, listener)[: len(prompts)]
+        return self.decoder.generate(rows, stop_tokens, listener)[: len(prompts)]
 
     def logits(self, sequences: Sequence[Sequence[int]], prefilled: int = 0) -> torch.Tensor:
         """[sequence, position, vocabulary] from position `prefilled` on, for sequences of one length."""
@@ -107,6 +112,11 @@ class Engine:
             logits, _ = self.decoder(*(torch.tensor(column, dtype=torch.int32) for column in columns), slots)
             steps.append(logits[: len(sequences)].cpu())
         return torch.stack(steps, dim=1)
+
+    def release(self) -> None:
+        """Drops the weights and the cache now, though a traceback may keep this object for long."""
+        del self.decoder, self.prefiller
+        self.state.tensors.clear()
 
 
 def _fitting_context(function: func.FuncOp, rows: int, context: int, required: bool, limit_gb: float | None) -> int:

@@ -1,5 +1,7 @@
 """The errors that users can cause."""
 
+from numbers import Integral
+
 
 class Error(Exception):
     """Bad input, or a missing part of the environment. The message names the cause and the remedy."""
@@ -15,6 +17,18 @@ class ScheduleError(Error):
 
 class KernelError(Error):
     """A running kernel gave up a wait."""
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def expect_integer(name: str, value: int, least: int, most: int | None = None) -> int:
+    """An option's value as a plain int, if it is one within its bounds."""
+    if not is_integer(value) or value < least or (most is not None and value > most):
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise Error(f"{name} must be an integer {bounds}, not {value!r}")
+    return int(value)
 
 
 def first_line(error: BaseException) -> str:

@@ -52,11 +52,16 @@ class InterpretedDecoder(TensorInterpreter):
         return made
 
 
-def prefill(interpreter: TensorInterpreter, tokens: Sequence[int], slot: int) -> None:
-    """Writes the keys and values of `tokens` into a slot of the cache."""
+def prefill(
+    interpreter: TensorInterpreter, tokens: Sequence[int], slot: int, goes_on: Callable[[], bool] = lambda: True
+) -> bool:
+    """Writes the keys and values of `tokens` into a slot of the cache. False if it was told to stop."""
     device = interpreter.state.device
     ids = torch.tensor(tokens, dtype=torch.int32, device=device)
     positions = torch.arange(len(tokens), dtype=torch.int32, device=device)
     for start in range(0, len(tokens), PREFILL_CHUNK):
+        if not goes_on():
+            return False
         chunk = slice(start, start + PREFILL_CHUNK)
         interpreter(ids[chunk], positions[chunk], torch.full_like(ids[chunk], slot))
+    return True

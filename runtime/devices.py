@@ -1,8 +1,11 @@
 """Choosing an executor."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
-from mpk.errors import Error
+from mpk.errors import Error, first_line
 from mpk.notices import notice
 from mpk.runtime import gpu
 
@@ -22,6 +25,17 @@ def choose(device: str | None) -> str:
     if device is None:
         notice(f"running on the {torch.cuda.get_device_name()}")
     return device or "cuda"
+
+
+@contextmanager
+def out_of_memory_as_error() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # The CPU's allocator has no error class of its own.
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise Error(f"out of memory; lower max_context or max_batch, or free some ({first_line(error)})") from None
 
 
 def memory_of(device: str) -> torch.device:

@@ -63,6 +63,9 @@ class EmulatorLauncher:
         self.emulate = ctypes.CDLL(str(_build(source + ENTRY, ".so", "-shared", str(machine)))).mpk_emulate
         self.emulate.restype = ctypes.c_char_p
         self.failure: bytes | None = None
+        # Not Thread.join: after Ctrl-C, it can take a running thread for a finished one.
+        self.idle = threading.Event()
+        self.idle.set()
 
     def shared_with_host(self, count: int) -> torch.Tensor:
         return torch.zeros(count, dtype=torch.int32)
@@ -71,15 +74,17 @@ class EmulatorLauncher:
         def run(seed: int) -> None:
             layout = self.layout
             self.failure = self.emulate(launch, buffers, layout.workers, BLOCK_THREADS, layout.shared_bytes, seed)
+            self.idle.set()
 
-        self.thread = threading.Thread(target=run, args=[self.seed], daemon=True)
-        self.thread.start()
+        thread = threading.Thread(target=run, args=[self.seed], daemon=True)
+        self.idle.clear()
+        thread.start()
         self.seed += 1
 
     def finished(self) -> bool:
-        return not self.thread.is_alive()
+        return self.idle.is_set()
 
     def wait(self) -> None:
-        self.thread.join()
+        self.idle.wait()
         if self.failure:
             raise KernelError(f"the emulated kernel failed: {self.failure.decode()}")

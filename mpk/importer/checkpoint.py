@@ -8,7 +8,7 @@ import os
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +34,24 @@ class LazyWeights(Mapping[str, torch.Tensor]):
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.readers[name]()
 
+    def __contains__(self, name: object) -> bool:
+        return name in self.readers
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.readers)
 
     def __len__(self) -> int:
         return len(self.readers)
+
+
+def read_safetensors(path: str | os.PathLike[str]) -> LazyWeights:
+    if not Path(path).is_file():
+        raise Error(f"there is no file {path}")
+    try:
+        file = safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise Error(f"cannot read {path} as safetensors; is it whole? ({first_line(error)})") from None
+    return LazyWeights({key: partial(file.get_tensor, key) for key in file.keys()})  # noqa: SIM118
 
 
 class Checkpoint:
@@ -47,6 +60,7 @@ class Checkpoint:
             raise Error(f"a model is a Hub id, a folder or a transformers model, not a {type(model).__name__}")
         self.module = model if isinstance(model, PreTrainedModel) else None
         self.name = str(model.name_or_path) if isinstance(model, PreTrainedModel) else os.path.expanduser(model)
+        self.title = f"the model '{self.name}'" if self.name else "this model"
         self.config: PreTrainedConfig = copy.deepcopy(self.module.config) if self.module else self._read_config()
         if getattr(self.config, "quantization_config", None):
             raise UnsupportedError(f"'{self.name}' is quantised, which mpk cannot read; use its unquantised weights")
@@ -63,15 +77,27 @@ class Checkpoint:
             ) from None
         return config
 
+    def has_tokenizer(self) -> bool:
+        return not isinstance(self._tokenizer_or_why_not, str)
+
     def tokenizer(self) -> Any:
+        if not self.has_tokenizer():
+            raise Error(
+                f"{self.title} has no tokenizer that loads ({self._tokenizer_or_why_not}); "
+                "add its files, or give lists of token ids to mpk.LLM's generate"
+            )
+        return self._tokenizer_or_why_not
+
+    @cached_property
+    def _tokenizer_or_why_not(self) -> Any:
+        if not self.name:
+            return "it was not loaded from a folder or the Hub"
         try:
             tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
-        except Exception:
-            tokenizer = None
+        except Exception as error:
+            return first_line(error)
         # With no files to read, transformers makes a tokenizer that knows only its special tokens.
-        if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_tokens):
-            raise Error(f"the model '{self.name}' has no tokenizer that loads; pass lists of token ids instead of text")
-        return tokenizer
+        return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) else "there is no tokenizer.json"
 
     def stop_tokens(self) -> list[int]:
         if self.module:
@@ -144,13 +170,7 @@ class Checkpoint:
                 raise Error(
                     f"the model '{self.name}' has no {shard}; mpk reads safetensors weights, with all their shards"
                 )
-            try:
-                file = safe_open(path, "pt")
-            except (SafetensorError, OSError) as error:
-                raise Error(
-                    f"cannot read {path}: {first_line(error)}; it may be cut short, so download it again"
-                ) from None
-            readers |= {key: partial(file.get_tensor, key) for key in file.keys()}  # noqa: SIM118
+            readers |= read_safetensors(path).readers
         return readers
 
     def _file(self, name: str) -> str | None:

@@ -1,0 +1,8 @@
+"""`python -m mpk`."""
+
+import sys
+
+from mpk.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,100 @@
+"""The `mpk` command's options, and how it ends. Nothing slow is imported until a sub-command runs."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from mpk.errors import Error
+
+STAGES = ("tensor", "fused", "task", "sched", "cuda")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mpk", description="Compiles a language model into one persistent CUDA kernel, and runs it."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, function: str, summary: str) -> argparse.ArgumentParser:
+        """`function` is "module:name", and is called with the parsed options."""
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.set_defaults(function=function)
+        return sub
+
+    sub = command("generate", "mpk.commands:generate", "continue a prompt, or answer it if the model can chat")
+    add_model_options(sub)
+    prompts = sub.add_mutually_exclusive_group(required=True)
+    prompts.add_argument("prompt", nargs="?", help="the text to continue or answer")
+    prompts.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="UTF-8 text with one prompt a line; prints a line of JSON for each"
+    )
+    sub.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
+    sub.add_argument("--raw", action="store_true", help="skip the model's chat template")
+
+    sub = command("compile", "mpk.commands:compile_model", "print a model's IR or CUDA; needs only its config.json")
+    add_model(sub)
+    sub.add_argument("--emit", required=True, choices=STAGES, help="the stage to stop at")
+    sub.add_argument("--target", default="h100", metavar="GPU", help="such as a100 or rtx4090 (default: %(default)s)")
+    add_max_batch(sub)
+    sub.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
+
+    sub = command("run", "mpk.commands:run", "run IR of any level on the tensors in a file")
+    sub.add_argument("file", type=Path, metavar="FILE.mlir")
+    sub.add_argument("--inputs", required=True, type=Path, metavar="IN.safetensors", help="inputs and weights by name")
+    sub.add_argument("-o", "--output", required=True, type=Path, metavar="OUT.safetensors", help="results by name")
+    add_device(sub)
+    return parser
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    """The options of every sub-command that loads a model."""
+    add_model(parser)
+    add_device(parser)
+    parser.add_argument(
+        "--max-context",
+        type=int,
+        metavar="N",
+        help="tokens in a prompt and its continuation together (default: the model's limit, up to 8192, if it fits)",
+    )
+    add_max_batch(parser)
+    parser.add_argument("--gpu-memory", type=float, metavar="GB", help="the most to use (default: all that is free)")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help="a Hugging Face Hub id, or a folder")
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=("cuda", "cpu", "emulator"), help="default: cuda if it can run, else cpu")
+
+
+def add_max_batch(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--max-batch", type=int, default=1, metavar="N", help="prompts that run at once (default: 1)")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write characters that the terminal lacks
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        pkgutil.resolve_name(options.function)(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it ends
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 128 + signal.SIGINT
+    except (Error, OSError) as error:
+        print(f"mpk: error: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,110 @@
+"""What `mpk generate`, `mpk compile` and `mpk run` do with their parsed options."""
+
+import json
+from argparse import Namespace
+from collections.abc import Generator
+from contextlib import closing
+from pathlib import Path
+
+import safetensors.torch
+
+from mpk import text
+from mpk.dialects import program
+from mpk.dialects.target import Target
+from mpk.errors import Error, expect_integer
+from mpk.importer.causal_lm import import_decode_step
+from mpk.importer.checkpoint import Checkpoint, read_safetensors
+from mpk.llm import LLM, FinishReason
+from mpk.loader import load
+from mpk.lowering.cuda import emit_cuda
+from mpk.notices import notice
+from mpk.passes import pipeline
+from mpk.passes.resources import MAX_ROWS
+
+CUT_SHORT = {
+    "length": "stopped at the limit that --max-new-tokens sets",
+    "context": "stopped because the context is full; --max-context sets its size",
+}
+
+
+def generate(options: Namespace) -> None:
+    expect_integer("--max-new-tokens", options.max_new_tokens, 0)
+    prompts = _read_prompts(options.prompts) if options.prompts else [options.prompt]
+    checkpoint = Checkpoint(options.model)
+    if options.raw or not checkpoint.tokenizer().chat_template:
+        encoded = [text.encode(checkpoint, prompt) for prompt in prompts]
+    else:
+        encoded = [text.encode_chat(checkpoint, [{"role": "user", "content": prompt}]) for prompt in prompts]
+    sizes = {"max_batch": options.max_batch, "gpu_memory": options.gpu_memory}
+    with LLM(checkpoint, options.device, options.max_context, **sizes) as llm:
+        if not options.prompts:
+            return _print_stream(llm.stream(encoded[0], options.max_new_tokens))
+        for number, tokens in enumerate(encoded, 1):
+            try:  # asking for no tokens checks a prompt, so that a bad one stops the run before it starts
+                llm.generate([tokens], 0)
+            except Error as error:
+                raise Error(f"prompt {number} of {options.prompts}: {error}") from None
+        for start in range(0, len(prompts), options.max_batch):
+            group = slice(start, start + options.max_batch)
+            for prompt, made in zip(prompts[group], llm.generate(encoded[group], options.max_new_tokens), strict=True):
+                print(
+                    json.dumps({"prompt": prompt, "text": made.text, "finish_reason": made.finish_reason}), flush=True
+                )
+
+
+def compile_model(options: Namespace) -> None:
+    target, rows = Target.named(options.target), expect_integer("--max-batch", options.max_batch, 1, MAX_ROWS)
+    module, _ = import_decode_step(Checkpoint(options.model).config, rows)
+    target.attach(module)
+    pipeline.run_passes(module, pipeline.passes_up_to("sched" if options.emit == "cuda" else options.emit))
+    printed = emit_cuda(module) if options.emit == "cuda" else f"{module}\n"
+    if options.output:
+        _write(options.output, printed.encode())
+    else:
+        print(printed, end="")
+
+
+def run(options: Namespace) -> None:
+    module, tensors = program.read(options.file), read_safetensors(options.inputs)
+    function = program.entry_of(module)
+    inputs, outputs = program.input_names(function), program.output_names(function)
+    if missing := [name for name in inputs if name not in tensors]:
+        raise Error(f"{options.inputs} has no tensor named '{missing[0]}'; the program takes {', '.join(inputs)}")
+    if len(set(outputs)) < len(outputs):
+        raise Error(f"the results of {options.file} need different names, but have {', '.join(outputs)}")
+    results = load(module, tensors, options.device)(*(tensors[name] for name in inputs))
+    named = zip(outputs, results if isinstance(results, tuple) else [results], strict=True)
+    _write(options.output, safetensors.torch.save({name: result.cpu() for name, result in named}))
+
+
+def _print_stream(pieces: Generator[str, None, FinishReason]) -> None:
+    with closing(pieces):
+        try:
+            while True:
+                print(next(pieces), end="", flush=True)
+        except StopIteration as end:
+            print(flush=True)
+            if end.value in CUT_SHORT:
+                notice(CUT_SHORT[end.value])
+
+
+def _read_prompts(path: Path) -> list[str]:
+    try:
+        contents = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise Error(f"{path} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
+    if "\0" in contents:
+        raise Error(f"{path} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
+    prompts = [line for line in contents.split("\n") if line.strip()]
+    if not prompts:
+        raise Error(f"{path} holds no prompts; put one on each line")
+    return prompts
+
+
+def _write(path: Path, contents: bytes) -> None:
+    try:
+        path.write_bytes(contents)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None

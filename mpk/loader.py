@@ -1,0 +1,94 @@
+"""`mpk.load`: IR of any level as a callable on torch tensors."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+
+from mpk.dialects import program, target
+from mpk.errors import Error, expect_integer
+from mpk.importer.checkpoint import LazyWeights, read_safetensors
+from mpk.passes import pipeline
+from mpk.passes.base import level_of
+from mpk.passes.verify_schedule import VerifySchedule
+from mpk.runtime import devices, gpu
+from mpk.runtime.arguments import Signature
+from mpk.runtime.kernel import Kernel
+from mpk.runtime.state import State
+from mpk.runtime.task_interpreter import TaskInterpreter
+from mpk.runtime.tensor_interpreter import TensorInterpreter
+
+DEFAULT_CONTEXT = 2048
+
+
+class Program:
+    """A loaded program. Threads may share it; their calls take turns."""
+
+    def __init__(self, module: ModuleOp, weights: Mapping[str, torch.Tensor], device: str, context: int) -> None:
+        function = program.entry_of(module)
+        self._state = state = State(weights, devices.memory_of(device), program.rows_of(function), context)
+        self._turn = threading.Lock()
+        by_tasks = device != "cpu" or level_of(function) != "tensor"
+        self._signature = Signature(function, state, by_tasks)
+        self._run: Callable[..., list[torch.Tensor]]
+        if device != "cpu":
+            compiled = module.clone()
+            if device == "cuda" and target.ATTRIBUTE not in compiled.attributes:
+                gpu.target_of(state.device).attach(compiled)
+            self._run = Kernel(pipeline.run_passes(compiled, [pipeline.Pipeline()]), state)
+        else:
+            pipeline.run_passes(module, [VerifySchedule()] if level_of(function) == "sched" else [])
+            state.load(function)
+            self._run = (TaskInterpreter if by_tasks else TensorInterpreter)(function, state)
+        state.sources = {}
+
+    def __call__(self, *arguments: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        """The function's result, or a tuple if it has several, on the device that it runs on."""
+        self._signature.check(arguments)
+        with self._turn, torch.no_grad(), devices.out_of_memory_as_error():
+            results = self._run(*(argument.detach().to(self._state.device) for argument in arguments))
+            # An interpreter's result can be a view of an argument or a weight.
+            results = [result.clone(memory_format=torch.contiguous_format) for result in results]
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def load(
+    ir_or_path: ModuleOp | str | os.PathLike[str],
+    weights: Mapping[str, torch.Tensor] | str | os.PathLike[str] | None = None,
+    device: str | None = None,
+    *,
+    max_context: int = DEFAULT_CONTEXT,
+) -> Program:
+    """Compiles a module, or a .mlir file, from whatever level it is at. The module is not changed.
+
+    `weights` holds a tensor for each name in its `mpk.weight` ops: a mapping, or a safetensors file.
+    `max_context` is the number of positions in each slot of its KV caches, if it has any.
+    """
+    if isinstance(ir_or_path, ModuleOp):
+        module = ir_or_path.clone()
+        program.verify(module)
+    elif isinstance(ir_or_path, str | os.PathLike):
+        module = program.read(Path(ir_or_path))
+    else:
+        raise Error(f"a program is an xDSL ModuleOp or the path of a .mlir file, not a {type(ir_or_path).__name__}")
+    if isinstance(weights, str | os.PathLike):
+        weights = read_safetensors(weights)
+    elif weights is not None and not isinstance(weights, Mapping):
+        raise Error(f"weights are a mapping from names to tensors or a safetensors file, not {type(weights).__name__}")
+    max_context = expect_integer("max_context", max_context, 1)
+    checked = LazyWeights({name: partial(_tensor, weights, name) for name in weights} if weights else {})
+    with devices.out_of_memory_as_error():
+        return Program(module, checked, devices.choose(device), max_context)
+
+
+def _tensor(weights: Mapping[str, object], name: str) -> torch.Tensor:
+    weight = weights[name]
+    if not isinstance(weight, torch.Tensor):
+        raise Error(f"the weight '{name}' must be a torch tensor, not a {type(weight).__name__}")
+    return weight

@@ -1,0 +1,84 @@
+"""Checks a program's arguments before it runs. A kernel trusts them, and a bad index would leave its memory."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from xdsl.dialects import func
+from xdsl.dialects.builtin import TensorType
+from xdsl.ir import SSAValue
+
+from mpk.dialects import program, task, tensor, tile
+from mpk.dialects.shapes import DYNAMIC, element_of, shape_of, shape_text
+from mpk.dialects.symbols import SymbolOp
+from mpk.errors import Error, UnsupportedError
+from mpk.runtime.state import State, dtype_of
+
+SLOTS = f"the slots of the KV cache, of which there are {task.ROWS}"
+
+
+class _Bound(NamedTuple):
+    indices: SSAValue
+    limit: int
+    """DYNAMIC stands for the rows of the call."""
+    counts: str
+
+
+class Signature:
+    def __init__(self, function: func.FuncOp, state: State, by_tasks: bool) -> None:
+        """Programs that run as tasks have a fixed number of rows, and their rows run side by side."""
+        self.arguments = list(function.args)
+        self.names = program.input_names(function)
+        self.rows = program.rows_of(function) if by_tasks else None
+        for value in (*self.arguments, *program.returned_by(function)):
+            if not isinstance(value.type, TensorType):
+                raise UnsupportedError(f"a program takes and returns only tensors, not {value.type}")
+        self.bounds = {bound._replace(indices=_source(bound.indices)) for bound in _bounds(function, state)}
+        if any(bound.indices not in self.arguments for bound in self.bounds):
+            raise UnsupportedError("indices, positions and slots must be arguments, so that they can be checked")
+
+    def check(self, given: Sequence[object]) -> None:
+        if len(given) != len(self.arguments):
+            raise Error(f"the program takes {len(self.names)} arguments ({', '.join(self.names)}), not {len(given)}")
+        rows = self.rows
+        tensors: dict[SSAValue, torch.Tensor] = {}
+        for name, argument, value in zip(self.names, self.arguments, given, strict=True):
+            if not isinstance(value, torch.Tensor):
+                raise Error(f"'{name}' must be a torch tensor, not a {type(value).__name__}")
+            if value.dtype != (dtype := dtype_of(element_of(argument))):
+                raise Error(f"'{name}' must be {dtype}, not {value.dtype}")
+            stated = shape_of(argument)
+            if rows is None and stated[:1] == (DYNAMIC,) and value.ndim:
+                rows = max(len(value), 1)
+            expected = tuple(rows if size == DYNAMIC and rows else size for size in stated)
+            if value.shape != expected:
+                hint = f"; the function's {task.ROWS} fixes the first size" if self.rows and DYNAMIC in stated else ""
+                raise Error(f"'{name}' must have shape {shape_text(expected)}, not {list(value.shape)}{hint}")
+            tensors[argument] = value
+        for bound in self.bounds:
+            name, values = self.names[self.arguments.index(bound.indices)], tensors[bound.indices].flatten().tolist()
+            limit = (rows or 1) if bound.limit == DYNAMIC else bound.limit
+            if outside := [value for value in values if not 0 <= value < limit]:
+                raise Error(f"'{name}' holds {outside[0]}, but must be from 0 to {limit - 1}: it counts {bound.counts}")
+            if bound.counts == SLOTS and self.rows and len(set(values)) < len(values):
+                raise Error(f"'{name}' holds {values}, but rows run side by side, so each needs a slot of its own")
+
+
+def _bounds(function: func.FuncOp, state: State) -> Iterator[_Bound]:
+    for op in function.walk():
+        if isinstance(op, tensor.AttentionOp | tile.AttentionOp):
+            *_, positions, slots = op.operands
+            yield _Bound(positions, state.context, "the positions of the KV cache, of which there are max_context")
+            yield _Bound(slots, state.slots, SLOTS)
+        elif isinstance(op, tensor.GatherOp | tile.GatherOp):
+            rows, table = shape_of(op.table)[-2], _source(op.table).owner
+            if rows == DYNAMIC and isinstance(table, SymbolOp):
+                rows = state[table].shape[-2]
+            yield _Bound(op.indices, rows, "the rows of a table")
+
+
+def _source(value: SSAValue) -> SSAValue:
+    """What a view or a buffer stands for."""
+    if isinstance(value.owner, task.ViewOp):
+        return _source(value.owner.buffer)
+    return value.owner.tensor if isinstance(value.owner, task.ArgumentOp) else value

@@ -70,7 +70,7 @@ def decode(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Iter
 
     def added() -> str:
         before, after = text_of(told), text_of(told + waiting)
-        return after[len(os.path.commonprefix([before, after])) :]
+        return after[len(os.path.commonprefix([before, after])) :]  # noqa: RUF071
 
     # A token's text depends on what comes before it: some tokenizers drop a space at the start.
     told, waiting = list(prompt), list[int]()

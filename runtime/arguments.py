@@ -27,7 +27,7 @@ class _Bound(NamedTuple):
 class Signature:
     def __init__(self, function: func.FuncOp, state: State, by_tasks: bool) -> None:
         """Programs that run as tasks have a fixed number of rows, and their rows run side by side."""
-        self.arguments = list(function.args)
+        self.arguments: list[SSAValue] = list(function.args)
         self.names = program.input_names(function)
         self.rows = program.rows_of(function) if by_tasks else None
         for value in (*self.arguments, *program.returned_by(function)):

@@ -1,17 +1,30 @@
 """Random models, and the test of correctness that every executor must pass."""
 
 import copy
+from contextlib import contextmanager
+from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Qwen2Config, Qwen3Config
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
 
+from mpk.dialects import program, sched
+from mpk.dialects.target import Target
 from mpk.engine import Engine
 from mpk.importer.checkpoint import Checkpoint
+from mpk.lowering.cuda import KernelPrinter
+from mpk.lowering.layout import KernelLayout
+from mpk.passes import pipeline
+from mpk.runtime.kernel import Kernel
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE = ROOT / "examples" / "rmsnorm_linear.mlir"
 
 ERROR_RATIO = 1.5
 """Our error against float32 may be this many times that of transformers in bfloat16."""
 
-FAMILIES = {"llama": LlamaConfig, "qwen2": Qwen2Config, "qwen3": Qwen3Config}
+FEW_SMS = Target(90, 4, 227 * 1024)
+"""The emulator's time grows with the workers."""
 
 
 def tiny_config(family, **changes):
@@ -27,7 +40,20 @@ def tiny_config(family, **changes):
         "intermediate_size": 104,
         "max_position_embeddings": 128,
     }
-    return FAMILIES[family](**common | sizes | changes)
+    return AutoConfig.for_model(family, **common | sizes | changes)
+
+
+def published_config(name):
+    return AutoConfig.from_pretrained(ROOT / "benchmarks" / "models" / name)
+
+
+def byte_tokenizer():
+    """One token for each byte, so that most characters take several."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}{{ opening | default('bot:') }}"
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template)
 
 
 def random_model(config, seed=0, device="cpu"):
@@ -84,11 +110,48 @@ def assert_follows(model, sequences, logits):
     return ours, theirs
 
 
-def assert_correct(engine, model, prompt_length=21, steps=8):
-    """Generates after a prefill, then replays those tokens step by step against transformers."""
+def generate_and_replay(engine, model, prompt_length=21, steps=8):
+    """Generates after a prefill, then replays those tokens step by step. Returns the sequences and their logits."""
     prompts = random_tokens(model, engine.rows, prompt_length)
     made = engine.generate(prompts, [steps] * engine.rows)
     sequences = [prompt + tokens[:-1] for prompt, tokens in zip(prompts, made, strict=True)]
     logits = engine.logits(sequences, prefilled=prompt_length - 1)
     assert logits.argmax(-1).tolist() == made
-    return assert_follows(model, sequences, logits)
+    return sequences, logits
+
+
+def assert_correct(engine, model, prompt_length=21, steps=8):
+    return assert_follows(model, *generate_and_replay(engine, model, prompt_length, steps))
+
+
+def example_tensors():
+    """The example's inputs and weights by name, and its result in float32."""
+    torch.manual_seed(0)
+    x, gain, weight = (
+        (3 * torch.randn(2, 256)).bfloat16(),
+        torch.randn(256).bfloat16(),
+        torch.randn(384, 256).bfloat16(),
+    )
+    exact = torch.nn.functional.rms_norm(x.float(), [256], gain.float(), 1e-6) @ weight.float().T
+    return {"x": x, "gain": gain, "weight": weight}, exact
+
+
+def assert_example_result(y):
+    tensors, exact = example_tensors()
+    theirs = torch.nn.functional.rms_norm(tensors["x"], [256], tensors["gain"], 1e-6) @ tensors["weight"].T
+    assert (y.shape, y.dtype) == (theirs.shape, theirs.dtype)
+    assert relative_error(y.cpu(), exact) <= ERROR_RATIO * relative_error(theirs, exact)
+
+
+@contextmanager
+def deadlocked(engine, options=()):
+    """Meanwhile the engine's kernel runs its first grid last. It keeps its own buffers, tags and counters."""
+    module = pipeline.run_passes(engine.fused.clone(), pipeline.with_options(pipeline.passes_up_to("sched"), options))
+    schedule = sched.schedule_of(program.entry_of(module))
+    schedule.body.block.add_op(schedule.body.block.detach_op(schedule.runs[0]))
+    broken = Kernel(module, engine.state, source=KernelPrinter(KernelLayout(module)).source())
+    sound, engine.decoder.launcher = engine.decoder.launcher, broken.launcher
+    try:
+        yield
+    finally:
+        engine.decoder.launcher = sound

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+
+def pytest_configure(config):
+    os.environ.setdefault("MPK_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") or item.get_closest_marker("soak"):
+        from mpk.runtime import gpu
+
+        if obstacle := gpu.obstacle():
+            pytest.skip(obstacle)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A tiny model on disk, with a tokenizer and a chat template. Tests that change it take a copy."""
+    import support
+
+    folder = tmp_path_factory.mktemp("tiny")
+    tokenizer = support.byte_tokenizer()
+    tokenizer.save_pretrained(folder)
+    model = support.random_model(support.tiny_config("qwen3", vocab_size=len(tokenizer)))
+    support.in_bfloat16(model).save_pretrained(folder)
+    return folder

@@ -1,0 +1,82 @@
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+import mpk
+from mpk.dialects.target import Target
+from mpk.errors import KernelError
+from support import (
+    EXAMPLE,
+    assert_correct,
+    assert_example_result,
+    deadlocked,
+    engine_for,
+    example_tensors,
+    random_model,
+    tiny_config,
+)
+
+pytestmark = pytest.mark.gpu
+PROMPTS = [[5, 6, 7]]
+
+
+@pytest.fixture
+def model():
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64, "max_position_embeddings": 4096}
+    return random_model(tiny_config("qwen3", vocab_size=5003, **sizes), device="cuda")
+
+
+def test_batch_of_two(model):
+    assert_correct(engine_for(model, "cuda", rows=2), model, prompt_length=300)
+
+
+def test_a100_code_runs_from_its_ptx(model):
+    card, a100 = torch.cuda.get_device_properties(), Target.named("a100")
+    sms = min(a100.sms, card.multi_processor_count)
+    target = replace(a100, sms=sms, shared_bytes=min(a100.shared_bytes, card.shared_memory_per_block_optin))
+    assert_correct(engine_for(model, "cuda", target=target), model, prompt_length=300)
+
+
+def test_watchdog_names_the_wait_and_the_next_request_works(model):
+    engine = engine_for(model, "cuda")
+    expected = engine.generate(PROMPTS, [8])
+    with deadlocked(engine), pytest.raises(KernelError, match=r"worker \d+ waited for the event @gather -> @\w+"):
+        engine.generate(PROMPTS, [8])
+    assert engine.generate(PROMPTS, [8]) == expected
+
+
+def test_ctrl_c_ends_the_kernel_and_the_next_request_works(model):
+    def interrupt(made):
+        if made[0]:
+            raise KeyboardInterrupt
+        return True
+
+    engine = engine_for(model, "cuda")
+    expected = engine.generate(PROMPTS, [8])
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(PROMPTS, [4000], listener=interrupt)
+    assert engine.decoder.launcher.finished()
+    assert engine.generate(PROMPTS, [8]) == expected
+
+
+def test_load_runs_the_example():
+    tensors, _ = example_tensors()
+    y = mpk.load(EXAMPLE, tensors, "cuda")(tensors["x"].to("cuda"))
+    assert y.device.type == "cuda"
+    assert_example_result(y)
+
+
+def test_threads_stream_and_close_frees_the_memory(tiny_folder):
+    with mpk.LLM(tiny_folder, "cuda") as llm, ThreadPoolExecutor(2) as threads:
+        streamed = list(threads.map(lambda prompt: "".join(llm.stream(prompt, 40)), ["Hello", "Goodbye"]))
+        assert streamed == [made.text for made in llm.generate(["Hello", "Goodbye"], 40)]
+        held = torch.cuda.memory_allocated()
+    assert all(streamed)
+    assert torch.cuda.memory_allocated() < held
+
+
+def test_model_too_large_is_refused(model):
+    with pytest.raises(mpk.Error, match=r"too large for the GPU.* 0\.5 GB are available"):
+        mpk.LLM(model, "cuda", gpu_memory=0.5)

@@ -1,0 +1,76 @@
+"""Minutes of GPU time: `pytest -m soak`."""
+
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from support import ROOT, engine_for, published_config, random_model, random_tokens
+
+pytestmark = pytest.mark.soak
+
+MATMULS = """
+import torch
+x = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
+(x @ x).sum().item()
+print("running", flush=True)
+while True:
+    (x @ x).sum().item()
+"""
+
+SMALL_RUN = """
+import sys
+sys.path[:0] = [".", "test"]
+from mpk.runtime import kernel
+from support import assert_correct, engine_for, random_model, tiny_config
+
+kernel.PATIENCE_MS = 120_000  # the sanitizer slows the kernel many times over
+model = random_model(tiny_config("qwen3"))
+assert_correct(engine_for(model, "cuda", rows=2), model, steps=4)
+"""
+
+
+@contextmanager
+def another_process_on_the_card():
+    with subprocess.Popen([sys.executable, "-c", MATMULS], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline() == "running\n"
+            yield
+            assert process.poll() is None
+        finally:
+            process.kill()
+
+
+def test_100_000_tokens_give_the_same_bits():
+    model = random_model(published_config("qwen3-0.6b"), device="cuda")
+    engine = engine_for(model, "cuda", context=1024)
+    prompt, new = random_tokens(model, 100), 500
+
+    def request():
+        (made,) = engine.generate([prompt], [new])
+        # One more step reads every key and value that the request wrote.
+        last = (torch.tensor([value], dtype=torch.int32) for value in (made[-1], len(prompt) + new - 1, 0))
+        return made, engine.decoder(*last)[0].cpu()
+
+    def repeat(times):
+        for number in range(times):
+            made, logits = request()
+            assert made == first_made and torch.equal(logits, first_logits), f"request {number} differs"
+
+    first_made, first_logits = request()
+    assert len(first_made) == new
+    with another_process_on_the_card():
+        repeat(20)
+    repeat(100_000 // new - 20)
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on the PATH")
+def test_memcheck_is_clean(monkeypatch):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # in torch's pool, an overrun would land in a neighbour
+    sanitizer = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "1", "--report-api-errors", "no"]
+    result = subprocess.run([*sanitizer, sys.executable, "-c", SMALL_RUN], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    assert "ERROR SUMMARY: 0 errors" in result.stdout

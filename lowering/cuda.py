@@ -79,8 +79,8 @@ class KernelPrinter:
             "kSiteMeeting": abi.SITE_MEETING,
             "kSitesPerLayer": len(layout.sites),
         }
-        lines = [f"constexpr int {name} = {value};" for name, value in values.items()]
-        return [*lines, f"constexpr bool kBulkCopy = {str(layout.target.bulk_copy).lower()};"]
+        lines = [f"inline constexpr int {name} = {value};" for name, value in values.items()]
+        return [*lines, f"inline constexpr bool kBulkCopy = {str(layout.target.bulk_copy).lower()};"]
 
     def own_tasks(self, run: sched.RunOp, body: list[str]) -> list[str]:
         grid = self.layout.grids[run.label]

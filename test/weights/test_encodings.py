@@ -11,6 +11,7 @@ from mpk.dialects.target import Target
 from mpk.errors import Error
 from mpk.passes.encode_weights import EncodeWeights
 from mpk.passes.pipeline import passes_up_to, run_passes, with_options
+from mpk.runtime.devices import memory_of
 from mpk.runtime.encoded import EncodedWeight
 from mpk.runtime.kernel import Kernel
 from mpk.runtime.state import State
@@ -50,7 +51,7 @@ def run_linear(name, weight, x, device):
     module = program.parse(LINEAR.format(rows=rows, terms=terms, columns=columns))
     Target(90, 3, 227 * 1024, 3000).attach(module)
     run_passes(module, with_options(passes_up_to("sched"), [EncodeWeights(name)]))
-    return Kernel(module, State({"w": weight}, torch.device(device), 1, 16))(x)[0].cpu()
+    return Kernel(module, State({"w": weight}, memory_of(device), 1, 16))(x)[0].cpu()
 
 
 def same_bits(first, second):

@@ -79,7 +79,7 @@ class CacheStripe {
   MPK_DEVICE void fetch(Fetcher& fetcher) const {
 #pragma unroll 1
     for (int n = 0; n < blocks; n += kBlocksPerPage)
-      fetcher.fetch(least(kBlocksPerPage, blocks - n), kBlockBytes, kBlockBytes, kPagesInFlight,
+      fetcher.template fetch<kBlocksPerPage>(least(kBlocksPerPage, blocks - n), kBlockBytes, kBlockBytes, kPagesInFlight,
                     [&](int piece) { return block(pages[(n + piece) * Stripes + stripe]); });
   }
 

@@ -9,7 +9,7 @@ struct bf16 { uint16_t bits; };
 
 // Warps 0 to kWarps - 1 compute. After them come the loader and the scout.
 constexpr int kThreads = kWarps * 32;
-constexpr int kLoaderWarp = kWarps, kScoutWarp = kWarps + 1;
+constexpr int kLoaderWarp = kWarps;
 constexpr int kBlockThreads = kThreads + 64;
 
 MPK_DEVICE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }

@@ -46,7 +46,7 @@ struct Matmul {
         for (int first = group; first < least(width, group + kGroup); first += 8)
 #pragma unroll 1
           for (int at = 0; at < kRowBytes; at += kPieceBytes)
-            fetcher.fetch(least(8, width - first), least(kPieceBytes, kRowBytes - at), kWeightRowBytes, kInFlight,
+            fetcher.template fetch<8>(least(8, width - first), least(kPieceBytes, kRowBytes - at), kWeightRowBytes, kInFlight,
                           [&](int row) { return reinterpret_cast<const char*>(weight + int64_t(first + row) * pitch) + at; });
   }
 

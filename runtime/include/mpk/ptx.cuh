@@ -206,6 +206,13 @@ MPK_DEVICE void barrier_arrive_after_copies(uint64_t* barrier) {
 
 // The rest needs sm_90. Older targets never call it.
 
+// True in one lane. Unlike a test of the lane, it tells ptxas so, which then issues bulk copies without a loop.
+MPK_DEVICE bool elect() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 MPK_DEVICE void barrier_arrive_expecting(uint64_t* barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                ::"r"(shared_address(barrier)), "r"(bytes) : "memory");

@@ -32,33 +32,38 @@ class RingReader {
   RingCursor next;
 };
 
+// With bulk copies the loader is one thread. Without, it is a warp, whose lanes share each copy.
 class Loader {
  public:
   int step = 0;
-  bool stopped = false;
 
   // Fills the next page with `count` pieces of `bytes` each, `pitch` apart. Piece n comes from `source(n)`.
   // `in_flight` bounds the pages on their way: a longer queue only delays the hand-offs behind it.
-  template <class Source>
+  template <int MostPieces, class Source>
   MPK_DEVICE void fetch(int count, int bytes, int pitch, int in_flight, Source source) {
+    const char* from[MostPieces];
+#pragma unroll
+    for (int piece = 0; piece < MostPieces; ++piece) from[piece] = piece < count ? source(piece) : nullptr;
     if (!wait([&] { return ptx::barrier_passed(&control().released[next.index], next.parity ^ 1); })) return;
     drain_to(least(in_flight, kPages) - 1);
     char* page = ring_page(next.index);
     uint64_t* landed = &control().landed[next.index];
     if constexpr (kBulkCopy) {
-      if (lane() == 0) ptx::barrier_arrive_expecting(landed, count * bytes);
-      ptx::sync_warp();
-      if (lane() < count) ptx::copy_bulk(page + lane() * pitch, source(lane()), bytes, landed);
+      ptx::barrier_arrive_expecting(landed, count * bytes);
+#pragma unroll
+      for (int piece = 0; piece < MostPieces; ++piece)
+        if (piece < count) ptx::copy_bulk(page + piece * pitch, from[piece], bytes, landed);
     } else {
-      for (int piece = 0; piece < count; ++piece) {
-        const char* from = reinterpret_cast<const char*>(source(piece));
-        for (int at = lane() * 16; at < bytes; at += 32 * 16) ptx::copy_async(page + piece * pitch + at, from + at);
-      }
+#pragma unroll 1
+      for (int at = lane() * 16; at < bytes; at += 32 * 16)
+#pragma unroll
+        for (int piece = 0; piece < MostPieces; ++piece)
+          if (piece < count) ptx::copy_async(page + piece * pitch + at, from[piece] + at);
       ptx::barrier_arrive_after_copies(landed);
     }
     next.advance();
     ++pending, ++requested;
-    if (kScoutPages > 0 && lane() == 0) ptx::store_shared_relaxed(&control().pages_requested, requested);
+    if constexpr (kScoutPages > 0) ptx::store_shared_relaxed(&control().pages_requested, requested);
   }
 
   // Waits until the compute warps have begun `count` steps; false if they stop first.
@@ -82,9 +87,9 @@ class Loader {
   }
 
   MPK_DEVICE void finish_step() {
-    ptx::sync_warp();
+    if constexpr (!kBulkCopy) ptx::sync_warp();
     ++step;
-    if (lane() == 0) ptx::store_shared_release(&control().steps_fetched, step);
+    if (kBulkCopy || lane() == 0) ptx::store_shared_release(&control().steps_fetched, step);
   }
 
   // A block must not end while a copy into its shared memory is on its way.
@@ -103,10 +108,11 @@ class Loader {
       stopped = stopping();
       ptx::spin();
     }
-    stopped = ptx::any(stopped);
+    if constexpr (!kBulkCopy) stopped = ptx::any(stopped);
     return !stopped;
   }
 
+  bool stopped = false;
   RingCursor next, oldest;
   int pending = 0, tasks = 0, cache_steps = 0;
   uint32_t requested = 0;

@@ -4,7 +4,7 @@
 // the memory busy meanwhile, and the loader then catches up at the speed of L2. It goes by the clock, just
 // below the memory's own rate, so that no queue forms for hand-offs to wait in.
 //
-// Nothing depends on the scout, and its lanes never wait for each other.
+// The scout is one thread, and nothing depends on it.
 #pragma once
 #include <mpk/block.cuh>
 
@@ -14,7 +14,7 @@ class Scout {
  public:
   int step = 0;
 
-  template <class Source>
+  template <int MostPieces, class Source>
   MPK_DEVICE void fetch(int count, int bytes, int, int, Source source) {
     const uint32_t duration = uint32_t(count * bytes) * 1000 / kScoutBytesPerMicrosecond;
     uint32_t now;
@@ -29,7 +29,9 @@ class Scout {
       due = now + duration / 2;
     } else if (!stopped) {
       due = (now - due < kSlack ? due : now - kSlack) + duration;
-      if (lane() < count) ptx::prefetch_to_l2(source(lane()), bytes);
+#pragma unroll
+      for (int piece = 0; piece < MostPieces; ++piece)
+        if (piece < count) ptx::prefetch_to_l2(source(piece), bytes);
     }
   }
 

@@ -47,14 +47,17 @@ MPK_DEVICE void record_time(uint64_t* to) {
 // Gives `program` to the loader and the scout. False in a compute warp.
 template <class Program>
 MPK_DEVICE bool run_fetchers(Program program) {
+  if (warp() < kWarps) return false;
   if (warp() == kLoaderWarp) {
-    Loader loader;
-    program(loader);
-    loader.finish();
+    if (!kBulkCopy || ptx::elect()) {
+      Loader loader;
+      program(loader);
+      loader.finish();
+    }
   } else if constexpr (kScoutPages > 0) {
-    if (Scout scout; warp() == kScoutWarp) program(scout);
+    if (Scout scout; ptx::elect()) program(scout);
   }
-  return warp() >= kWarps;
+  return true;
 }
 
 // Runs a program that is called once.

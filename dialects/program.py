@@ -127,6 +127,7 @@ def _complaint_about(function: func.FuncOp) -> str | None:
 
 def _first_early_use(block: Block, outer: set[SSAValue]) -> Operation | None:
     defined = {*outer, *block.args}
+    op: Operation
     for op in block.ops:
         if not defined.issuperset(op.operands):
             return op

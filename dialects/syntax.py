@@ -72,7 +72,7 @@ class Op(IRDLOperation):
         self.require(not self.attributes, f"takes no attributes, but has {', '.join(self.attributes)}")
         for name, value in self.properties.items():
             numbers = value.get_values() if isinstance(value, DenseArrayBase) else ()
-            numbers = [value.value.data] if isinstance(value, IntegerAttr) else numbers
+            numbers = (value.value.data,) if isinstance(value, IntegerAttr) else numbers
             fits = all(isinstance(number, int) and abs(number) < INTEGER_LIMIT for number in numbers)
             self.require(fits, f"{name} must hold integers below 2^31")
             self.require(not (isinstance(value, FloatAttr) and math.isnan(value.value.data)), f"{name} is NaN")

@@ -23,20 +23,20 @@ class Optimizer(xDSLOptMain):
 
     # xDSL finds these by itself only where mpk is installed.
     def register_all_dialects(self) -> None:
-        super().register_all_dialects()
+        super().register_all_dialects()  # type: ignore[no-untyped-call]
         for name in UNIVERSE.all_dialects.keys() - set(self.ctx.registered_dialect_names):
             self.ctx.register_dialect(name, UNIVERSE.all_dialects[name])
 
     def register_all_passes(self) -> None:
-        super().register_all_passes()
+        super().register_all_passes()  # type: ignore[no-untyped-call]
         self.available_passes |= UNIVERSE.all_passes
 
     def register_all_targets(self) -> None:
-        super().register_all_targets()
+        super().register_all_targets()  # type: ignore[no-untyped-call]
         self.available_targets.update(UNIVERSE.all_targets)
 
     def setup_pipeline(self) -> None:
-        super().setup_pipeline()
+        super().setup_pipeline()  # type: ignore[no-untyped-call]
         target = parse_spec(self.args.target)
         if target.name in UNIVERSE.all_targets:  # a bad option is reported before any work is done
             UNIVERSE.all_targets[target.name]().from_spec(target)
@@ -59,9 +59,9 @@ class Optimizer(xDSLOptMain):
 
     def process(self, text: str) -> str:
         """The output for one module, or its error if the flags say that such errors are expected."""
-        expected = self.args.parsing_diagnostics
+        name, expected = self.args.input_file or "stdin", self.args.parsing_diagnostics
         try:
-            module = program.parse_unverified(text, self.get_input_name(), self.ctx, not self.args.no_implicit_module)
+            module = program.parse_unverified(text, name, self.ctx, not self.args.no_implicit_module)
             expected = self.args.verify_diagnostics
             if not self.args.disable_verify:
                 program.verify(module)

@@ -22,6 +22,7 @@ DIALECTS = {
 PASSES = {
     "mpk-recognize": "recognize:Recognize",
     "mpk-merge-linears": "merge_linears:MergeLinears",
+    "mpk-encode-weights": "encode_weights:EncodeWeights",
     "mpk-fuse": "fuse:Fuse",
     "mpk-roll": "roll:Roll",
     "mpk-tile": "tile:Tile",

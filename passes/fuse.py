@@ -70,7 +70,7 @@ class _Grouper:
         return any(isinstance(user, func.ReturnOp | tensor.YieldOp | tensor.RepeatOp) for user in users_of(op))
 
     def epilogue(self, linear: tensor.LinearOp) -> list[Operation]:
-        """The longest run of maps after `linear` that ends in one value, and an argmax of that value."""
+        """The longest run of maps after `linear` that ends in one value, and its argmax if that value is returned."""
         group: list[Operation] = [linear]
         best = 1
         while waiting := {user for op in group for user in users_of(op)} - {*group}:
@@ -83,7 +83,8 @@ class _Grouper:
         group = group[:best]
         users = list(users_of(group[-1]))
         choices = [user for user in users if isinstance(user, tensor.ArgmaxOp) and user in self.order]
-        if len(choices) == 1 and all(isinstance(user, tensor.ArgmaxOp | func.ReturnOp) for user in users):
+        # The tasks label their values by the region that they store them in.
+        if len(choices) == 1 and {type(user) for user in users} == {tensor.ArgmaxOp, func.ReturnOp}:
             group += choices
         return group
 

@@ -29,7 +29,7 @@ class MergeLinears(FunctionPass):
             if isinstance(op, tensor.LinearOp) and shape_of(op.result)[1] % QUAD == 0:
                 symbols = [_private_weight(operand) for operand in op.operands[1:]]
                 if all(symbols):
-                    kinds = tuple((element_of(weight.result), weight.transposed) for weight in symbols if weight)
+                    kinds = tuple((element_of(w.result), w.transposed, w.encoding) for w in symbols if w)
                     families[op.input, element_of(op.result), kinds].append(op)
         for family in families.values():
             if len(family) > 1:
@@ -52,6 +52,7 @@ def _merge(family: list[tensor.LinearOp]) -> None:
                 types=[tensor_type((total, *shape_of(values[0])[1:]), element_of(values[0]))],
                 sources=[name for part in parts for name in part.names],
                 transposed=parts[0].transposed,
+                encoding=parts[0].encoding,
             )
         )
     result = tensor_type((shape_of(first.result)[0], total), element_of(first.result))

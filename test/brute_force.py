@@ -1,0 +1,178 @@
+"""Judges a schedule element by element and task by task. It shares no analysis with mpk.passes.
+
+It knows the rules of docs/safety.md about order and bounds, and not those about resources and alignment.
+"""
+
+import itertools
+from collections import defaultdict
+from typing import NamedTuple
+
+from mpk.dialects import sched, task
+
+
+class Task(NamedTuple):
+    grid: str
+    trip: int
+    number: int
+
+
+class Touch(NamedTuple):
+    task: Task
+    writes: bool
+
+
+class Unsafe(Exception):
+    pass
+
+
+def fault_in(function):
+    """The kind of the first fault found, or None if the schedule is safe."""
+    try:
+        _check(function)
+    except Unsafe as fault:
+        return str(fault)
+    return None
+
+
+def _check(function):
+    (schedule,) = (op for op in function.walk() if isinstance(op, sched.ScheduleOp))
+    tagged = {op.buffer for op in schedule.walk() if isinstance(op, sched.TagOp)}
+    runs = _unroll(function, task.GridOp)
+    history = _history(runs, tagged)
+    for op in function.walk():
+        if isinstance(op, task.ResultOp) and any((op.buffer, at) not in history for at in _elements(op.buffer)):
+            raise Unsafe("unwritten")
+
+    # `strong` edges publish writes. `every` has the tags too, which show only that reads are over.
+    strong = _worker_edges(schedule, runs) | _counter_edges(function, schedule, runs)
+    every = strong | {
+        (_latest_write(touches, index).task, touch.task)
+        for (buffer, _), touches in history.items()
+        for index, touch in enumerate(touches)
+        if buffer in tagged and not touch.writes
+    }
+    published, over = _reachable(strong), _reachable(every)
+    if any(first == second for first, second in over):
+        raise Unsafe("deadlock")
+    for has_tags, touches in {(buffer in tagged, tuple(touches)) for (buffer, _), touches in history.items()}:
+        _check_element(touches, has_tags, published, over)
+
+
+def _check_element(touches, has_tags, published, over):
+    pairs = [pair for pair in itertools.combinations(range(len(touches)), 2) if any(touches[n].writes for n in pair)]
+    ordered = set()
+    for pair in pairs:
+        first, second = (touches[n] for n in pair)
+        if not first.writes:
+            holds = first.task == second.task or (first.task, second.task) in over
+        elif has_tags and not second.writes:
+            holds = first is _latest_write(touches, pair[1])
+        else:
+            holds = (first.task, second.task) in published
+        if holds:
+            ordered.add(pair)
+    # All workers see one tagged word go through its values in one order, so what is known of it chains.
+    if not (_reachable(ordered) if has_tags else ordered).issuperset(pairs):
+        raise Unsafe("race")
+
+
+def _latest_write(touches, index):
+    return [touch for touch in touches[:index] if touch.writes][-1]
+
+
+def _unroll(parent, kind):
+    """(op, trip) for the ops of one kind, in the order that the text gives."""
+    steps = []
+    for op in parent.body.ops:
+        if isinstance(op, task.RepeatOp | sched.RepeatOp):
+            steps += [(inner, trip) for trip in range(op.trips.value.data) for inner in op.body.ops]
+        elif isinstance(op, kind):
+            steps.append((op, 0))
+    return steps
+
+
+def _elements(buffer):
+    return itertools.product(*map(range, buffer.type.get_shape()))
+
+
+def _indices(grid):
+    return list(itertools.product(*map(range, grid.shape.get_values())))
+
+
+def _region(view, indices, trip):
+    starts, ends = view.at.data.eval(indices, [trip]), view.buffer.type.get_shape()
+    if any(start < 0 or 0 < end <= start for start, end in zip(starts, ends, strict=True)):
+        raise Unsafe("bounds")
+    if not isinstance(view.buffer.owner, task.AllocOp | task.CacheOp):
+        return []
+    spans = zip(starts, view.view.type.get_shape(), ends, strict=True)
+    return list(itertools.product(*(range(start, min(start + size, end)) for start, size, end in spans)))
+
+
+def _history(runs, tagged):
+    """Each element's touches in program order."""
+    history = defaultdict(list)
+    for grid, trip in runs:
+        readers, writers = defaultdict(set), defaultdict(list)
+        views = [op for op in grid.body.ops if isinstance(op, task.ViewOp)]
+        for (number, indices), view in itertools.product(enumerate(_indices(grid)), views):
+            for at in _region(view, indices, trip):
+                if view.mode.data == "read":
+                    readers[view.buffer, at].add(Task(grid.label, trip, number))
+                else:
+                    writers[view.buffer, at].append(Task(grid.label, trip, number))
+        for element, tasks in readers.items():
+            if element not in history:
+                raise Unsafe("unwritten")
+            history[element] += [Touch(reader, False) for reader in sorted(tasks)]
+        for element, (writer, *others) in writers.items():
+            updated_before = isinstance(element[0].owner, task.CacheOp) and element in history
+            if others or readers[element] - {writer} or updated_before:
+                raise Unsafe("race")
+            history[element].append(Touch(writer, True))
+        for buffer in tagged & {view.buffer for view in views if view.mode.data == "write"}:
+            stores = sum(view.buffer is buffer and view.mode.data == "write" for view in views)
+            if stores > 1 or any((buffer, at) not in writers for at in _elements(buffer)):
+                raise Unsafe("tags")
+    return history
+
+
+def _worker_edges(schedule, runs):
+    counts = {grid.label: len(_indices(grid)) for grid, _ in runs}
+    lists = defaultdict(list)
+    for run, trip in _unroll(schedule, sched.RunOp):
+        for number in range(counts[run.label]):
+            lists[(run.first.value.data + number) % schedule.workers.value.data].append(Task(run.label, trip, number))
+    return {pair for tasks in lists.values() for pair in itertools.pairwise(tasks)}
+
+
+def _counter_edges(function, schedule, runs):
+    ways = {op.ends: op.way.data for op in schedule.walk() if isinstance(op, sched.SignalOp)}
+    edges = set()
+    for event in (op for op in function.walk() if isinstance(op, task.EventOp)):
+        producer, consumer = ends = event.parent_op().ends
+        producers, consumers = (list(itertools.chain(*tasks.data)) for tasks in (event.producers, event.consumers))
+        if event.count.value.data != len(producers):
+            raise Unsafe("count")
+        latest = None
+        for grid, trip in runs if ways[ends] == "counter" else ():
+            if grid.label == consumer and latest is not None:
+                edges |= {(Task(producer, latest, p), Task(consumer, trip, c)) for p in producers for c in consumers}
+            if grid.label == producer:
+                latest = trip
+    return edges
+
+
+def _reachable(edges):
+    """Every pair that a path joins."""
+    following = defaultdict(set)
+    for first, second in edges:
+        following[first].add(second)
+    pairs = set()
+    for start in list(following):
+        reached, frontier = set(), following[start]
+        while frontier:
+            reached |= frontier
+            frontier = set().union(*(following[node] for node in frontier)) - reached
+        pairs.update((start, node) for node in reached)
+    return pairs

@@ -1,0 +1,229 @@
+// RUN: %diagnose | filecheck %s
+
+// CHECK: mpk_tile.constant: a tile is a matrix of f32, not vector<1x4xbf16>
+func.func @f() {
+  mpk_task.grid @g shape([1]) {
+    %t = mpk_tile.constant 1.0 : vector<1x4xbf16>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.load: needs an mpk_task.view read
+func.func @f() {
+  %b = mpk_task.alloc : memref<1x16xf32>
+  mpk_task.grid @g shape([1]) {
+    %v = mpk_task.view write %b at((d0)[s0] -> (0, d0 * 4)) : memref<1x4xf32>
+    %t = mpk_tile.load %v : vector<1x4xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.load: needs bf16 or f32, not i32
+func.func @f(%i: tensor<2xi32>) {
+  %idx = mpk_task.argument %i : memref<2xi32>
+  mpk_task.grid @g shape([1]) {
+    %u = mpk_task.view read %idx at((d0)[s0] -> (0)) : memref<2xi32>
+    %t = mpk_tile.load %u : vector<1x2xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.load: a region of [1, 4] does not fit a tile of [1, 8]
+func.func @f() {
+  %b = mpk_task.alloc : memref<1x16xf32>
+  mpk_task.grid @g shape([1]) {
+    %v = mpk_task.view read %b at((d0)[s0] -> (0, d0 * 4)) : memref<1x4xf32>
+    %t = mpk_tile.load %v : vector<1x8xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.load: the region memref<2x2x4xf32> is not a matrix
+func.func @f() {
+  %cube = mpk_task.alloc : memref<2x2x4xf32>
+  mpk_task.grid @g shape([1]) {
+    %v = mpk_task.view read %cube at((d0)[s0] -> (0, 0, 0)) : memref<2x2x4xf32>
+    %t = mpk_tile.load %v : vector<4x4xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.gather: the table has 8 columns, but the tile has 4
+func.func @f(%i: tensor<2xi32>) {
+  %w = mpk_task.weight ["w"] : memref<8x8xbf16>
+  %idx = mpk_task.argument %i : memref<2xi32>
+  mpk_task.grid @g shape([1]) {
+    %v = mpk_task.view read %w at((d0)[s0] -> (0, 0)) : memref<8x8xbf16>
+    %u = mpk_task.view read %idx at((d0)[s0] -> (0)) : memref<2xi32>
+    %t = mpk_tile.gather %v, %u : vector<2x4xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.gather: needs 1 or 3 indices, but got [1, 2]
+func.func @f(%i: tensor<2xi32>) {
+  %w = mpk_task.weight ["w"] : memref<8x8xbf16>
+  %idx = mpk_task.argument %i : memref<2xi32>
+  mpk_task.grid @g shape([1]) {
+    %v = mpk_task.view read %w at((d0)[s0] -> (0, 0)) : memref<8x8xbf16>
+    %u = mpk_task.view read %idx at((d0)[s0] -> (0)) : memref<2xi32>
+    %t = mpk_tile.gather %v, %u : vector<3x8xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.store: needs an mpk_task.view write
+func.func @f() {
+  %b = mpk_task.alloc : memref<1x16xf32>
+  mpk_task.grid @g shape([1]) {
+    %v = mpk_task.view read %b at((d0)[s0] -> (0, d0 * 4)) : memref<1x4xf32>
+    %one = mpk_tile.constant 1.0 : vector<1x4xf32>
+    mpk_tile.store %one, %v
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.store: a region of [1, 4] does not fit a tile of [2, 4]
+func.func @f() {
+  %b = mpk_task.alloc : memref<1x16xf32>
+  mpk_task.grid @g shape([1]) {
+    %v = mpk_task.view write %b at((d0)[s0] -> (0, d0 * 4)) : memref<1x4xf32>
+    %t = mpk_tile.constant 1.0 : vector<2x4xf32>
+    mpk_tile.store %t, %v
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.columns: needs an mpk_task.view
+func.func @f() {
+  %b = mpk_task.alloc : memref<1x16xf32>
+  mpk_task.grid @g shape([1]) {
+    %t = mpk_tile.columns %b : vector<1x4xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.map: unknown function 'system'
+func.func @f() {
+  mpk_task.grid @g shape([1]) {
+    %one = mpk_tile.constant 1.0 : vector<1x4xf32>
+    %t = mpk_tile.map system %one : vector<1x4xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.map: expected a tile of [1, 8], but got [1, 4]
+func.func @f() {
+  mpk_task.grid @g shape([1]) {
+    %one = mpk_tile.constant 1.0 : vector<1x4xf32>
+    %t = mpk_tile.map neg %one : vector<1x8xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.sum: expected a tile of [1, 4], but got [1, 1]
+func.func @f() {
+  mpk_task.grid @g shape([1]) {
+    %one = mpk_tile.constant 1.0 : vector<1x4xf32>
+    %t = mpk_tile.sum %one : vector<1x1xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.rotate_half: needs a multiple of 8 columns, not 4
+func.func @f() {
+  mpk_task.grid @g shape([1]) {
+    %one = mpk_tile.constant 1.0 : vector<1x4xf32>
+    %t = mpk_tile.rotate_half %one : vector<1x4xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.matmul: the input has 4 columns, but a weight has 8
+func.func @f() {
+  %w = mpk_task.weight ["w"] : memref<8x8xbf16>
+  mpk_task.grid @g shape([1]) {
+    %v = mpk_task.view read %w at((d0)[s0] -> (0, 0)) : memref<8x8xbf16>
+    %one = mpk_tile.constant 1.0 : vector<1x4xf32>
+    %t = mpk_tile.matmul %one, %v : vector<1x8xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.matmul: needs one result for each weight
+func.func @f() {
+  %w = mpk_task.weight ["w"] : memref<8x8xbf16>
+  mpk_task.grid @g shape([1]) {
+    %v = mpk_task.view read %w at((d0)[s0] -> (0, 0)) : memref<8x8xbf16>
+    %row = mpk_tile.constant 1.0 : vector<1x8xf32>
+    %t = mpk_tile.matmul %row, %v, %v : vector<1x8xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.attention: needs a stripe of size 4
+func.func @f(%i: tensor<2xi32>) {
+  %idx = mpk_task.argument %i : memref<2xi32>
+  %cache = mpk_task.cache ["c"] : memref<1x1x1x1x!mpk_task.stripe<16>>
+  mpk_task.grid @g shape([1]) {
+    %v = mpk_task.view update %cache at((d0)[s0] -> (0, 0, 0, 0)) : memref<1x1x1x1x!mpk_task.stripe<16>>
+    %u = mpk_task.view read %idx at((d0)[s0] -> (0)) : memref<2xi32>
+    %one = mpk_tile.constant 1.0 : vector<1x4xf32>
+    %t, %log = mpk_tile.attention %one, %one, %one, %v, %u, %u scale(1.0) : vector<1x4xf32>, vector<1x1xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.merge: expected a tile of [1, 1], but got [1, 4]
+func.func @f() {
+  mpk_task.grid @g shape([1]) {
+    %one = mpk_tile.constant 1.0 : vector<1x4xf32>
+    %t = mpk_tile.merge %one, %one : vector<1x4xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.argmax: expected a tile of [1, 4], but got [1, 1]
+func.func @f() {
+  mpk_task.grid @g shape([1]) {
+    %one = mpk_tile.constant 1.0 : vector<1x4xf32>
+    %t, %label = mpk_tile.argmax %one, %one : vector<1x1xf32>, vector<1x1xf32>
+  }
+  func.return
+}

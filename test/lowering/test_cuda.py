@@ -1,0 +1,49 @@
+"""The printed CUDA is flat in depth, and nvcc builds it for every named target."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from mpk.dialects.target import TARGETS
+from mpk.importer.causal_lm import import_decode_step
+from mpk.lowering.cuda import emit_cuda
+from mpk.lowering.layout import KernelLayout
+from mpk.passes.pipeline import passes_up_to, run_passes
+from support import tiny_config
+
+INCLUDE = Path(__file__).parents[2] / "runtime" / "include"
+
+
+def imported(layers):
+    return import_decode_step(tiny_config("qwen3", num_hidden_layers=layers))[0]
+
+
+@pytest.fixture(scope="module")
+def shallow():
+    return imported(4)
+
+
+def test_the_cuda_has_no_more_lines_for_36_layers_than_for_4(shallow):
+    short, deep = (emit_cuda(run_passes(module, passes_up_to("sched"))) for module in (shallow.clone(), imported(36)))
+    assert "layer < 36" in deep
+    assert len(deep.splitlines()) <= len(short.splitlines())
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc, from the CUDA toolkit")
+@pytest.mark.parametrize("name", TARGETS)
+def test_nvcc_builds_it_within_shared_memory_and_without_spills(shallow, name, tmp_path):
+    target, module = TARGETS[name], shallow.clone()
+    architectures = subprocess.run(["nvcc", "--list-gpu-code"], capture_output=True, text=True).stdout.split()
+    if f"sm_{target.arch}" not in architectures:
+        pytest.skip(f"this nvcc is too old for sm_{target.arch}")
+    target.attach(module)
+    (tmp_path / "kernel.cu").write_text(emit_cuda(run_passes(module, passes_up_to("sched"))))
+    command = ["nvcc", "-std=c++17", "-cubin", f"-arch=sm_{target.arch}", f"-I{INCLUDE}", "-Xptxas", "-v", "kernel.cu"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert set(re.findall(r"(\d+) bytes spill", result.stderr)) == {"0"}, result.stderr
+    static_bytes = sum(map(int, re.findall(r"(\d+) bytes smem", result.stderr)))
+    assert static_bytes + KernelLayout(module).shared_bytes <= target.shared_bytes

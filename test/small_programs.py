@@ -1,0 +1,104 @@
+"""The programs in test/programs, with seeded weights and inputs, and ways to run them at any level."""
+
+import zlib
+from pathlib import Path
+
+import torch
+
+from mpk.dialects import program, tensor
+from mpk.dialects.shapes import DYNAMIC, element_of, shape_of
+from mpk.passes import pipeline
+from mpk.passes.base import level_of
+from mpk.passes.tile import Tile
+from mpk.runtime.kernel import Kernel
+from mpk.runtime.state import State, dtype_of, is_cache, layer_shape, symbols_in
+from mpk.runtime.task_interpreter import TaskInterpreter
+from mpk.runtime.tensor_interpreter import TensorInterpreter
+
+FOLDER = Path(__file__).parent / "programs"
+NAMES = sorted(path.stem for path in FOLDER.glob("*.mlir"))
+STEPS = 18
+"""Calls of a lone attention: enough to reach the second stripe of its cache."""
+TOLERANCE = 0.02
+"""Passes move the places where values are rounded to bfloat16, and each rounding errs by up to 0.004."""
+
+
+def load(name):
+    return program.read(FOLDER / f"{name}.mlir")
+
+
+def passes(*options, stage="sched"):
+    """The pipeline for a few workers, so that there are few tasks."""
+    return pipeline.with_options(pipeline.passes_up_to(stage), [Tile(workers=4, stripes=2), *options])
+
+
+def compiled(name, *options, stage="sched"):
+    return pipeline.run_passes(load(name), passes(*options, stage=stage))
+
+
+class Example:
+    """Weights and calls for a program at the tensor level, and for whatever passes make of it."""
+
+    def __init__(self, module):
+        function = program.entry_of(module)
+        self.weights = {
+            name: _weight(name, op)
+            for op in symbols_in(function)
+            if not is_cache(op)
+            for (name,) in op.recipe.sources_by_layer()
+        }
+        attends = any(isinstance(op, tensor.AttentionOp) for op in function.body.ops)
+        steps = STEPS if attends else 3
+        rows = program.rows_of(function)
+        self.calls = [[_argument(value, rows, step) for value in function.args] for step in range(steps)]
+
+    def interpret(self, module, seed=None):
+        function = program.entry_of(module)
+        if level_of(function) == "tensor":
+            return self._results(TensorInterpreter(function, self._state()))
+        return self._results(TaskInterpreter(function, self._state(), seed))
+
+    def emulate(self, module):
+        return self._results(Kernel(module, self._state()))
+
+    def _state(self):
+        return State(self.weights, torch.device("cpu"), slots=3, context=2 * STEPS)
+
+    def _results(self, run):
+        """Each result, stacked over the calls."""
+        return [torch.stack(values) for values in zip(*(run(*call) for call in self.calls), strict=True)]
+
+
+def _normal(shape, key):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(key.encode())))
+
+
+def _weight(name, op):
+    shape = [2 * STEPS if size == DYNAMIC else size for size in layer_shape(op)]
+    weight = _normal(shape, name) * shape[1] ** -0.5 if len(shape) == 2 else 1 + 0.3 * _normal(shape, name)
+    return weight.t() if op.transposed else weight
+
+
+def _argument(value, rows, step):
+    shape = [rows if size == DYNAMIC else size for size in shape_of(value)]
+    row = torch.arange(shape[0], dtype=torch.int32)
+    indices = {"tokens": (7 * step + 11 * row) % 43, "positions": torch.full_like(row, step), "slots": 2 - row}
+    if value.name_hint in indices:
+        return indices[value.name_hint]
+    return _normal(shape, f"{value.index} {step}").to(dtype_of(element_of(value)))
+
+
+def assert_close(actual, expected):
+    assert [(x.shape, x.dtype) for x in actual] == [(x.shape, x.dtype) for x in expected]
+    floats = [(ours, theirs) for ours, theirs in zip(actual, expected, strict=True) if ours.is_floating_point()]
+    for ours, theirs in floats:
+        assert (ours.float() - theirs.float()).norm() <= TOLERANCE * theirs.float().norm()
+    if not floats:
+        assert_same(actual, expected)
+    elif len(floats) < len(actual):  # a decode step, whose rounding may tip a near tie
+        logits, tokens = actual
+        assert torch.equal(tokens.long(), logits.argmax(-1))
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

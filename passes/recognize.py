@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import bf16
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 from xdsl.transforms.dead_code_elimination import region_dce
 
 from mpk.dialects import tensor
 from mpk.dialects.shapes import element_of, shape_of
 from mpk.dialects.target import Target
-from mpk.passes.base import FunctionPass
+from mpk.passes.base import FunctionPass, users_of
 
 Rule = Callable[[tensor.ValueOp], Operation | SSAValue | None]
 """Gives a new op, or an old value, to stand for the op's result."""
@@ -130,6 +130,8 @@ class ApplyRules(RewritePattern):
                 case Operation() as new:
                     rewriter.replace(op, new)
                     return
+                case BlockArgument() if not all(isinstance(user, tensor.ValueOp) for user in users_of(op)):
+                    return  # a function or a loop that computed nothing would not be compiled
                 case SSAValue() as old:
                     rewriter.replace(op, [], [old])
                     return

@@ -82,3 +82,11 @@ func.func @reshapes_cancel_but_a_returned_cast_stays(%x: tensor<2x8xbf16>) -> te
   %y = mpk.map cast %flat : tensor<2x8xf32>
   func.return %y : tensor<2x8xf32>
 }
+
+// With no mpk op left, the later passes would take the function for another compiler's.
+// CHECK-LABEL: func.func @identity(
+// CHECK-NEXT: mpk.map cast %x
+func.func @identity(%x: tensor<2x8xbf16>) -> tensor<2x8xbf16> {
+  %y = mpk.map cast %x : tensor<2x8xbf16>
+  func.return %y : tensor<2x8xbf16>
+}

@@ -2,18 +2,21 @@
 
 from typing import NamedTuple
 
-from mpk.dialects.shapes import ceil_div
+from mpk.dialects.shapes import ceil_div, round_up
 
 SLICE = 128
 """The terms of a row that share a header."""
 SLICES_PER_CHUNK = 8
 PLANE_BYTES = 64
+INTERLEAVED_ROWS = 8
 
 
 class Encoding(NamedTuple):
     planes: int
     """Each plane is 4 bits for each term."""
     header_bytes: int
+    chunks_per_piece: int
+    """A piece is what one page of the ring holds of a row."""
     spills: bool = False
     """Whether slices that do not fit are kept whole, after the rows."""
 
@@ -22,6 +25,9 @@ class Encoding(NamedTuple):
         headers = ceil_div(slices, SLICES_PER_CHUNK) * SLICES_PER_CHUNK
         return headers * self.header_bytes + slices * self.planes * PLANE_BYTES
 
+    def matrix_bytes(self, rows: int, terms: int) -> int:
+        return round_up(rows, INTERLEAVED_ROWS) * self.row_bytes(terms)
 
-ENCODINGS = {"packed": Encoding(3, 4, spills=True), "fp8": Encoding(2, 2), "int4": Encoding(1, 2)}
+
+ENCODINGS = {"packed": Encoding(3, 4, 1, spills=True), "fp8": Encoding(2, 2, 2), "int4": Encoding(1, 2, 4)}
 FORMATS = ("bf16", *ENCODINGS)

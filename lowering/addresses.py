@@ -54,9 +54,17 @@ class Address:
 
     @property
     def pointer(self) -> str:
+        return self._pointer(self.strides)
+
+    @property
+    def matrix(self) -> str:
+        """The pointer as if the region began at row 0."""
+        return self._pointer((*self.strides[:-2], 0, 1))
+
+    def _pointer(self, strides: Shape) -> str:
         suffix = "LL" if self.shape[0] * self.strides[0] >= 2**31 else ""
-        terms = list(zip((self.steps @ self.strides).tolist(), self.variables, strict=True))
-        offset = linear(terms, int(self.origin @ self.strides), suffix)
+        terms = list(zip((self.steps @ strides).tolist(), self.variables, strict=True))
+        offset = linear(terms, int(self.origin @ strides), suffix)
         return self.base if offset == "0" else f"{self.base} + ({offset})"
 
     def start(self, axis: int) -> str:

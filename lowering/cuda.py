@@ -75,6 +75,7 @@ class KernelPrinter:
             "kSlice": encodings.SLICE,
             "kBlockPositions": resources.BLOCK_POSITIONS,
             "kCounterPitch": abi.COUNTER_PITCH,
+            "kSiteStart": abi.SITE_START,
             "kSiteLoader": abi.SITE_LOADER,
             "kSiteMeeting": abi.SITE_MEETING,
             "kSitesPerLayer": len(layout.sites),

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp, bf16, f32, i32
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mpk.dialects import program, sched, task
-from mpk.dialects.encodings import ENCODINGS
+from mpk.dialects.encodings import ENCODINGS, INTERLEAVED_ROWS
 from mpk.dialects.shapes import Shape, element_of, round_up, shape_of
 from mpk.dialects.target import Target
 from mpk.errors import Error, UnsupportedError
@@ -24,7 +24,12 @@ MAX_BUFFERS = 480
 """Their addresses must fit the 4 KB of a kernel's parameters."""
 TIMES = ("start", "inputs", "end")
 """What a profiled task records."""
-SITE_LOADER, SITE_MEETING = 1, 2
+SITE_START, SITE_LOADER, SITE_MEETING = 1, 2, 3
+FIXED_SITES = {
+    SITE_START: "shared memory at its usual address, which this driver does not give",
+    SITE_LOADER: "its loader",
+    SITE_MEETING: "the other workers at the end of a step",
+}
 
 LAUNCH_FIELDS = {
     "epoch": "int64_t",
@@ -67,8 +72,15 @@ class Buffer:
         """In elements; for an encoded weight, in bytes."""
         shape = padded(shape_of(self.value))
         if self.encoding:
-            shape = (*shape[:-1], ENCODINGS[self.encoding].row_bytes(shape[-1]))
+            *layers, rows, terms = shape
+            shape = (*layers, round_up(rows, INTERLEAVED_ROWS), ENCODINGS[self.encoding].row_bytes(terms))
         return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+    @property
+    def spills_offset(self) -> int:
+        """Where an encoded weight's rows end."""
+        *layers, rows, terms = shape_of(self.value)
+        return math.prod(layers) * ENCODINGS[str(self.encoding)].matrix_bytes(rows, terms)
 
     @property
     def pointer_type(self) -> str:
@@ -110,7 +122,7 @@ class KernelLayout:
             self.first_time[grid] = self.times
             self.times += grid.trips * grid.count * len(TIMES)
 
-        self.sites: list[Operation | None] = [None] * (SITE_MEETING + 1)
+        self.sites: list[Operation | None] = [None] * (1 + len(FIXED_SITES))
         """What each wait is for: the tagged inputs of a grid, or a family of counted events."""
         for grid in self.grids.values():
             self.sites += [*(family for family in self.counted if family.ends[1] == grid.label), grid]
@@ -150,7 +162,7 @@ class KernelLayout:
         layer, site = divmod(code, len(self.sites))
         waited, grid = self.sites[site], self._waiting_grid(site)
         if grid is None:
-            return "its loader" if site == SITE_LOADER else "the other workers at the end of a step"
+            return FIXED_SITES[site]
         trip = f" in trip {layer}" if grid.loop else ""
         if isinstance(waited, task.EventsOp):
             return f"the event {waited.label}{trip}"

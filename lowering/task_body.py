@@ -1,5 +1,6 @@
 """Prints a task's tile ops as calls into the device headers, for its compute warps and for those that fetch."""
 
+from xdsl.dialects.builtin import bf16
 from xdsl.ir import Operation, SSAValue
 
 from mpk.dialects import task, tile
@@ -30,10 +31,9 @@ class TaskBodyPrinter:
                 weights = [self.address(weight) for weight in op.weights]
                 if len({weight.strides[-2] for weight in weights}) > 1:
                     raise UnsupportedError("the weights of one matmul must have rows of one length")
-                pointers = ", ".join(weight.pointer for weight in weights)
-                lines.append(
-                    f"{self.matmul(op)}::fetch(fetcher, {{{pointers}}}, {weights[0].strides[-2]}, {self.outputs(op)});"
-                )
+                starts = ", ".join(f"{{{weight.matrix}, {weight.start(-2)}}}" for weight in weights)
+                pitch = weights[0].strides[-2] * (1 if weights[0].encoding else bf16.size)
+                lines.append(f"{self.matmul(op)}::fetch(fetcher, {{{starts}}}, {pitch}, {self.outputs(op)});")
             elif isinstance(op, tile.AttentionOp):
                 lines.append(f"if (fetcher.await_cache()) {self.stripe(op)}.fetch(fetcher);")
         return lines
@@ -157,9 +157,9 @@ class TaskBodyPrinter:
 
     def decoder(self, op: tile.MatmulOp) -> str:
         weight = self.address(op.weights[0])
-        if weight.encoding is None or not ENCODINGS[weight.encoding].spills:
+        if weight.buffer is None or weight.encoding is None or not ENCODINGS[weight.encoding].spills:
             return ""
-        return f", {{{weight.base} + {weight.shape[0] * weight.strides[0]}}}"
+        return f", {{{weight.base} + {weight.buffer.spills_offset}}}"
 
     def stripe(self, op: tile.AttentionOp) -> str:
         cache = self.address(op.stripe)

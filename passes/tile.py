@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from xdsl.dialects import func
 from xdsl.dialects.builtin import MemRefType, bf16, f32
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
-from xdsl.ir.affine import AffineExpr
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import program, task, tensor, tile
@@ -142,9 +141,7 @@ class _Tiler:
 
         values = body.tile_of(choice.input, window)
         partial = [self.allocate((rows, QUAD * tasks), f32, f"best_{kind}") for kind in ("values", "columns")]
-        # The columns are those of any region that starts where the window does.
-        region = next(op for op in reversed(body.views) if _starts_at(op, window.columns.start))
-        (labels,) = body.emit(tile.ColumnsOp, region.results, window.tile_shape)
+        (labels,) = body.emit(tile.ColumnsOp, [_region_at(body, window)], window.tile_shape)
         bests = body.emit(tile.ArgmaxOp, [values, labels], (rows, QUAD), (rows, QUAD))
         for best, buffer in zip(bests, partial, strict=True):
             body.store(best, buffer, window.rows, Span.part(0, QUAD))
@@ -266,9 +263,12 @@ class _Tiler:
         return self.buffers[op.recipe, stored]
 
 
-def _starts_at(view: Operation, column: AffineExpr) -> bool:
-    assert isinstance(view, task.ViewOp)
-    return view.at.data.results[-1] == column.simplify(1, 1)
+def _region_at(body: TaskBody, window: Window) -> SSAValue:
+    """A region whose columns are the window's, to number them by."""
+    for view in reversed(body.views):
+        if isinstance(view, task.ViewOp) and view.at.data.results[-1] == window.columns.start.simplify(1, 1):
+            return view.view
+    raise UnsupportedError("an argmax needs its values in memory as a whole tensor; yield them from the mpk.fused too")
 
 
 def _path(name: str) -> list[str]:

@@ -72,7 +72,8 @@ def _encode_fp8(terms: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _decode_fp8(cells: torch.Tensor, headers: torch.Tensor) -> torch.Tensor:
     codes = cells.view(torch.uint8).unflatten(2, (-1, 2)).transpose(2, 3).flatten(1, 2)
-    return codes.view(torch.float8_e4m3fn).bfloat16() * _per_term(_value(headers))
+    values: torch.Tensor = codes.view(torch.float8_e4m3fn).bfloat16()
+    return values * _per_term(_value(headers))
 
 
 def _encode_packed(terms: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -105,7 +106,7 @@ def _decode_packed(cells: torch.Tensor, headers: torch.Tensor) -> torch.Tensor:
     bits = (codes + _per_term((headers >> 16 & 0x3F80).short()) * ((codes & 0x7FF) != 0)).flatten(1)
     place = (headers >> 16 & 127).long()[:, None]
     escape = (headers * ((headers & ESCAPED) != 0)).short()[:, None]
-    return bits.scatter_(1, place, bits.gather(1, place) | escape).view(torch.bfloat16).unflatten(1, (4, -1))
+    return bits.scatter_(1, place, bits.gather(1, place) | escape).view(torch.bfloat16).view(len(bits), 4, -1)
 
 
 CODECS = {

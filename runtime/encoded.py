@@ -1,6 +1,7 @@
 """An encoded weight in memory: every layer's rows, and then any spilled slices.
 
-A row is a series of chunks, each 8 headers and then the planes of up to 8 slices.
+A row is a series of chunks, each 8 headers and then the planes of up to 8 slices. Rows are cut into
+pieces of a few chunks, and each 8 rows are stored piece by piece, so that a page of the ring is contiguous.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from mpk.dialects.encodings import ENCODINGS, PLANE_BYTES, SLICE, SLICES_PER_CHUNK
+from mpk.dialects.encodings import ENCODINGS, INTERLEAVED_ROWS, PLANE_BYTES, SLICE, SLICES_PER_CHUNK
 from mpk.dialects.shapes import Shape, ceil_div
 from mpk.runtime.codecs import CODECS, SPILLED
 
@@ -30,31 +31,40 @@ class EncodedWeight(Sequence[torch.Tensor]):
         self.row_bytes = self.encoding.row_bytes(self.terms)
         self.chunks = ceil_div(self.terms, SLICE * SLICES_PER_CHUNK)
         self.headers_bytes = SLICES_PER_CHUNK * self.encoding.header_bytes
-        self.rows_end = self.spills_end = layers * self.rows * self.row_bytes
+        self.chunk_bytes = self.headers_bytes + SLICES_PER_CHUNK * self.encoding.planes * PLANE_BYTES
+        self.rows_end = self.spills_end = layers * self.encoding.matrix_bytes(*shape)
         self.memory = memory
 
     def __len__(self) -> int:
         return self.layers
 
     def __getitem__(self, layer: Any) -> Any:
-        stored = self._rows()[layer]
-        values = torch.empty(self.rows, self.terms, dtype=torch.bfloat16, device=stored.device)
-        for rows in self._batches(self.rows):
-            values[rows] = self._decode(stored[rows])
+        pieces = self._pieces(layer)
+        values = torch.empty(self.rows, self.terms, dtype=torch.bfloat16, device=self.memory.device)
+        for rows, place in self._batches(0, self.rows):
+            values[rows] = self._decode(torch.cat([piece[place] for piece in pieces], dim=1))
         return values
 
     def write(self, layer: int, first_row: int, values: torch.Tensor) -> None:
         self._reserve(self.rows_end)
-        for rows in self._batches(len(values)):
+        for rows, place in self._batches(first_row, len(values)):
             encoded = self._encode(values[rows].to(self.memory.device, torch.bfloat16))
-            self._rows()[layer, first_row:][rows] = encoded
+            parts = encoded.split(self.encoding.chunks_per_piece * self.chunk_bytes, dim=1)
+            for piece, part in zip(self._pieces(layer), parts, strict=True):
+                piece[place] = part
 
-    def _batches(self, rows: int) -> Iterator[slice]:
+    def _batches(self, first: int, count: int) -> Iterator[tuple[slice, tuple[torch.Tensor, torch.Tensor]]]:
+        """Rows counted from `first`, with their indices in the pieces."""
         size = ceil_div(TERMS_AT_ONCE, self.terms)
-        return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+        for start in range(0, count, size):
+            rows = first + torch.arange(start, min(start + size, count), device=self.memory.device)
+            yield slice(start, start + size), (rows // INTERLEAVED_ROWS, rows % INTERLEAVED_ROWS)
 
-    def _rows(self) -> torch.Tensor:
-        return self.memory[: self.rows_end].view(self.layers, self.rows, self.row_bytes)
+    def _pieces(self, layer: int) -> list[torch.Tensor]:
+        """Each piece of a layer's rows, as [row // 8, row % 8, byte]."""
+        groups = self.memory[: self.rows_end].view(self.layers, -1, INTERLEAVED_ROWS * self.row_bytes)[layer]
+        pages = groups.split(INTERLEAVED_ROWS * self.encoding.chunks_per_piece * self.chunk_bytes, dim=1)
+        return [page.unflatten(1, (INTERLEAVED_ROWS, -1)) for page in pages]
 
     def _reserve(self, size: int) -> None:
         if size > len(self.memory):
@@ -78,8 +88,7 @@ class EncodedWeight(Sequence[torch.Tensor]):
         headers[spilled] = SPILLED | numbers + (start - self.rows_end) // SPILL_BYTES
 
     def _decode(self, stored: torch.Tensor) -> torch.Tensor:
-        chunk_bytes = self.headers_bytes + SLICES_PER_CHUNK * self.encoding.planes * PLANE_BYTES
-        chunks = F.pad(stored, (0, self.chunks * chunk_bytes - self.row_bytes)).view(-1, chunk_bytes)
+        chunks = F.pad(stored, (0, self.chunks * self.chunk_bytes - self.row_bytes)).view(-1, self.chunk_bytes)
         header_type = {2: torch.int16, 4: torch.int32}[self.encoding.header_bytes]
         headers = chunks[:, : self.headers_bytes].flatten().view(header_type)
         cells = chunks[:, self.headers_bytes :].flatten().view(torch.int16).view(len(headers), self.encoding.planes, -1)

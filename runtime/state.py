@@ -60,7 +60,7 @@ def weight_bytes(function: func.FuncOp) -> int:
 def _layer_bytes(op: SymbolOp) -> int:
     shape = layer_shape(op)
     if encoding := op.recipe.encoding:
-        return shape[0] * ENCODINGS[encoding].row_bytes(shape[1])
+        return ENCODINGS[encoding].matrix_bytes(*shape)
     return math.prod(shape) * dtype_of(element_of(op.results[0])).itemsize
 
 

@@ -144,6 +144,7 @@ inline void store_shared_release(int* address, int value) {
 }
 
 inline void store_shared_relaxed(int* address, int value) { store_shared_release(address, value); }
+inline bool shared_memory_is_in_place() { return true; }
 inline bool elect() { return own_lane() == 0; }
 inline void nap(int) {}
 inline void prefetch_to_l2(const void*, int) {}

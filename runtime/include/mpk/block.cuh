@@ -42,7 +42,16 @@ MPK_DEVICE Control& control() { return *reinterpret_cast<Control*>(ring_page(kPa
 MPK_DEVICE bool stopping() { return ptx::load_shared_acquire(&control().stopping); }
 MPK_DEVICE void stop_block() { ptx::store_shared_release(&control().stopping, 1); }
 
-MPK_DEVICE void start_block(const Launch& launch) {
+MPK_DEVICE void report_fault(const Launch& launch, uint32_t site) {
+  ptx::store_release(launch.faults + 1 + ptx::block_index(), site);
+  ptx::store_release(launch.faults, 1);
+}
+
+MPK_DEVICE bool start_block(const Launch& launch) {
+  if (!ptx::shared_memory_is_in_place()) {
+    report_fault(launch, kSiteStart);
+    return false;
+  }
   Control& shared = control();
   if (ptx::thread_index() < kPages) {
     ptx::barrier_init(&shared.landed[ptx::thread_index()], kBulkCopy ? 1 : 32);
@@ -54,6 +63,7 @@ MPK_DEVICE void start_block(const Launch& launch) {
     shared.stopping = shared.steps_begun = shared.steps_fetched = shared.tasks_ready = shared.pages_requested = 0;
   }
   ptx::sync_threads<0, kBlockThreads>();
+  return true;
 }
 
 // Looks at a wait that began at `since` (0 on the first look), and stops the block if it is hopeless.
@@ -69,8 +79,7 @@ MPK_COLD uint32_t watchdog(uint32_t site, uint32_t since) {
                                             : waited > launch.patience_ms || ptx::load_acquire(launch.faults) ||
                                                   ptx::load_host(launch.cancel);
   if (hopeless) {
-    ptx::store_release(launch.faults + 1 + ptx::block_index(), site);
-    ptx::store_release(launch.faults, 1);
+    report_fault(launch, site);
     stop_block();
   }
   return since;

@@ -83,7 +83,6 @@ class TokenLoop {
 // Runs a decode step until every row has its tokens or a stop token, or the host cancels.
 template <class Fetch, class Compute>
 MPK_DEVICE void run_token_loop(const Launch& launch, const int* next_tokens, int pitch, Fetch fetch, Compute compute) {
-  start_block(launch);
   const auto fetch_steps = [&](auto& fetcher) {
     // Fetching starts on a step before it is known to be needed.
     while (fetcher.await_steps(fetcher.step)) {
@@ -91,7 +90,7 @@ MPK_DEVICE void run_token_loop(const Launch& launch, const int* next_tokens, int
       fetcher.finish_step();
     }
   };
-  if (run_fetchers(fetch_steps)) return;
+  if (!start_block(launch) || run_fetchers(fetch_steps)) return;
   Worker worker = {{}, uint32_t(launch.epoch)};
   TokenLoop loop(launch, next_tokens, pitch);
   do compute(worker);

@@ -23,13 +23,13 @@ MPK_DEVICE uint4 each_word(Function function, Vectors... v) {
 }
 
 struct Plain {
-  static constexpr int kPlanes = 4, kHeaderBytes = 0;
+  static constexpr int kPlanes = 4, kHeaderBytes = 0, kChunksPerPiece = 1;
 
   MPK_DEVICE Slice<4> decode(const Slice<4>& slice) const { return slice; }
 };
 
 struct Int4 {
-  static constexpr int kPlanes = 1, kHeaderBytes = 2;
+  static constexpr int kPlanes = 1, kHeaderBytes = 2, kChunksPerPiece = 4;
 
   MPK_DEVICE Slice<4> decode(const Slice<1>& slice) const {
     constexpr uint32_t k128 = 0x43004300u;  // a nibble in the low bits of 128 adds itself to it
@@ -46,7 +46,7 @@ struct Int4 {
 
 // E4M3's fields, moved into those of a bfloat16, are its value times 2^-120. No FP8 hardware is needed.
 struct Fp8 {
-  static constexpr int kPlanes = 2, kHeaderBytes = 2;
+  static constexpr int kPlanes = 2, kHeaderBytes = 2, kChunksPerPiece = 2;
 
   MPK_DEVICE Slice<4> decode(const Slice<2>& slice) const {
     const uint32_t scale = both_halves(slice.header + (120 << 7));
@@ -62,7 +62,7 @@ struct Fp8 {
 };
 
 struct Packed {
-  static constexpr int kPlanes = 3, kHeaderBytes = 4;
+  static constexpr int kPlanes = 3, kHeaderBytes = 4, kChunksPerPiece = 1;
   static constexpr uint32_t kSpilled = 1u << 31, kEscaped = 1u << 30;
 
   const char* spills;

@@ -30,24 +30,37 @@ struct Matmul {
   static constexpr int kHeadersBytes = kWarps * Encoding::kHeaderBytes;
   static constexpr int kChunkBytes = kHeadersBytes + kWarps * kSliceBytes;
   static constexpr int kRowBytes = kHeadersBytes ? kChunks * kHeadersBytes + kSlices * kSliceBytes : (K + 7) / 8 * 16;
-  static constexpr int kChunksPerPage = kChunks < kWeightRowBytes / kChunkBytes ? kChunks : kWeightRowBytes / kChunkBytes;
+  static constexpr int kChunksPerPage = kChunks < Encoding::kChunksPerPiece ? kChunks : Encoding::kChunksPerPiece;
+  static constexpr int kPieceBytes = kChunksPerPage * kChunkBytes;
+  static_assert(kPieceBytes <= kWeightRowBytes);
   static constexpr int kPagesPerRow = (kChunks + kChunksPerPage - 1) / kChunksPerPage;
 
-  template <class Fetcher, class Stored>
-  MPK_DEVICE static void fetch(Fetcher& fetcher, const Stored* const (&weights)[Count], int pitch, int width) {
+  // The rows of a matrix from `row` on.
+  struct Weight {
+    const void* matrix;
+    int row;
+  };
+
+  template <class Fetcher>
+  MPK_DEVICE static void fetch(Fetcher& fetcher, const Weight (&weights)[Count], int pitch_bytes, int width) {
     // The same bytes in flight if pages are not full.
     constexpr int kInFlight = (kPagesInFlight * kPagesPerRow * 2 * kChunk + kRowBytes / 2) / kRowBytes;
-    constexpr int kPieceBytes = kChunksPerPage * kChunkBytes;
 #pragma unroll 1
     for (int group = 0; group < width; group += kGroup)
 #pragma unroll
-      for (const Stored* weight : weights)
+      for (const Weight& weight : weights)
 #pragma unroll 1
         for (int first = group; first < least(width, group + kGroup); first += 8)
 #pragma unroll 1
-          for (int at = 0; at < kRowBytes; at += kPieceBytes)
-            fetcher.template fetch<8>(least(8, width - first), least(kPieceBytes, kRowBytes - at), kWeightRowBytes, kInFlight,
-                          [&](int row) { return reinterpret_cast<const char*>(weight + int64_t(first + row) * pitch) + at; });
+          for (int at = 0; at < kRowBytes; at += kPieceBytes) {
+            const int bytes = kRowBytes % kPieceBytes ? least(kPieceBytes, kRowBytes - at) : kPieceBytes;
+            fetcher.template fetch<8>(least(8, width - first), bytes, kWeightRowBytes, kInFlight, [&](int n) {
+              // An encoding interleaves 8 rows' pieces: they are not whole cache lines, but a page of them is.
+              const int inner = kHeadersBytes ? (weight.row + n) & 7 : 0;
+              const int64_t outer = int64_t(weight.row + first) * pitch_bytes + (n - inner) * pitch_bytes;
+              return static_cast<const char*>(weight.matrix) + outer + (kHeadersBytes ? 8 * at + inner * bytes : at);
+            });
+          }
   }
 
   template <int Rows>

@@ -23,12 +23,23 @@ MPK_DEVICE int thread_index() {
 
 MPK_DEVICE int block_index() { return blockIdx.x; }
 
+MPK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+extern __shared__ __align__(128) char declared_shared_memory[];
+
+// On sm_90 the declared address involves the block's rank in its cluster, and ptxas reads that slow
+// register before every other access. With no clusters the address is a constant; kernels check it.
 MPK_DEVICE char* shared_memory() {
-  extern __shared__ __align__(128) char memory[];
-  return memory;
+#if __CUDA_ARCH__ == 900
+  return static_cast<char*>(__cvta_shared_to_generic(1024));
+#else
+  return declared_shared_memory;
+#endif
 }
 
-MPK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+MPK_DEVICE bool shared_memory_is_in_place() {
+  return shared_address(shared_memory()) == shared_address(declared_shared_memory);
+}
 
 MPK_DEVICE void sync_warp() { __syncwarp(); }
 

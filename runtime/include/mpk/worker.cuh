@@ -63,8 +63,7 @@ MPK_DEVICE bool run_fetchers(Program program) {
 // Runs a program that is called once.
 template <class Fetch, class Compute>
 MPK_DEVICE void run_once(const Launch& launch, Fetch fetch, Compute compute) {
-  start_block(launch);
-  if (run_fetchers(fetch)) return;
+  if (!start_block(launch) || run_fetchers(fetch)) return;
   Worker worker = {{}, uint32_t(launch.epoch)};
   if (ptx::thread_index() == 0) ptx::store_shared_release(&control().steps_begun, 1);
   compute(worker);

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from xdsl.dialects import func
+from xdsl.dialects.builtin import f32
 from xdsl.ir import Block, Operation, SSAValue
 
 from mpk.dialects import program, tensor
@@ -18,11 +19,15 @@ from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.shapes import element_of, shape_of
 from mpk.dialects.symbols import SymbolOp
 from mpk.errors import UnsupportedError
+from mpk.passes.resources import MAX_ROWS
 from mpk.runtime import paged_cache
 from mpk.runtime.state import State, dtype_of
 
 # cuDNN's attention does not repeat its results from run to run.
 REPEATABLE_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+WIDENED_ELEMENTS = 2**20
+"""How much of a weight the CPU turns into float32 at a time: little enough to stay in its cache."""
 
 Step = Callable[["_Call"], None]
 
@@ -68,6 +73,7 @@ class TensorInterpreter:
         needed.update(yielded)
         body = self._plan(op.body.block, needed)
         temporaries = [value for inner in op.body.ops for value in inner.results]
+        dtypes = [dtype_of(element_of(value)) for value in results]
         trips = op.trips.value.data if isinstance(op, tensor.RepeatOp) else None
 
         def run(call: _Call) -> None:
@@ -77,7 +83,7 @@ class TensorInterpreter:
                 call.values.update(zip(arguments, values, strict=True))
                 for step in body:
                     step(call)
-                values = [call.values[value] for value in yielded]
+                values = [call.values[value].to(dtype) for value, dtype in zip(yielded, dtypes, strict=True)]
             for value in temporaries:
                 call.values.pop(value, None)
             call.values.update(zip(results, values, strict=True))
@@ -91,6 +97,9 @@ class TensorInterpreter:
         if not isinstance(op, tensor.ValueOp):
             raise UnsupportedError(f"{op.name} is not an mpk op, so mpk cannot run it")
         operands, result, dtype = tuple(op.operands), op.result, dtype_of(element_of(op.result))
+        # As a kernel does. On a GPU this is only prefill, where wider values would cost time and memory.
+        if self.state.device.type == "cpu" and isinstance(op.parent_op(), tensor.FusedOp) and dtype.is_floating_point:
+            dtype = torch.float32
         compute = None if isinstance(op, tensor.AttentionOp) else _kernel(op, dtype)
 
         def run(call: _Call) -> None:
@@ -134,9 +143,9 @@ def _kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.Tenso
         case tensor.GatherOp():
             return lambda table, indices: table.index_select(0, indices)
         case tensor.LinearOp():
-            return lambda x, weight, bias=None: F.linear(
-                x.to(weight.dtype), weight, bias if bias is None else bias.to(weight.dtype)
-            )
+            # Logits leave as float32. Rounded on the way, the best few would often tie.
+            group = parent if isinstance(parent := op.parent_op(), tensor.FusedOp) else op
+            return partial(_linear, wide=any(element_of(result) == f32 for result in group.results))
         case tensor.NormOp():
             norm, eps = F.rms_norm if isinstance(op, tensor.RmsNormOp) else F.layer_norm, op.eps.value.data
             return lambda x: norm(x.float(), shape[-1:], eps=eps)
@@ -145,6 +154,23 @@ def _kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.Tenso
         case tensor.ArgmaxOp():
             return lambda x: x.argmax(-1)
     raise AssertionError(op.name)
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, wide: bool) -> torch.Tensor:
+    """With `wide`, the CPU does not round the products to the weight's type."""
+    x, narrow_bias = x.to(weight.dtype), bias if bias is None else bias.to(weight.dtype)
+    if not x.is_cpu:
+        return F.linear(x, weight, narrow_bias)
+    # A decode step goes row by row, so that the order of a sum does not depend on the batch.
+    decoding = len(x) <= MAX_ROWS
+    if decoding and not wide:
+        return torch.cat([F.linear(row, weight, narrow_bias) for row in x.split(1)])
+    # Widening the weight slows one row down, but most CPUs multiply many rows several times faster in float32.
+    groups = x.float().split(1 if decoding else len(x))
+    parts = (part.float() for part in weight.split(max(1, WIDENED_ELEMENTS // weight.shape[1])))
+    products = [[F.linear(group, part) for group in groups] for part in parts]
+    y = torch.cat([torch.cat(columns, dim=1) for columns in zip(*products, strict=True)])
+    return y if bias is None else y.add_(bias)
 
 
 @dataclass

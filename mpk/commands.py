@@ -57,7 +57,7 @@ def compile_model(options: Namespace) -> None:
     module, _ = import_decode_step(Checkpoint(options.model).config, rows)
     target.attach(module)
     pipeline.run_passes(module, pipeline.passes_up_to("sched" if options.emit == "cuda" else options.emit))
-    printed = emit_cuda(module) if options.emit == "cuda" else f"{module}\n"
+    printed = emit_cuda(module) if options.emit == "cuda" else f"{module!s}\n"
     if options.output:
         _write(options.output, printed.encode())
     else:

@@ -62,7 +62,7 @@ class Engine:
         self.vocabulary = shape_of(program.returned_by(function)[0])[1]
         self.context = context or min(limit, DEFAULT_CONTEXT)
         if device == "cuda":
-            self.context = _fitting_context(function, rows, self.context, context is not None, gpu_memory)
+            self.context = fitting_context(function, rows, self.context, context is not None, gpu_memory)
         sizes = weight_bytes(function) / GB, cache_bytes_per_position(function) * self.context * rows / GB
         notice("context %d, batch %d: %.2f GB of weights, %.2f GB of KV cache", self.context, rows, *sizes)
         self.state = State(ChainMap(tables.compute(self.context), weights), memory, rows, self.context)  # type: ignore[arg-type]
@@ -119,7 +119,7 @@ class Engine:
         self.state.tensors.clear()
 
 
-def _fitting_context(function: func.FuncOp, rows: int, context: int, required: bool, limit_gb: float | None) -> int:
+def fitting_context(function: func.FuncOp, rows: int, context: int, required: bool, limit_gb: float | None) -> int:
     """`context`, or less if it is not required and the GPU has no room for it."""
     torch.cuda.empty_cache()
     available = min(torch.cuda.mem_get_info()[0], int(limit_gb * GB) if limit_gb is not None else 2**63)

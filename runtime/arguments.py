@@ -7,6 +7,7 @@ import torch
 from xdsl.dialects import func
 from xdsl.dialects.builtin import TensorType
 from xdsl.ir import SSAValue
+from xdsl.ir.affine import AffineExpr
 
 from mpk.dialects import program, task, tensor, tile
 from mpk.dialects.shapes import DYNAMIC, element_of, shape_of, shape_text
@@ -39,7 +40,7 @@ class Signature:
 
     def check(self, given: Sequence[object]) -> None:
         if len(given) != len(self.arguments):
-            raise Error(f"the program takes {len(self.names)} arguments ({', '.join(self.names)}), not {len(given)}")
+            raise Error(f"the program takes the arguments ({', '.join(self.names)}), but got {len(given)}")
         rows = self.rows
         tensors: dict[SSAValue, torch.Tensor] = {}
         for name, argument, value in zip(self.names, self.arguments, given, strict=True):
@@ -71,10 +72,16 @@ def _bounds(function: func.FuncOp, state: State) -> Iterator[_Bound]:
             yield _Bound(positions, state.context, "the positions of the KV cache, of which there are max_context")
             yield _Bound(slots, state.slots, SLOTS)
         elif isinstance(op, tensor.GatherOp | tile.GatherOp):
-            rows, table = shape_of(op.table)[-2], _source(op.table).owner
-            if rows == DYNAMIC and isinstance(table, SymbolOp):
-                rows = state[table].shape[-2]
-            yield _Bound(op.indices, rows, "the rows of a table")
+            yield _Bound(op.indices, _rows_in(op.table, state), "the rows of a table")
+
+
+def _rows_in(table: SSAValue, state: State) -> int:
+    whole = _source(table)
+    if not isinstance(whole.owner, SymbolOp) or shape_of(whole)[-2] != DYNAMIC:
+        return shape_of(table)[-2]
+    if isinstance(table.owner, task.ViewOp) and table.owner.at.data.results[-2] != AffineExpr.constant(0):
+        raise UnsupportedError("a view of a table of unknown length must start at its first row")
+    return state[whole.owner].shape[-2]
 
 
 def _source(value: SSAValue) -> SSAValue:

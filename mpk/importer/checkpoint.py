@@ -15,20 +15,23 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
-from mpk.errors import Error, UnsupportedError, first_line
+from mpk.errors import Error, UnsupportedError, first_line, is_integer
 from mpk.importer.causal_lm import build_on_meta
 from mpk.notices import notice
 
 Model = str | os.PathLike[str] | PreTrainedModel
+Reader = Callable[[], torch.Tensor]
 
 
 class LazyWeights(Mapping[str, torch.Tensor]):
     """Each tensor is read when it is asked for, and not kept."""
 
-    def __init__(self, readers: dict[str, Callable[[], torch.Tensor]]) -> None:
+    def __init__(self, readers: dict[str, Reader]) -> None:
         self.readers = readers
 
     def __getitem__(self, name: str) -> torch.Tensor:
@@ -66,15 +69,21 @@ class Checkpoint:
             raise UnsupportedError(f"'{self.name}' is quantised, which mpk cannot read; use its unquantised weights")
 
     def _read_config(self) -> PreTrainedConfig:
-        if (Path(self.name) / "adapter_config.json").exists():
-            raise UnsupportedError(f"'{self.name}' is an adapter; merge it into its model with PEFT, and save that")
+        remedy = "give a Hub id, or a folder that holds config.json"
+        if os.path.isdir(self.name):
+            if self._file("adapter_config.json"):
+                raise UnsupportedError(f"'{self.name}' is an adapter; merge it into its model with PEFT, and save that")
+            if not self._file("config.json"):
+                raise Error(f"the folder {self.name} has no config.json; {remedy}")
+        elif os.path.exists(self.name) or os.path.isabs(self.name) or self.name.startswith(".") or not self.name:
+            raise Error(f"there is no folder {self.name or repr(self.name)}; {remedy}")
         try:
             config: PreTrainedConfig = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
         except Exception as error:
-            raise Error(
-                f"cannot load the model '{self.name}'; give a Hub id or a folder that holds config.json "
-                f"({first_line(error)})"
-            ) from None
+            if os.path.isdir(self.name):
+                reason = " ".join(str(error).split())[:300]
+                raise Error(f"transformers refuses {Path(self.name, 'config.json')}: {reason}") from None
+            raise Error(f"cannot load the model '{self.name}'; {remedy} ({first_line(error)})") from None
         return config
 
     def has_tokenizer(self) -> bool:
@@ -105,21 +114,24 @@ class Checkpoint:
         elif self._file("generation_config.json"):
             try:
                 generation = GenerationConfig.from_pretrained(self.name)
-            except (OSError, ValueError) as error:
+            except (OSError, TypeError, ValueError) as error:
                 raise Error(f"cannot read generation_config.json of '{self.name}': {first_line(error)}") from None
         else:
             generation = GenerationConfig.from_model_config(self.config)
         ends = generation.eos_token_id
-        return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+        listed = [] if ends is None else list(ends) if isinstance(ends, list | tuple) else [ends]
+        if not all(is_integer(token) and abs(token) < 2**31 for token in listed):
+            raise Error(f"eos_token_id of {self.title} must be a token id or a list of them, not {ends!r}")
+        return listed
 
     def weights(self) -> Mapping[str, torch.Tensor]:
         """The parameters by their names in the module. Call it before importing: it may untie the config."""
         twin = build_on_meta(self.config)
-        stored = self._module_readers(twin) if self.module else self._file_readers()
+        stored = self._module_readers(twin) if self.module else _renamed(self._file_readers(), twin)
         aliases: dict[int, list[str]] = defaultdict(list)
         for name, parameter in twin.named_parameters(remove_duplicate=False):
             aliases[id(parameter)].append(name)
-        readers: dict[str, Callable[[], torch.Tensor]] = {}
+        readers: dict[str, Reader] = {}
         for names in aliases.values():
             # A checkpoint of the bare model leaves out the prefix.
             keys = {n: key for n in names for key in (n.removeprefix(f"{twin.base_model_prefix}."), n) if key in stored}
@@ -145,7 +157,7 @@ class Checkpoint:
         parameters = build_on_meta(self.config).named_parameters(remove_duplicate=False)
         return LazyWeights({name: partial(draw, name, parameter.shape) for name, parameter in parameters})
 
-    def _module_readers(self, twin: PreTrainedModel) -> dict[str, Callable[[], torch.Tensor]]:
+    def _module_readers(self, twin: PreTrainedModel) -> dict[str, Reader]:
         assert self.module is not None
         ours, theirs = ({name: type(part) for name, part in model.named_modules()} for model in (twin, self.module))
         for name in sorted(ours.keys() | theirs.keys()):
@@ -156,14 +168,14 @@ class Checkpoint:
                 )
         return {name: weight.detach for name, weight in self.module.named_parameters(remove_duplicate=False)}
 
-    def _file_readers(self) -> dict[str, Callable[[], torch.Tensor]]:
+    def _file_readers(self) -> dict[str, Reader]:
         shards = [SAFE_WEIGHTS_NAME]
         if index := self._file(SAFE_WEIGHTS_INDEX_NAME):
             try:
                 shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
             except (ValueError, KeyError, TypeError) as error:
                 raise Error(f"cannot read {index}: {first_line(error)}; download the model again") from None
-        readers: dict[str, Callable[[], torch.Tensor]] = {}
+        readers: dict[str, Reader] = {}
         for shard in shards:
             path = self._file(shard)
             if path is None:
@@ -178,3 +190,12 @@ class Checkpoint:
             return cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
         except OSError as error:
             raise Error(f"cannot fetch {name} of '{self.name}': {first_line(error)}") from None
+
+
+def _renamed(readers: dict[str, Reader], model: PreTrainedModel) -> dict[str, Reader]:
+    """Also by the names that transformers gives as it loads, for modules that it has renamed since."""
+    renamed = readers
+    for rule in get_model_conversion_mapping(model):
+        if isinstance(rule, WeightRenaming):
+            renamed = {rule.rename_source_key(key)[0]: reader for key, reader in renamed.items()}
+    return readers | renamed

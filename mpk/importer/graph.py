@@ -28,6 +28,7 @@ ELEMENTS: dict[torch.dtype, Attribute] = {torch.bfloat16: bf16, torch.float32: f
 RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "flatten", "unflatten")
 COPIES = ("alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as")
 MAPS = {function.aten: name for name, function in FUNCTIONS.items() if name != "cast"}
+SEE_DOCS = "docs/models.md lists what it can compile"
 
 
 class _Refusal(Exception):
@@ -72,11 +73,12 @@ class GraphImporter:
             parts, index = node.args
             return self.values[parts][index]  # type: ignore[index]
         if not isinstance(node.target, torch._ops.OpOverload):
-            raise _Refusal("it is neither a parameter nor the result of a supported op; run this model with PyTorch")
+            raise _Refusal(f"mpk takes no buffers or constant tensors from a model yet, only parameters; {SEE_DOCS}")
         name = node.target.overloadpacket.__name__
         if _mutates(node):
             target = node.all_input_nodes[0]
-            if len(target.users) > 1 or not isinstance(self.values[target].owner, tensor.MapOp | tensor.LinearOp):
+            maker = getattr(self.values[target], "owner", None)
+            if len(target.users) > 1 or not isinstance(maker, tensor.MapOp | tensor.LinearOp):
                 raise _Refusal("it changes a tensor in place that is also used elsewhere")
             name = name.removesuffix("_")
         handler: Callable[..., Any] | None = getattr(self, f"{node.target.namespace}_{name}", None)
@@ -86,7 +88,7 @@ class GraphImporter:
             return self.map(MAPS[name], *node.args)  # type: ignore[arg-type]
         if name in RESHAPES or name in COPIES:
             return self.view(node.all_input_nodes[0])
-        raise _Refusal("mpk has no such op yet; docs/models.md lists those that it has")
+        raise _Refusal(f"mpk has no such op yet; {SEE_DOCS}")
 
     # Shapes
 
@@ -127,6 +129,8 @@ class GraphImporter:
 
     def value(self, node: Node) -> SSAValue:
         value = self.values[node]
+        if value is None:
+            raise _Refusal("one of its operands is empty")
         return self.weight(node) if isinstance(value, Parameter) else value
 
     def weight(self, node: Node, transpose: bool = False) -> SSAValue:
@@ -214,6 +218,8 @@ class GraphImporter:
     def aten_t(self, x: Node) -> Any:
         return self.aten_transpose(x, 0, -1)
 
+    aten_numpy_T = aten_t
+
     def aten_permute(self, x: Node, order: Sequence[int]) -> Any:
         source, order = self.values[x], [axis % len(order) for axis in order]
         if isinstance(source, Parameter) and order == [1, 0]:
@@ -228,6 +234,8 @@ class GraphImporter:
     ) -> Any:
         if _shape(x) == _shape(self.node):
             return self.values[x]
+        if 0 in _shape(self.node):
+            return None  # `cat` leaves it out
         if step != 1:
             raise _Refusal("it has a step")
         return self.slices(x, axis, [slice(start, stop).indices(_shape(x)[axis])[:2]])[0]
@@ -333,5 +341,7 @@ def _mutates(node: Node) -> bool:
 
 
 def _describe(node: Node) -> str:
+    if node.op == "placeholder":
+        return f"the tensor {node.name.partition('_model_')[2] or node.name}"
     path = [entry[0] for entry in node.meta.get("nn_module_stack", {}).values()]
     return f"{node.target}" + (f" in {path[-1].removeprefix('model.')}" if path and path[-1] else "")

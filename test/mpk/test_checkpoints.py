@@ -1,0 +1,105 @@
+"""The forms that models come in."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import mpk
+from support import assert_correct, engine_for, random_model, tiny_config
+
+
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    return shutil.copytree(tiny_folder, tmp_path / "model")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_shards_in_another_precision_load_with_a_notice(dtype, tmp_path, capsys):
+    model = random_model(tiny_config("llama"))
+    model.to(getattr(torch, dtype)).save_pretrained(tmp_path, max_shard_size="50KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_correct(engine_for(tmp_path, "cpu"), AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32))
+    assert f"the weights are {dtype}; mpk rounds them to bfloat16" in capsys.readouterr().err
+
+
+def test_tied_embeddings_are_stored_once_or_are_untied(tmp_path):
+    model = random_model(tiny_config("llama", tie_word_embeddings=True))
+    model.save_pretrained(tmp_path)
+    assert_correct(engine_for(tmp_path, "cpu"), model)
+
+    weights = load_file(tmp_path / "model.safetensors")
+    assert "lm_head.weight" not in weights
+    model.config.tie_word_embeddings = False
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
+    save_file(weights | {"lm_head.weight": model.lm_head.weight.detach()}, tmp_path / "model.safetensors")
+    assert_correct(engine_for(tmp_path, "cpu"), model)
+
+
+def test_stops_at_any_end_token(folder):
+    prompts = [[1, 2, 3], [40, 50]]
+    first, second = (made.token_ids for made in mpk.LLM(folder, "cpu").generate(prompts, 8))
+    ends = [
+        next(token for token in ours[2:] if token not in theirs) for ours, theirs in [(first, second), (second, first)]
+    ]
+    expected = [made[: made.index(end) + 1] for made, end in zip([first, second], ends, strict=True)]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+    llm = mpk.LLM(folder, "cpu", max_batch=2)
+    made = llm.generate(prompts, 8)
+    assert [(each.token_ids, each.finish_reason) for each in made] == [(tokens, "stop") for tokens in expected]
+    assert made[1].text == llm.generate(prompts[1:], len(expected[1]) - 1)[0].text == "".join(llm.stream(prompts[1], 8))
+
+
+def test_fine_tune_with_added_tokens_and_its_own_template(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<ask>"], special_tokens=True)
+    tokenizer.chat_template = "<ask>{{ messages[0].content }}"
+    tokenizer.save_pretrained(folder)
+    messages = [{"role": "user", "content": "?"}]
+    with pytest.raises(mpk.Error, match="from 0 to 256, but got 257"):
+        mpk.LLM(folder, "cpu").chat(messages)
+    random_model(tiny_config("qwen3", vocab_size=len(tokenizer))).save_pretrained(folder)
+    llm = mpk.LLM(folder, "cpu")
+    assert llm.chat(messages, max_new_tokens=5) == llm.generate([[257, *tokenizer.encode("?")]], 5)[0]
+
+
+def change_config(**changes):
+    def change(folder):
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return change
+
+
+def cut_weights(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+DAMAGE = {
+    "is an adapter": lambda folder: (folder / "adapter_config.json").write_text("{}"),
+    "has no model.safetensors": lambda folder: (folder / "model.safetensors").unlink(),
+    "is it whole": cut_weights,
+    "refuses .*config.json": lambda folder: (folder / "config.json").write_text("{"),
+    "eos_token_id": lambda folder: (folder / "generation_config.json").write_text('{"eos_token_id": "2"}'),
+    "is quantised": change_config(quantization_config={"quant_method": "awq"}),
+    "lack .*bias": change_config(attention_bias=True),
+    "do the weights belong to this model": change_config(intermediate_size=96),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_folder_that_cannot_be_run_is_refused(folder, message):
+    DAMAGE[message](folder)
+    with pytest.raises(mpk.Error, match=message):
+        mpk.LLM(folder, "cpu")
+
+
+def test_a_module_with_an_adapter_in_it_is_refused():
+    model = random_model(tiny_config("llama"))
+    model.lm_head = torch.nn.Sequential(model.lm_head)
+    with pytest.raises(mpk.Error, match=r"'lm_head' .* merge any adapter"):
+        mpk.LLM(model, "cpu")

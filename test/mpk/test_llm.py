@@ -1,0 +1,197 @@
+import gc
+import itertools
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import mpk
+from mpk.runtime.decoding import InterpretedDecoder
+from support import ROOT, assert_follows, random_model, tiny_config
+
+HELLO = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_folder):
+    with mpk.LLM(tiny_folder, "cpu", max_context=64, max_batch=2) as llm:
+        yield llm
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Counts decode steps, and holds the tenth and later ones until `steps.gate` is set."""
+    step = InterpretedDecoder.__call__
+
+    def counted(*arguments):
+        counted.count += 1
+        if counted.count >= 10:
+            counted.held.set()
+            assert counted.gate.wait(60)
+        return step(*arguments)
+
+    counted.count, counted.held, counted.gate = 0, threading.Event(), threading.Event()
+    monkeypatch.setattr(InterpretedDecoder, "__call__", counted)
+    yield counted
+    counted.gate.set()
+
+
+def test_import_and_help_do_not_load_torch():
+    script = "import sys, mpk.cli; mpk.cli.build_parser(); print({'torch', 'xdsl'} & set(sys.modules), mpk.__all__)"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    assert printed == "set() ['LLM', 'Error', 'load']\n"
+
+
+def test_logits_follow_transformers_and_choose_the_tokens(llm, tiny_folder):
+    (made,) = llm.generate([[3, 1, 4]], 12)
+    tokens = [3, 1, 4, *made.token_ids[:-1]]
+    logits = llm.logits(tokens)
+    assert logits.shape == (14, 257) and logits.dtype == torch.float32
+    assert logits[2:].argmax(-1).tolist() == made.token_ids
+    assert_follows(AutoModelForCausalLM.from_pretrained(tiny_folder, dtype=torch.float32), [tokens], logits[None])
+
+
+def test_more_prompts_than_rows_go_in_groups(llm):
+    prompts = ["one", [7], "a third, longer", "4", "five"]
+    assert llm.generate(prompts, 6) == [llm.generate([prompt], 6)[0] for prompt in prompts]
+    assert llm.generate([]) == []
+
+
+def test_prompts_may_be_arrays_or_one_string(llm):
+    expected = llm.generate([[1, 2], [3, 4]], 3)
+    assert llm.generate(torch.tensor([[1, 2], [3, 4]]), 3) == expected
+    assert llm.generate([np.array([1, 2]), (3, np.int64(4))], np.int64(3)) == expected
+    assert llm.generate("word", 3) == llm.generate(["word"], 3)
+
+
+def test_chat_applies_the_template(llm):
+    assert llm.chat(HELLO, max_new_tokens=9) == llm.generate(["user: Hi<end>bot:"], 9)[0]
+    assert llm.chat(HELLO, {"opening": "elf:"}, max_new_tokens=9) == llm.generate(["user: Hi<end>elf:"], 9)[0]
+    assert "".join(llm.stream(HELLO, 9)) == llm.chat(HELLO, max_new_tokens=9).text
+
+
+def test_a_loaded_model_needs_no_tokenizer_and_is_not_changed():
+    model = random_model(tiny_config("llama"))
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}, model.config.to_dict()
+    with mpk.LLM(model, "cpu") as llm:
+        (made,) = llm.generate([[1, 2]], 3)
+        assert (made.text, len(made.token_ids)) == (None, 3)
+        for call in (lambda: llm.generate(["text"]), lambda: llm.stream([1, 2]), lambda: llm.chat(HELLO)):
+            with pytest.raises(mpk.Error, match="no tokenizer"):
+                call()
+    torch.testing.assert_close(model.state_dict(), before[0], rtol=0, atol=0)
+    assert model.config.to_dict() == before[1]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "count", "message"),
+    [
+        ([[257]], 1, "from 0 to 256, but got 257"),
+        ([[-1]], 1, "but got -1"),
+        ([[1.0]], 1, "but got 1.0"),
+        ([[True]], 1, "but got True"),
+        ([[]], 1, "empty"),
+        ([""], 1, "empty"),
+        ([b"bytes"], 1, "a string or a list of token ids"),
+        ([None], 1, "a string or a list of token ids"),
+        (None, 1, "must be a list"),
+        ([1, 2], 1, "in another list"),
+        (["a\udcff"], 1, "character 2 .* not valid Unicode"),
+        (["ok", "ok", [1] * 65], 1, "65 tokens, but the context holds 64"),
+        (["ok"], -1, "max_new_tokens .* not -1"),
+        (["ok"], 2.5, "max_new_tokens .* not 2.5"),
+        (["ok"], None, "max_new_tokens .* not None"),
+    ],
+)
+def test_bad_requests_are_refused_before_any_step(llm, steps, prompts, count, message):
+    with pytest.raises(mpk.Error, match=message):
+        llm.generate(prompts, count)
+    assert steps.count == 0
+
+
+@pytest.mark.parametrize("method", ["stream", "logits"])
+def test_other_methods_check_tokens_at_once(llm, method):
+    with pytest.raises(mpk.Error, match="but got 999"):
+        getattr(llm, method)([999])
+
+
+@pytest.mark.parametrize("messages", ["Hi", [], ["Hi"], [{"role": "user"}], [{"content": "Hi"}], HELLO[0]])
+def test_bad_chats_are_refused(llm, messages):
+    with pytest.raises(mpk.Error, match="a chat is a list of messages"):
+        llm.chat(messages)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "tpu"}, "unknown device 'tpu'"),
+        ({"max_context": 129}, "max_context .* from 1 to 128, not 129"),
+        ({"max_context": "64"}, "max_context .* not '64'"),
+        ({"max_batch": 0}, "max_batch .* not 0"),
+        ({"gpu_memory": float("nan")}, "gpu_memory .* not nan"),
+    ],
+)
+def test_bad_options_are_refused(tiny_folder, options, message):
+    with pytest.raises(mpk.Error, match=message):
+        mpk.LLM(tiny_folder, **{"device": "cpu"} | options)
+
+
+@pytest.mark.parametrize("prompt", ["a", "héllo", "日本語"])
+def test_stream_joins_to_the_text(llm, prompt):
+    pieces = list(llm.stream(prompt, 40))
+    assert len(pieces) > 1 and all(pieces)
+    assert "".join(pieces) == llm.generate([prompt], 40)[0].text
+
+
+def test_dropping_a_stream_cancels_its_request(llm, steps):
+    stream = llm.stream("a", 60)
+    next(stream)
+    assert steps.held.wait(60)
+    del stream
+    gc.collect()
+    steps.gate.set()
+    llm.logits([1])
+    assert steps.count == 10 + 1
+
+
+def test_a_half_read_stream_does_not_block_other_calls(llm):
+    stream = llm.stream("a", 30)
+    first = next(stream)
+    (made,) = llm.generate(["a"], 30)
+    assert first + "".join(stream) == made.text
+
+
+def test_python_ends_cleanly_with_a_stream_half_read(tiny_folder):
+    script = "import sys, mpk; stream = mpk.LLM(sys.argv[1], 'cpu').stream('a', 120); next(stream)"
+    result = subprocess.run([sys.executable, "-c", script, tiny_folder], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+
+
+def test_threads_share_an_llm(llm):
+    prompts = [[token, token + 1] for token in range(8)]
+    with ThreadPoolExecutor(4) as threads:
+        made = threads.map(lambda prompt: llm.generate([prompt], 12), prompts)
+    assert list(itertools.chain(*made)) == llm.generate(prompts, 12)
+
+
+def test_close_ends_a_running_request_and_refuses_later_ones(tiny_folder, steps):
+    llm = mpk.LLM(tiny_folder, "cpu")
+    with ThreadPoolExecutor(2) as threads:
+        running = threads.submit(llm.generate, ["a"], 100)
+        assert steps.held.wait(60)
+        closing = threads.submit(llm.close)
+        with pytest.raises(mpk.Error, match="closed"):
+            while not closing.done():
+                llm.stream("a")
+        steps.gate.set()
+        with pytest.raises(mpk.Error, match="closed"):
+            running.result()
+        closing.result()
+    llm.close()
+    with pytest.raises(mpk.Error, match="closed"):
+        llm.logits([1])

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
+from xdsl.passes import ModulePass, PassPipeline
+from xdsl.utils.exceptions import ArgSpecParseError
 
 from mpk.dialects import program
+from mpk.errors import Error
 from mpk.passes.encode_weights import EncodeWeights
 from mpk.passes.events import Events
 from mpk.passes.fuse import Fuse
@@ -52,6 +55,15 @@ def with_options(passes: Iterable[ModulePass], options: Iterable[ModulePass]) ->
     """`passes`, with each of `options` in place of the pass of its kind."""
     chosen = {type(option): option for option in options}
     return [chosen.get(type(step), step) for step in passes]
+
+
+def parse_options(text: str) -> list[ModulePass]:
+    """Passes with their options, as `mpk-opt -p` takes them: "mpk-tile{stripes=8},mpk-schedule{scout=0}"."""
+    known = {step.name: partial(type, step) for step in passes_up_to("sched")}
+    try:
+        return list(PassPipeline.parse_spec(known, text).passes)
+    except (ValueError, ArgSpecParseError) as error:
+        raise Error(f"cannot read the passes '{text}': {error}; choose from {', '.join(known)}") from None
 
 
 def run_passes(module: ModuleOp, passes: Iterable[ModulePass]) -> ModuleOp:

@@ -1,16 +1,21 @@
 """Deals tasks to workers in static lists, and sizes the ring that they fetch into."""
 
+import math
 from dataclasses import dataclass
 
 from xdsl.dialects import func
+from xdsl.dialects.builtin import bf16
 from xdsl.ir import Block, Operation, Region
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mpk.dialects import sched, task
+from mpk.dialects import sched, task, tile
+from mpk.dialects.shapes import shape_of
 from mpk.dialects.target import Target
 from mpk.errors import Error, UnsupportedError
 from mpk.passes import resources
 from mpk.passes.base import FunctionPass
+
+SHORT_TASK_BYTES = 4 * resources.PAGE_BYTES
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,8 @@ class Schedule(FunctionPass):
 
     workers: int | None = None
     pages: int | None = None
-    in_flight: int = 3
-    scout: int = 10
+    in_flight: int | None = None
+    scout: int = 6
     scout_share: float = 0.94
     run_ahead: bool = True
     profile: bool = False
@@ -66,11 +71,12 @@ class Schedule(FunctionPass):
                 body.append(sched.RepeatOp.of(regions=[Region(Block(map(deal, op.body.ops)))], trips=op.trips))
         rate = round(1000 * target.bandwidth * self.scout_share / workers)
         scouts = self.run_ahead and target.bulk_copy and self.scout > 0 and rate > 0
+        in_flight = _pages_in_flight(function, scouts) if self.in_flight is None else self.in_flight
         schedule = sched.ScheduleOp.of(
             regions=[Region(Block(body))],
             workers=workers,
             pages=pages,
-            in_flight=min(self.in_flight, pages),
+            in_flight=min(in_flight, pages),
             scout=self.scout if scouts else None,
             scout_rate=rate if scouts else None,
             wait_to_fetch=not self.run_ahead,
@@ -79,3 +85,17 @@ class Schedule(FunctionPass):
         end = function.get_return_op()
         assert end is not None
         Rewriter.insert_op(schedule, InsertPoint.before(end))
+
+
+def _pages_in_flight(function: func.FuncOp, scouts: bool) -> int:
+    """Enough to keep the memory busy and no more, since a hand-off queues behind the pages on their way.
+
+    Pages that a scout has brought into L2 come sooner. If tasks are short, it has brought nearly all.
+    """
+    if not scouts:
+        return 3
+    grids = list(task.grids_in(function))
+    layers = [grid for grid in grids if grid.loop] or grids
+    weights = [view for grid in layers for op in grid.body.ops if isinstance(op, tile.MatmulOp) for view in op.weights]
+    streamed = sum(bf16.size * math.prod(shape_of(view)) for view in weights)
+    return 1 if streamed < SHORT_TASK_BYTES * len(layers) else 2

@@ -83,7 +83,7 @@ class TensorInterpreter:
                 call.values.update(zip(arguments, values, strict=True))
                 for step in body:
                     step(call)
-                values = [call.values[value].to(dtype) for value, dtype in zip(yielded, dtypes, strict=True)]
+                values = [_cast(call.values[value], dtype) for value, dtype in zip(yielded, dtypes, strict=True)]
             for value in temporaries:
                 call.values.pop(value, None)
             call.values.update(zip(results, values, strict=True))
@@ -105,7 +105,7 @@ class TensorInterpreter:
         def run(call: _Call) -> None:
             inputs = [call.values[value] for value in operands]
             output = compute(*inputs) if compute else self._attend(op, call, *inputs)
-            call.values[result] = output if output.dtype == dtype else output.to(dtype)
+            call.values[result] = _cast(output, dtype)
 
         return run
 
@@ -122,6 +122,11 @@ class TensorInterpreter:
         return output
 
 
+def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Faster than `to` when there is nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def _kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
     shape = shape_of(op.result)
     match op:
@@ -130,7 +135,7 @@ def _kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.Tenso
             return lambda: constant
         case tensor.MapOp():
             function = torch_function(op.function.data)
-            return (lambda *inputs: function(*(x.float() for x in inputs))) if dtype == torch.float32 else function
+            return (lambda *inputs: function(*(_cast(x, dtype) for x in inputs))) if dtype == torch.float32 else function
         case tensor.MeanOp():
             return lambda x: x.mean(-1, keepdim=True, dtype=torch.float32)
         case tensor.ReshapeOp():
@@ -159,7 +164,7 @@ def _kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.Tenso
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, wide: bool) -> torch.Tensor:
     """With `wide`, the CPU does not round the products to the weight's type."""
     x, narrow_bias = x.to(weight.dtype), bias if bias is None else bias.to(weight.dtype)
-    if not x.is_cpu:
+    if not x.is_cpu or (len(x) == 1 and not wide):
         return F.linear(x, weight, narrow_bias)
     # A decode step goes row by row, so that the order of a sum does not depend on the batch.
     decoding = len(x) <= MAX_ROWS

@@ -33,4 +33,6 @@ def expect_integer(name: str, value: int, least: int, most: int | None = None) -
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for use inside one of ours."""
+    if isinstance(error, KeyError):  # its text is only the key
+        return f"{str(error)[:300]} is unknown or missing"
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]

@@ -135,7 +135,9 @@ def _kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.Tenso
             return lambda: constant
         case tensor.MapOp():
             function = torch_function(op.function.data)
-            return (lambda *inputs: function(*(_cast(x, dtype) for x in inputs))) if dtype == torch.float32 else function
+            return (
+                (lambda *inputs: function(*(_cast(x, dtype) for x in inputs))) if dtype == torch.float32 else function
+            )
         case tensor.MeanOp():
             return lambda x: x.mean(-1, keepdim=True, dtype=torch.float32)
         case tensor.ReshapeOp():

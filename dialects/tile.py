@@ -224,7 +224,9 @@ class MatmulOp(TileOp):
         for weight, product in zip(self.weights, self.products, strict=True):
             columns, depth = self.expect_view(weight, "read", bf16)
             self.require(depth == terms, f"the input has {terms} columns, but a weight has {depth}")
-            self.require(shape_of(weight)[-2:] == (columns, depth), f"a weight must be the last two axes of {weight.type}")
+            self.require(
+                shape_of(weight)[-2:] == (columns, depth), f"a weight must be the last two axes of {weight.type}"
+            )
             self.require(weight.type == self.weights[0].type, "the weights' regions must have one size")
             self.expect_tile(product, (rows, columns))
 

@@ -50,7 +50,33 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--inputs", required=True, type=Path, metavar="IN.safetensors", help="inputs and weights by name")
     sub.add_argument("-o", "--output", required=True, type=Path, metavar="OUT.safetensors", help="results by name")
     add_device(sub)
+
+    sub = command("bench", "mpk.bench.commands:bench", "time a model on the GPU, beside its floor and PyTorch")
+    add_workload(sub)
+    sub.add_argument(
+        "--no-peers", action="store_true", help="skip PyTorch and transformers, which take a minute or two"
+    )
+    sub.add_argument("--json", action="store_true", help="print one line of JSON")
+
+    sub = command("profile", "mpk.bench.commands:profile", "show every task of a step, and where its time goes")
+    add_workload(sub)
+    sub.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help="writes FILE.html, and FILE.json for Perfetto"
+    )
+
+    add_workload(command("tune", "mpk.bench.commands:tune", "find and record the fastest schedule for this GPU"))
     return parser
+
+
+def add_workload(parser: argparse.ArgumentParser) -> None:
+    """The options of every sub-command that times a model."""
+    add_model(parser)
+    parser.add_argument("--random-weights", action="store_true", help="needs only the model's config.json")
+    parser.add_argument("--batch", type=int, default=1, metavar="B", help="default: %(default)s")
+    parser.add_argument("--context", type=int, default=512, metavar="N", help="the prompt's tokens (default: 512)")
+    parser.add_argument("--max-new-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
+    parser.add_argument("--passes", default="", metavar="PASSES", help="passes' options, such as 'mpk-tile{stripes=8}'")
+    add_gpu_memory(parser)
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -64,11 +90,18 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         help="tokens in a prompt and its continuation together (default: the model's limit, up to 8192, if it fits)",
     )
     add_max_batch(parser)
+    add_gpu_memory(parser)
+
+
+def add_gpu_memory(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu-memory", type=float, metavar="GB", help="the most to use (default: all that is free)")
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, help="a Hugging Face Hub id, or a folder")
+    parser.add_argument(
+        "--weights", default="bf16", metavar="FORMAT", help="bf16 (the default), packed (also exact), fp8 or int4"
+    )
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

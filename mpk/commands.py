@@ -19,6 +19,7 @@ from mpk.loader import load
 from mpk.lowering.cuda import emit_cuda
 from mpk.notices import notice
 from mpk.passes import pipeline
+from mpk.passes.encode_weights import EncodeWeights
 from mpk.passes.resources import MAX_ROWS
 
 CUT_SHORT = {
@@ -35,8 +36,8 @@ def generate(options: Namespace) -> None:
         encoded = [text.encode(checkpoint, prompt) for prompt in prompts]
     else:
         encoded = [text.encode_chat(checkpoint, [{"role": "user", "content": prompt}]) for prompt in prompts]
-    sizes = {"max_batch": options.max_batch, "gpu_memory": options.gpu_memory}
-    with LLM(checkpoint, options.device, options.max_context, **sizes) as llm:
+    settings = {"max_batch": options.max_batch, "gpu_memory": options.gpu_memory, "weights": options.weights}
+    with LLM(checkpoint, options.device, options.max_context, **settings) as llm:
         if not options.prompts:
             return _print_stream(llm.stream(encoded[0], options.max_new_tokens))
         for number, tokens in enumerate(encoded, 1):
@@ -56,10 +57,11 @@ def compile_model(options: Namespace) -> None:
     target, rows = Target.named(options.target), expect_integer("--max-batch", options.max_batch, 1, MAX_ROWS)
     module, _ = import_decode_step(Checkpoint(options.model).config, rows)
     target.attach(module)
-    pipeline.run_passes(module, pipeline.passes_up_to("sched" if options.emit == "cuda" else options.emit))
+    passes = pipeline.passes_up_to("sched" if options.emit == "cuda" else options.emit)
+    pipeline.run_passes(module, [EncodeWeights(options.weights), *passes])
     printed = emit_cuda(module) if options.emit == "cuda" else f"{module!s}\n"
     if options.output:
-        _write(options.output, printed.encode())
+        write_file(options.output, printed.encode())
     else:
         print(printed, end="")
 
@@ -74,7 +76,7 @@ def run(options: Namespace) -> None:
         raise Error(f"the results of {options.file} need different names, but have {', '.join(outputs)}")
     results = load(module, tensors, options.device)(*(tensors[name] for name in inputs))
     named = zip(outputs, results if isinstance(results, tuple) else [results], strict=True)
-    _write(options.output, safetensors.torch.save({name: result.cpu() for name, result in named}))
+    write_file(options.output, safetensors.torch.save({name: result.cpu() for name, result in named}))
 
 
 def _print_stream(pieces: Generator[str, None, FinishReason]) -> None:
@@ -103,8 +105,8 @@ def _read_prompts(path: Path) -> list[str]:
     return prompts
 
 
-def _write(path: Path, contents: bytes) -> None:
+def write_file(path: Path | str, contents: bytes) -> None:
     try:
-        path.write_bytes(contents)
+        Path(path).write_bytes(contents)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None

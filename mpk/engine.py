@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import torch
 from transformers import PreTrainedConfig
 from xdsl.dialects import func
 from xdsl.passes import ModulePass
 
+from mpk import stages, tuning
 from mpk.dialects import program
 from mpk.dialects.shapes import shape_of
 from mpk.dialects.target import Target
 from mpk.errors import Error, expect_integer
-from mpk.importer.causal_lm import context_limit, import_decode_step
+from mpk.importer.causal_lm import context_limit
 from mpk.notices import notice
-from mpk.passes import pipeline
 from mpk.passes.resources import BLOCK_POSITIONS, MAX_ROWS
 from mpk.runtime import devices, gpu
 from mpk.runtime.decoding import Decoder, InterpretedDecoder, Listener, Row, prefill
@@ -43,8 +45,9 @@ class Engine:
         gpu_memory: float | None = None,
         target: Target | None = None,
         options: Sequence[ModulePass] = (),
+        tuned: bool = True,
     ) -> None:
-        """`options` are passes that take the place of the pipeline's own of the same kind."""
+        """`options` are passes that take the place of the pipeline's own of the same kind, and of a tuning record's."""
         limit = context_limit(config)
         context = None if context is None else expect_integer("for this model, max_context", context, 1, limit)
         rows = expect_integer("max_batch", rows, 1, MAX_ROWS)
@@ -55,9 +58,8 @@ class Engine:
         memory = devices.memory_of(device)
         self.device = device
         self.rows = rows
-        self.fused, tables = import_decode_step(config, rows)
-        (target or (gpu.target_of(memory) if device == "cuda" else Target.named("h100"))).attach(self.fused)
-        pipeline.run_passes(self.fused, pipeline.with_options(pipeline.STAGES["fused"], options))
+        target = target or (gpu.target_of(memory) if device == "cuda" else Target.named("h100"))
+        self.fused, rope = stages.fused(config, rows, target, options)
         function = program.entry_of(self.fused)
         self.vocabulary = shape_of(program.returned_by(function)[0])[1]
         self.context = context or min(limit, DEFAULT_CONTEXT)
@@ -65,17 +67,26 @@ class Engine:
             self.context = fitting_context(function, rows, self.context, context is not None, gpu_memory)
         sizes = weight_bytes(function) / GB, cache_bytes_per_position(function) * self.context * rows / GB
         notice("context %d, batch %d: %.2f GB of weights, %.2f GB of KV cache", self.context, rows, *sizes)
-        self.state = State(ChainMap(tables.compute(self.context), weights), memory, rows, self.context)  # type: ignore[arg-type]
-        self.decoder = self.compile(options)
-        self.prefiller = TensorInterpreter(function, self.state, results=False)
+        self.options = [*(tuning.load(self.tuning_record) if tuned and device == "cuda" else ()), *options]
+        self.tables = rope.compute(self.context)
+        began = time.perf_counter()
+        self.state = State(ChainMap(self.tables, weights), memory, rows, self.context)  # type: ignore[arg-type]
+        self.state.load(function)
         self.state.sources = {}
+        self.loading_seconds = time.perf_counter() - began
+        self.decoder = self.compile(self.options)
+        self.prefiller = TensorInterpreter(function, self.state, results=False)
+
+    @property
+    def tuning_record(self) -> Path:
+        return tuning.record_path(program.entry_of(self.fused), torch.cuda.get_device_name())
 
     def compile(self, options: Sequence[ModulePass] = ()) -> Decoder:
         """Another decoder on the same weights and cache."""
         if self.device == "cpu":
             return InterpretedDecoder(program.entry_of(self.fused), self.state)
-        passes = pipeline.with_options([*pipeline.STAGES["task"], *pipeline.STAGES["sched"]], options)
-        return Kernel(pipeline.run_passes(self.fused.clone(), passes), self.state)
+        module, source = stages.scheduled(self.fused, options)
+        return Kernel(module, self.state, source)
 
     def start(
         self, prompts: Sequence[Sequence[int]], wanted: Sequence[int], goes_on: Callable[[], bool] = lambda: True

@@ -16,6 +16,7 @@ from mpk import streaming, text
 from mpk.engine import Engine
 from mpk.errors import Error, expect_integer, is_integer
 from mpk.importer.checkpoint import Checkpoint, Model
+from mpk.passes.encode_weights import EncodeWeights
 from mpk.runtime import devices
 from mpk.runtime.decoding import Listener
 from mpk.text import Messages, Prompt
@@ -42,6 +43,7 @@ class LLM:
     `model` is a Hub id, a folder or a transformers model, which is never changed. `device` is "cuda", "cpu" or
     "emulator"; by default the GPU if it can be used. `max_context` bounds a prompt and its new tokens together,
     `max_batch` is how many prompts run at once, and `gpu_memory` caps the GPU memory used, in GB.
+    `weights` is how they are stored: "bf16", or in fewer bytes "packed" (still exact), "fp8" or "int4".
     Threads may share an LLM; their requests take turns.
     """
 
@@ -53,14 +55,21 @@ class LLM:
         *,
         max_batch: int = 1,
         gpu_memory: float | None = None,
+        weights: str = "bf16",
     ) -> None:
         self._checkpoint = checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
         device = devices.choose(device)
         self._stop_tokens = checkpoint.stop_tokens()
-        weights = checkpoint.weights()
+        sources, options = checkpoint.weights(), [EncodeWeights(weights)]
         with devices.out_of_memory_as_error():
             engine = Engine(
-                checkpoint.config, weights, device, context=max_context, rows=max_batch, gpu_memory=gpu_memory
+                checkpoint.config,
+                sources,
+                device,
+                context=max_context,
+                rows=max_batch,
+                gpu_memory=gpu_memory,
+                options=options,
             )
         checkpoint.module = None  # so that the caller can free it
         self._engine: Engine | None = engine

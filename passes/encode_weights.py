@@ -26,9 +26,11 @@ class EncodeWeights(FunctionPass):
 
     format: str = "bf16"
 
-    def run(self, function: func.FuncOp, target: Target) -> None:
+    def __post_init__(self) -> None:
         if self.format not in FORMATS:
-            raise Error(f"unknown weight format '{self.format}'; choose from {', '.join(FORMATS)}")
+            raise Error(f"unknown weight format {self.format!r}; choose from {', '.join(FORMATS)}")
+
+    def run(self, function: func.FuncOp, target: Target) -> None:
         if self.format == "bf16":
             return
         for linear in [op for op in function.walk() if isinstance(op, tensor.LinearOp)]:

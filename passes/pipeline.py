@@ -1,6 +1,6 @@
 """The pipeline, from imported tensors to a verified schedule."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -59,7 +59,9 @@ def with_options(passes: Iterable[ModulePass], options: Iterable[ModulePass]) ->
 
 def parse_options(text: str) -> list[ModulePass]:
     """Passes with their options, as `mpk-opt -p` takes them: "mpk-tile{stripes=8},mpk-schedule{scout=0}"."""
-    known = {step.name: partial(type, step) for step in passes_up_to("sched")}
+    known: dict[str, Callable[[], type[ModulePass]]] = {
+        step.name: partial(type, step) for step in passes_up_to("sched")
+    }
     try:
         return list(PassPipeline.parse_spec(known, text).passes)
     except (ValueError, ArgSpecParseError) as error:

@@ -1,9 +1,10 @@
-"""Compiled kernels on disk, keyed by everything that went into them."""
+"""Compiled kernels and IR on disk, keyed by everything that went into them."""
 
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
@@ -29,19 +30,31 @@ def cached(key: Iterable[str], suffix: str, build: Callable[[], bytes]) -> Path:
     process or a damaged disk costs one more build and nothing else.
     """
     path = folder() / (hashlib.sha256("\0".join(key).encode()).hexdigest()[:32] + suffix)
-    try:
+    with _as_error():
         if path.exists() and _is_whole(path.read_bytes()):
             return path
         path.parent.mkdir(parents=True, exist_ok=True)
-        contents = build()
+    contents = build()
+    write_whole(path, contents + hashlib.sha256(contents).digest())
+    return path
+
+
+def write_whole(path: Path, contents: bytes) -> None:
+    with _as_error():
+        path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
-            file.write(contents + hashlib.sha256(contents).digest())
+            file.write(contents)
         os.replace(file.name, path)
+
+
+@contextmanager
+def _as_error() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise Error(
             f"cannot use the cache in {folder()}: {error.strerror}; set MPK_CACHE_DIR to a writable folder"
         ) from None
-    return path
 
 
 def contents_of(path: Path) -> bytes:

@@ -86,6 +86,8 @@ class State:
     def load(self, function: func.FuncOp) -> None:
         for op in symbols_in(function):
             self[op]
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     def __getitem__(self, op: SymbolOp) -> torch.Tensor:
         """The memory that kernels use.

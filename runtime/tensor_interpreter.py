@@ -100,7 +100,7 @@ class TensorInterpreter:
         # As a kernel does. On a GPU this is only prefill, where wider values would cost time and memory.
         if self.state.device.type == "cpu" and isinstance(op.parent_op(), tensor.FusedOp) and dtype.is_floating_point:
             dtype = torch.float32
-        compute = None if isinstance(op, tensor.AttentionOp) else _kernel(op, dtype)
+        compute = None if isinstance(op, tensor.AttentionOp) else torch_kernel(op, dtype)
 
         def run(call: _Call) -> None:
             inputs = [call.values[value] for value in operands]
@@ -127,7 +127,7 @@ def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
-def _kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
+def torch_kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
     shape = shape_of(op.result)
     match op:
         case tensor.ConstantOp():

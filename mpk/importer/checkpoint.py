@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import json
 import os
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
@@ -145,17 +144,6 @@ class Checkpoint:
         if dtype != torch.bfloat16:
             notice(f"the weights are {str(dtype).removeprefix('torch.')}; mpk rounds them to bfloat16")
         return LazyWeights(readers)
-
-    def random_weights(self, device: torch.device) -> Mapping[str, torch.Tensor]:
-        """Weights of the right shapes that keep activations at a natural size, for timing."""
-
-        def draw(name: str, shape: torch.Size) -> torch.Tensor:
-            generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-            noise = torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
-            return noise.mul_(shape[-1] ** -0.5) if len(shape) > 1 else noise.mul_(0.1).add_("bias" not in name)
-
-        parameters = build_on_meta(self.config).named_parameters(remove_duplicate=False)
-        return LazyWeights({name: partial(draw, name, parameter.shape) for name, parameter in parameters})
 
     def _module_readers(self, twin: PreTrainedModel) -> dict[str, Reader]:
         assert self.module is not None

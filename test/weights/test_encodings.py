@@ -5,10 +5,12 @@ import copy
 import pytest
 import torch
 
+from mpk import LLM, cli
 from mpk.dialects import program
 from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.target import Target
 from mpk.errors import Error
+from mpk.importer.checkpoint import Checkpoint
 from mpk.passes.encode_weights import EncodeWeights
 from mpk.passes.pipeline import passes_up_to, run_passes, with_options
 from mpk.runtime.devices import memory_of
@@ -125,3 +127,19 @@ def test_a_model_follows_transformers_with_the_decoded_weights(name, device):
         if isinstance(module, torch.nn.Linear):
             module.weight.data = round_trip(name, module.weight.data)[0].float()
     assert_correct(engine, reference)
+
+
+@pytest.mark.hub
+def test_packed_restores_every_weight_of_smollm2():
+    weights = Checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").weights()
+    matrices = {name: weight for name, weight in weights.items() if weight.ndim == 2 and name != "lm_head.weight"}
+    assert len(matrices) == 30 * 7 + 1
+    assert [name for name, weight in matrices.items() if not same_bits(round_trip("packed", weight)[0], weight)] == []
+
+
+def test_the_command_line_and_llm_take_a_format(tiny_folder, capsys):
+    assert cli.main(["compile", "--model", str(tiny_folder), "--emit", "cuda", "--weights", "int4"]) == 0
+    assert capsys.readouterr().out.count("Int4>::run") == 5
+    logits = {name: LLM(tiny_folder, "cpu", weights=name).logits([1, 2, 3]) for name in ("bf16", "packed", "fp8")}
+    assert torch.equal(logits["packed"], logits["bf16"])
+    assert 0 < relative_error(logits["fp8"], logits["bf16"]) < 0.2

@@ -1,0 +1,46 @@
+"""What each weight format does to a model's logits and perplexity: python benchmarks/weight_quality.py MODEL
+
+The text is the language reference that ships with Python, so nothing more is downloaded.
+"""
+
+import sys
+from pydoc_data.topics import topics
+
+import torch
+import torch.nn.functional as F
+
+from mpk.dialects import program
+from mpk.dialects.encodings import FORMATS
+from mpk.engine import Engine
+from mpk.importer.checkpoint import Checkpoint
+from mpk.passes.encode_weights import EncodeWeights
+from mpk.runtime.tensor_interpreter import TensorInterpreter
+
+TOPICS = ("types", "execmodel", "compound", "customization")
+LENGTH = 512
+
+
+def logits_of(checkpoint: Checkpoint, weight_format: str, texts: torch.Tensor) -> torch.Tensor:
+    weights = checkpoint.weights()
+    engine = Engine(checkpoint.config, weights, "cpu", context=LENGTH, options=[EncodeWeights(weight_format)])
+    model = TensorInterpreter(program.entry_of(engine.fused), engine.state)
+    positions = torch.arange(LENGTH, dtype=torch.int32)
+    return torch.cat([model(text.int(), positions, 0 * positions)[0][:-1] for text in texts])
+
+
+def main(model: str) -> None:
+    checkpoint = Checkpoint(model)
+    texts = torch.tensor(
+        [checkpoint.tokenizer().encode(topics[topic], truncation=True, max_length=LENGTH) for topic in TOPICS]
+    )
+    exact = logits_of(checkpoint, "bf16", texts)
+    print("format  perplexity  relative error of logits  same greedy token")
+    for weight_format in FORMATS:
+        logits = exact if weight_format == "bf16" else logits_of(checkpoint, weight_format, texts)
+        perplexity = F.cross_entropy(logits, texts[:, 1:].flatten()).exp()
+        error, same = (logits - exact).norm() / exact.norm(), (logits.argmax(1) == exact.argmax(1)).float().mean()
+        print(f"{weight_format:6}  {perplexity:10.2f}  {error:24.3f}  {same:17.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

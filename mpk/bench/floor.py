@@ -1,0 +1,63 @@
+"""The floor of a decode step: the bytes that it must read, at the best rate that the GPU reads at."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from xdsl.dialects import func
+
+from mpk.dialects import tensor
+from mpk.dialects.shapes import shape_of
+from mpk.runtime import gpu
+from mpk.runtime.state import cache_bytes_per_position
+
+STREAM_BYTES = 4 * 2**30
+STREAM_SOURCE = """
+extern "C" __global__ void stream(const uint4* data, unsigned* never) {
+  const uint4* own = data + size_t(blockIdx.x) * blockDim.x * 4 + threadIdx.x;
+  unsigned bits = 0;
+#pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    const uint4 v = __ldcs(own + n * blockDim.x);
+    bits |= v.x | v.y | v.z | v.w;
+  }
+  if (bits == 0) *never = 1;
+}
+"""
+
+
+def milliseconds(work: Callable[[], object]) -> float:
+    """The GPU's time for the work that `work` puts on the current stream."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end))
+
+
+def read_bandwidth(device: torch.device) -> float:
+    """Bytes a second: the best rate of a kernel that only reads, over several GB of random data."""
+    torch.cuda.empty_cache()
+    size = min(STREAM_BYTES, torch.cuda.mem_get_info(device)[0] // 2 >> 20 << 20)
+    data = torch.empty(size // 4, dtype=torch.int32, device=device).random_(1, 2**31)
+    binary = gpu.compile_source(STREAM_SOURCE, gpu.target_of(device).arch)
+    pointers = [np.uintp(data.data_ptr())] * 2
+    with gpu.driver_on(device) as driver:
+        stream = driver.module_from_buffer(binary).get_function("stream")
+
+        def time_with(threads: int) -> float:
+            return milliseconds(lambda: stream(*pointers, grid=(size // (64 * threads), 1), block=(threads, 1, 1)))
+
+        return 1e3 * size / min(time_with(threads) for threads in (128, 256, 512, 1024) for _ in range(8))
+
+
+def floor_bytes(function: func.FuncOp, positions: float) -> float:
+    """Every linear's weight as bfloat16, and `positions` of KV cache. A table that is only gathered from is free."""
+    elements = 0
+    for op in function.walk():
+        if isinstance(op, tensor.LinearOp):
+            loop = tensor.enclosing_loop(op)
+            elements += math.prod(shape_of(op.weight)) * (loop.trips.value.data if loop else 1)
+    return elements * torch.bfloat16.itemsize + cache_bytes_per_position(function) * positions

@@ -1,0 +1,134 @@
+"""The same model without mpk's kernel: PyTorch at its best, and transformers as most users start with it."""
+
+import copy
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+from xdsl.dialects import func
+from xdsl.ir import Operation, SSAValue
+
+from mpk.bench.measure import Measurement, measure
+from mpk.dialects import program, tensor
+from mpk.dialects.shapes import element_of, round_up
+from mpk.runtime.state import State, dtype_of
+from mpk.runtime.tensor_interpreter import torch_kernel
+
+Values = dict[SSAValue, torch.Tensor]
+
+
+class TorchDecoder:
+    """A lean decode step: joined Q, K, V and gate and up weights, a static KV cache, `torch.compile` with
+    coordinate-descent tuning, and one CUDA graph that feeds itself its next token.
+
+    It is built from the fused IR, so that it needs no code for any architecture either.
+    """
+
+    def __init__(self, function: func.FuncOp, state: State, compile: Callable[[Any], Any]) -> None:
+        self.function = function
+        self.state = state
+        self.compile = compile
+        self.parts: dict[Operation, Any] = {}
+        self.stored: dict[tuple[Operation, int], torch.Tensor] = {}
+        self.tokens, self.positions = (
+            torch.zeros(state.slots, dtype=torch.int32, device=state.device) for _ in range(2)
+        )
+
+    def step(self) -> torch.Tensor:
+        values: Values = dict(zip(self.function.args, (self.tokens, self.positions), strict=False))
+        for loop, group in groupby(self.function.body.ops, lambda op: op if isinstance(op, tensor.RepeatOp) else None):
+            if not isinstance(loop, tensor.RepeatOp):
+                self._run([op for op in group if isinstance(op, tensor.FusedOp)], values, 0)
+                continue
+            carried = [values[value] for value in loop.initial]
+            for trip in range(loop.trips.value.data):
+                values.update(zip(loop.body.block.args, carried, strict=True))
+                self._run(list(loop.body.ops)[:-1], values, trip)
+                carried = [values[value] for value in loop.yielded]
+            values.update(zip(loop.results, carried, strict=True))
+        logits, chosen = (values[value] for value in program.returned_by(self.function))
+        self.tokens.copy_(chosen)
+        self.positions.add_(1)
+        return logits
+
+    def _run(self, fused: Sequence[Operation], values: Values, trip: int) -> None:
+        """Runs neighbouring fused ops as one compiled function. One layer's code serves all layers."""
+        ops = [inner for op in fused for inner in op.regions[0].ops]
+        for op in ops:
+            if not op.operands:
+                values[op.results[0]] = self._stored(op, trip)
+        made = {value for op in (*fused, *ops) if op.operands or op.regions for value in op.results}
+        inputs = list(dict.fromkeys(v for op in ops for v in op.operands if v in values and v not in made))
+        outputs = [value for op in fused for value in op.results if any(use.operation not in ops for use in value.uses)]
+
+        def compute(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            known: Values = dict(zip(inputs, tensors, strict=True))
+            for op in ops:
+                operands = [known[value] for value in op.operands if value in known]
+                if isinstance(op, tensor.YieldOp):
+                    known.update(zip(next(f for f in fused if f.is_ancestor(op)).results, operands, strict=True))
+                elif isinstance(op, tensor.AttentionOp):
+                    known[op.result] = _attend(op.scale.value.data, *operands)
+                elif isinstance(op, tensor.ValueOp) and operands:
+                    dtype = dtype_of(element_of(op.result))
+                    known[op.result] = torch_kernel(op, dtype)(*operands).to(dtype)
+            return [known[value] for value in outputs]
+
+        arguments = [values[value] for value in inputs]
+        if fused[0] not in self.parts:
+            self.parts[fused[0]] = self.compile(make_fx(compute)(*arguments))
+        values.update(zip(outputs, self.parts[fused[0]](*arguments), strict=True))
+
+    def _stored(self, op: Operation, trip: int) -> torch.Tensor:
+        if isinstance(op, tensor.WeightOp):
+            return self.state.layers(op)[trip if op.layered else 0]
+        if (op, trip) not in self.stored:
+            device, kind = self.state.device, op.results[0].type
+            if isinstance(op, tensor.ConstantOp):
+                self.stored[op, trip] = torch.tensor(op.value.value.data, device=device)
+            elif isinstance(kind, tensor.CacheType):
+                shape = (2, self.state.slots, kind.heads.data, round_up(self.state.context, 16), kind.size.data)
+                self.stored[op, trip] = torch.randn(shape, dtype=torch.bfloat16, device=device)
+        return self.stored[op, trip]
+
+
+def _attend(scale: float, *operands: torch.Tensor) -> torch.Tensor:
+    """Written out, because the compiler's reductions beat scaled_dot_product_attention with a mask."""
+    query, key, value, cache, positions = operands
+    _, rows, heads, length, size = cache.shape
+    half, row, head = (torch.arange(count, device=cache.device) for count in (2, rows, heads))
+    cache[half[:, None, None], row[:, None], head, positions[:, None]] = torch.stack([key, value]).to(cache.dtype)
+    visible = (torch.arange(length, device=cache.device) <= positions[:, None]).view(rows, 1, 1, length)
+    scores = (query.view(rows, heads, -1, 1, size).float() * cache[0][:, :, None]).sum(-1) * scale
+    weights = scores.where(visible, -torch.inf).softmax(-1)
+    return (weights[..., None] * cache[1][:, :, None]).sum(-2).view(query.shape).to(cache.dtype)
+
+
+def measure_torch(function: func.FuncOp, state: State, prompt: int, tokens: int) -> Measurement:
+    options: dict[str, Any] = {"coordinate_descent_tuning": True}
+    decoder = TorchDecoder(function, state, lambda part: torch.compile(part, dynamic=False, options=options))
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        for _ in range(2):
+            decoder.step()
+        with torch.cuda.graph(graph):
+            decoder.step()
+
+    def generate() -> None:
+        decoder.positions.fill_(prompt - 1)
+        for _ in range(tokens):
+            graph.replay()
+
+    return measure(generate, tokens)
+
+
+def measure_transformers(config: PreTrainedConfig, rows: int, prompt: int, tokens: int) -> Measurement:
+    """With random weights. Its prefill takes the place of its first step, and lasts about as long."""
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.bfloat16).eval()
+        ids = torch.randint(model.get_input_embeddings().num_embeddings, (rows, prompt))
+    options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0, "eos_token_id": None}
+    return measure(lambda: model.generate(ids, max_new_tokens=tokens, **options), tokens, seconds=1.0)

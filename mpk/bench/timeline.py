@@ -1,0 +1,86 @@
+"""The times that a profiled kernel recorded for one step, and where the time above the floor went."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpk.dialects import task, tile
+from mpk.dialects.shapes import shape_of
+from mpk.lowering.layout import TIMES, KernelLayout
+from mpk.passes.task_graph import Run, TaskGraph
+
+CAUSES = ("waiting", "imbalance", "hand-off", "attention", "streaming", "other")
+"""A task waits until its average producer has ended, then for the last (imbalance), then for the data to
+arrive (hand-off). What it does after that is attention, streaming, or other work."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """One run of a grid. Times are in microseconds from the start of the step, one for each task."""
+
+    run: Run
+    workers: NDArray[np.int64]
+    start: NDArray[np.float64]
+    inputs: NDArray[np.float64]
+    end: NDArray[np.float64]
+
+
+class Timeline:
+    def __init__(self, layout: KernelLayout, nanoseconds: NDArray[np.int64]) -> None:
+        self.layout = layout
+        self.graph = TaskGraph(layout.function)
+        times = (nanoseconds - nanoseconds.min()) / 1e3
+        first_worker = {run.label: run.first.value.data for run in layout.schedule.runs}
+        self.spans: dict[Run, Span] = {}
+        for run in self.graph.runs:
+            at = layout.first_time[run.grid] + run.layer * run.count * len(TIMES)
+            own = times[at : at + run.count * len(TIMES)].reshape(run.count, len(TIMES))
+            workers = (first_worker[run.grid.label] + np.arange(run.count)) % layout.workers
+            self.spans[run] = Span(run, workers, *own.T)
+        self.length = float(times.max())
+
+    def losses(self, cache_bytes: float, bandwidth: float) -> dict[str, dict[str, float]]:
+        """For each operator, the average worker's microseconds by cause, less the operator's share of the floor.
+
+        They add up to the step's length less its floor. Work can come out negative: its bytes were fetched
+        while the worker waited.
+        """
+        table = {label: dict.fromkeys(CAUSES, 0.0) for label in self.layout.grids}
+        attentions = sum(_cause_of_work(run.grid) == "attention" for run in self.spans)
+        busy_until = np.zeros(self.layout.workers)
+        for run, span in self.spans.items():
+            row, work = table[run.grid.label], _cause_of_work(run.grid)
+            marks = [span.start, *(np.clip(t, span.start, span.inputs) for t in self._producers_end(run)), span.inputs]
+            for cause, begin, end in zip((*CAUSES[:3], work), marks, [*marks[1:], span.end], strict=True):
+                row[cause] += float((end - begin).sum()) / self.layout.workers
+            for worker, start, end in zip(span.workers, span.start, span.end, strict=True):
+                row["waiting"] += float(start - busy_until[worker]) / self.layout.workers
+                busy_until[worker] = end
+            needed = cache_bytes / attentions if work == "attention" else _weight_bytes(run.grid)
+            row[work] -= 1e6 * needed / bandwidth
+        row["waiting"] += float((self.length - busy_until).mean())
+        return table
+
+    def _producers_end(self, run: Run) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """For each task, when its average producer ended and when its last did."""
+        average, last = np.zeros(run.count), np.zeros(run.count)
+        for family in task.events_in(self.layout.function):
+            if family.ends[1] == run.grid.label and (producer := self.graph.latest(family.ends[0], run)):
+                for event in family.events:
+                    ends, consumers = self.spans[producer].end[event.producers.tasks], event.consumers.tasks
+                    average[consumers] = np.maximum(average[consumers], ends.mean())
+                    last[consumers] = np.maximum(last[consumers], ends.max())
+        return average, last
+
+
+def _cause_of_work(grid: task.GridOp) -> str:
+    kinds = {type(op) for op in grid.body.ops}
+    return "attention" if tile.AttentionOp in kinds else "streaming" if tile.MatmulOp in kinds else "other"
+
+
+def _weight_bytes(grid: task.GridOp) -> int:
+    """As bfloat16, which is how the floor counts them."""
+    views = [view for op in grid.body.ops if isinstance(op, tile.MatmulOp) for view in op.weights]
+    return sum(2 * math.prod(shape_of(buffer)[-2:]) for buffer in {task.view_of(view).buffer for view in views})

@@ -1,0 +1,73 @@
+"""A model's fused IR, schedule and CUDA, kept in the compile cache so that a second start skips the compiler."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from transformers import PreTrainedConfig
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from mpk import dialects, importer, lowering, passes
+from mpk.dialects import program
+from mpk.dialects.target import Target
+from mpk.importer.causal_lm import build_on_meta, import_decode_step
+from mpk.importer.rope import RopeTables
+from mpk.lowering.cuda import emit_cuda
+from mpk.passes import pipeline
+from mpk.runtime import compile_cache
+
+
+def fused(
+    config: PreTrainedConfig, rows: int, target: Target, options: Sequence[ModulePass]
+) -> tuple[ModuleOp, RopeTables]:
+    chosen = pipeline.with_options(pipeline.STAGES["fused"], options)
+
+    def build() -> list[str]:
+        module, _ = import_decode_step(config, rows)
+        target.attach(module)
+        return [str(pipeline.run_passes(module, chosen))]
+
+    model = build_on_meta(config)
+    # A model's code can change under the same config: it may be the user's own, or patched.
+    code = sorted({_origin(type(module).forward) for module in model.modules()})
+    settings = json.dumps(config.to_dict() | {"_name_or_path": None}, sort_keys=True, default=str)
+    (text,) = _cached([settings, *code, repr((rows, target, chosen))], build)
+    return program.parse(text), RopeTables(model)
+
+
+def scheduled(module: ModuleOp, options: Sequence[ModulePass]) -> tuple[ModuleOp, str]:
+    """The verified schedule of fused IR, and its CUDA."""
+    chosen = pipeline.with_options([*pipeline.STAGES["task"], *pipeline.STAGES["sched"]], options)
+
+    def build() -> list[str]:
+        result = pipeline.run_passes(module.clone(), chosen)
+        return [str(result), emit_cuda(result)]
+
+    text, source = _cached([str(module), repr(chosen)], build)
+    return program.parse(text), source
+
+
+def _cached(key: list[str], build: Callable[[], list[str]]) -> list[str]:
+    path = compile_cache.cached([*key, _compiler()], ".ir", lambda: json.dumps(build()).encode())
+    texts: list[str] = json.loads(compile_cache.contents_of(path))
+    return texts
+
+
+@cache
+def _compiler() -> str:
+    files = [
+        path for part in (importer, dialects, passes, lowering) for path in sorted(Path(*part.__path__).glob("*.py"))
+    ]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    return " ".join([digest, *map(version, ("torch", "transformers", "xdsl"))])
+
+
+def _origin(function: Callable[..., object]) -> str:
+    code = inspect.unwrap(function).__code__
+    file = Path(code.co_filename)
+    return f"{file} {code.co_firstlineno} {file.stat().st_mtime_ns if file.exists() else hash(code)}"

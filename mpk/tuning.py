@@ -1,0 +1,46 @@
+"""Tuning records: the pass options that `mpk tune` found best for one model on one card."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from xdsl.dialects import func
+from xdsl.passes import ModulePass
+
+from mpk.dialects import program
+from mpk.errors import Error, first_line
+from mpk.notices import notice
+from mpk.passes.pipeline import parse_options
+from mpk.runtime import compile_cache
+from mpk.runtime.state import layer_shape, symbols_in
+
+FORMAT = 1
+
+
+def record_path(function: func.FuncOp, card: str) -> Path:
+    """Models of one shape, weight format and batch share a record."""
+    symbols = sorted({(layer_shape(op), op.layer_count(), op.recipe.encoding or "") for op in symbols_in(function)})
+    key = json.dumps([card, program.rows_of(function), symbols])
+    return compile_cache.folder() / "tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+
+
+def save(path: Path, options: Sequence[ModulePass], **facts: object) -> None:
+    """`facts` are for people who open the file."""
+    record = {"format": FORMAT, "passes": ",".join(str(option.spec()) for option in options), **facts}
+    compile_cache.write_whole(path, json.dumps(record, indent=2).encode())
+
+
+def load(path: Path) -> list[ModulePass]:
+    """The recorded options; none if there is no record."""
+    if not path.exists():
+        return []
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format"] != FORMAT:
+            raise Error(f"it has format {record['format']}, and this release reads {FORMAT}")
+        options = parse_options(record["passes"])
+    except (OSError, ValueError, LookupError, TypeError, Error) as error:
+        raise Error(f"cannot read the tuning record {path} ({first_line(error)}); delete it, or run mpk tune") from None
+    notice(f"using the tuning record {path}")
+    return options

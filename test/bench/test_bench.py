@@ -1,0 +1,81 @@
+"""The floor, the peer and the measuring commands. No test here judges a time."""
+
+import json
+
+import pytest
+import torch
+
+from mpk import cli, stages
+from mpk.bench import floor
+from mpk.bench.peers import TorchDecoder
+from mpk.bench.random_weights import random_weights
+from mpk.dialects import program
+from mpk.dialects.target import Target
+from mpk.engine import Engine
+from mpk.passes.pipeline import parse_options
+from mpk.runtime import gpu
+from support import FEW_SMS, assert_correct, assert_follows, engine_for, published_config, random_model, tiny_config
+
+SWITCHES = [
+    "mpk-fuse{neighbours=false}",
+    "mpk-use-tags{enabled=false},mpk-events{coarse=true}",
+    "mpk-schedule{run_ahead=false}",
+]
+
+
+def test_the_floor_counts_linears_and_the_cache_but_not_an_untied_embedding():
+    module, _ = stages.fused(tiny_config("llama", tie_word_embeddings=False), 1, FEW_SMS, [])
+    layer = 64 * (128 + 64 + 64) + 128 * 64 + 3 * 64 * 104
+    assert floor.floor_bytes(program.entry_of(module), 10) == 2 * (2 * layer + 203 * 64) + 10 * 2 * 2 * 64 * 2
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_the_peer_computes_the_model(family):
+    model = random_model(tiny_config(family))
+    engine = engine_for(model, "cpu", rows=2)
+    peer = TorchDecoder(program.entry_of(engine.fused), engine.state, lambda part: part)
+    peer.tokens += torch.tensor([5, 9], dtype=torch.int32)
+    tokens, logits = zip(*((peer.tokens.clone(), peer.step()) for _ in range(6)), strict=True)
+    assert_follows(model, torch.stack(tokens, 1).tolist(), torch.stack(logits, 1))
+
+
+def test_random_weights_keep_logits_at_a_natural_size():
+    config = published_config("gpt2")
+    config.n_layer = 2
+    logits = Engine(config, random_weights(config, torch.device("cpu")), "cpu").logits([[1, 2]])
+    assert 0.3 < logits.std() < 3
+
+
+@pytest.mark.parametrize("switches", SWITCHES)
+def test_a_model_is_still_right_with_an_optimisation_switched_off(switches):
+    model = random_model(tiny_config("qwen3"))
+    target = Target(90, 5, 227 * 1024, 3000)
+    assert_correct(engine_for(model, "emulator", target=target, options=parse_options(switches)), model, steps=4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "this command measures a GPU, but there is none"),
+        (["--context", "0"], "--context must be"),
+        (["--context", "100"], "add up to more than this model's limit of 128"),
+        (["--weights", "int3"], "unknown weight format 'int3'; choose from bf16, packed, fp8, int4"),
+        (["--passes", "mpk-tile{size=3}"], "cannot read the passes"),
+        (["--passes", "mpk-tile{"], "cannot read the passes"),
+    ],
+)
+def test_bad_input_gets_one_message(arguments, message, tiny_folder, capsys, monkeypatch):
+    monkeypatch.setattr(gpu, "obstacle", lambda: "there is none")
+    assert cli.main(["bench", "--model", str(tiny_folder), "--context", "8", "--max-new-tokens", "64", *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_bench_and_profile_run(tiny_folder, tmp_path, capsys):
+    workload = ["--model", str(tiny_folder), "--context", "20", "--max-new-tokens", "8"]
+    assert cli.main(["bench", *workload, "--no-peers", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["card"] == torch.cuda.get_device_name() and list(report["results"]) == ["mpk"]
+    assert cli.main(["profile", *workload, "-o", str(tmp_path / "step.html")]) == 0
+    assert "hand-off" in capsys.readouterr().out
+    assert "attention" in (tmp_path / "step.html").read_text() and json.loads((tmp_path / "step.json").read_text())

@@ -53,9 +53,7 @@ class ScheduleOp(Op):
         return {op.ends: op.way.data for op in self.body.ops if isinstance(op, SignalOp)}
 
     def verify_(self) -> None:
-        for name, number in self.properties.items():
-            if isinstance(number, IntegerAttr):
-                self.require(number.value.data > 0, f"{name} must be positive, not {number.value.data}")
+        self.require_positive(*self.properties)
         self.require(
             (self.scout is None) == (self.scout_rate is None), "needs both of scout and scout_rate, or neither"
         )

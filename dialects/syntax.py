@@ -77,6 +77,11 @@ class Op(IRDLOperation):
             self.require(fits, f"{name} must hold integers below 2^31")
             self.require(not (isinstance(value, FloatAttr) and math.isnan(value.value.data)), f"{name} is NaN")
 
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            if isinstance(number := self.properties.get(name), IntegerAttr | FloatAttr):
+                self.require(number.value.data > 0, f"{name} must be positive, not {number.value.data}")
+
     @classmethod
     def _kind_of(cls, name: str) -> type[Attribute]:
         kinds = cls.get_irdl_definition().properties[name].constr.get_bases()

@@ -17,6 +17,7 @@ from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
     opt_operand_def,
+    opt_prop_def,
     prop_def,
     region_def,
     result_def,
@@ -309,6 +310,8 @@ class LayerNormOp(NormOp):
 class RopeOp(ValueOp):
     """x * cos + [-b, a] * sin, where a and b are the halves of x's last axis.
 
+    With `width`, that holds for the first so many columns, and the others pass through.
+
     %y = mpk.rope %heads, %cos, %sin : tensor<?x4x16xbf16>
     """
 
@@ -316,15 +319,22 @@ class RopeOp(ValueOp):
     input = operand_def(TensorType)
     cos = operand_def(TensorType)
     sin = operand_def(TensorType)
+    width = opt_prop_def(IntegerAttr)
     traits = traits_def(Pure())
+
+    @property
+    def turned(self) -> int:
+        return self.width.value.data if self.width is not None else shape_of(self.input)[-1]
 
     def verify_(self) -> None:
         shape = self.expect_rows(self.input)
-        self.require(shape[-1] % 2 == 0, f"the last axis must be even, not {shape[-1]}")
+        part = (*shape[:-1], self.turned)
+        self.require(0 < part[-1] <= shape[-1], f"width must be from 2 to {shape[-1]}, not {part[-1]}")
+        self.require(part[-1] % 2 == 0, f"the last axis must be even, not {part[-1]}")
         self.expect_floats(self.cos, self.sin)
         self.require(
-            broadcast(shape, shape_of(self.cos), shape_of(self.sin)) == shape,
-            f"cos and sin must broadcast to {shape_text(shape)}",
+            broadcast(part, shape_of(self.cos), shape_of(self.sin)) == part,
+            f"cos and sin must broadcast to {shape_text(part)}",
         )
         self.expect_shape(shape)
 
@@ -334,7 +344,8 @@ class AttentionOp(ValueOp):
     """Causal attention over a KV cache.
 
     Each row's key and value are stored at its position in its slot of the cache. Each query head then
-    attends to that slot's positions up to its own. Neighbouring query heads share a KV head.
+    attends to that slot's positions up to its own. Neighbouring query heads share a KV head. With `window`,
+    it attends to at most so many positions. With `softcap`, a scaled score s becomes softcap * tanh(s / softcap).
 
     %y = mpk.attention %q, %k, %v, %cache, %positions, %slots scale(0.25) : tensor<?x4x16xbf16>
     """
@@ -347,8 +358,11 @@ class AttentionOp(ValueOp):
     positions = operand_def(TensorType)
     slots = operand_def(TensorType)
     scale = prop_def(FloatAttr)
+    window = opt_prop_def(IntegerAttr)
+    softcap = opt_prop_def(FloatAttr)
 
     def verify_(self) -> None:
+        self.require_positive("window", "softcap")
         query, cache = self.expect_rows(self.query), self.cache.type
         assert isinstance(cache, CacheType)
         heads, size = cache.heads.data, cache.size.data

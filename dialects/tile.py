@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from typing import ClassVar
 
-from xdsl.dialects.builtin import FloatAttr, MemRefType, StringAttr, VectorType, bf16, f32, i32
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, MemRefType, StringAttr, VectorType, bf16, f32, i32
 from xdsl.ir import Attribute, Dialect, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
     prop_def,
     result_def,
     traits_def,
@@ -191,19 +192,47 @@ class SumOp(TileOp):
 
 @irdl_op_definition
 class RotateHalfOp(TileOp):
-    """Each row's halves [a, b] become [-b, a].
+    """Each row's halves [a, b] become [-b, a]. With `width`, those of its first columns; the others become 0.
 
     %turned = mpk_tile.rotate_half %x : vector<4x16xf32>
     """
 
     name = "mpk_tile.rotate_half"
     input = operand_def(VectorType)
+    width = opt_prop_def(IntegerAttr)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+
+    @property
+    def turned(self) -> int:
+        return self.width.value.data if self.width is not None else shape_of(self.input)[1]
+
+    def verify_(self) -> None:
+        _, columns = self.expect_tile(self.result, self.expect_tile(self.input))
+        self.require(
+            0 < self.turned <= columns and self.turned % 2 == 0,
+            f"needs an even width up to {columns}, not {self.turned}",
+        )
+
+
+@irdl_op_definition
+class PadOp(TileOp):
+    """A tile with more columns, which hold `value`.
+
+    %wide = mpk_tile.pad %x value(1.0) : vector<4x64xf32>
+    """
+
+    name = "mpk_tile.pad"
+    input = operand_def(VectorType)
+    value = prop_def(FloatAttr)
     result = result_def(VectorType)
     traits = traits_def(Pure())
 
     def verify_(self) -> None:
-        _, columns = self.expect_tile(self.result, self.expect_tile(self.input))
-        self.require(columns % (2 * QUAD) == 0, f"needs a multiple of {2 * QUAD} columns, not {columns}")
+        before, after = self.expect_tile(self.input), self.expect_tile(self.result)
+        self.require(
+            before[0] == after[0] and before[1] <= after[1], f"cannot pad {shape_text(before)} to {shape_text(after)}"
+        )
 
 
 @irdl_op_definition
@@ -236,7 +265,8 @@ class AttentionOp(TileOp):
     """Attention of query heads over one stripe of their KV head's cache, which is streamed.
 
     The key and value are first stored in the cache if their position lies in the stripe. The results
-    are each head's average, and the base-2 logarithm of its total weight.
+    are each head's average, and the base-2 logarithm of its total weight. The properties are those
+    of `mpk.attention`.
 
     %mean, %log = mpk_tile.attention %q, %k, %v, %stripe, %position, %slot scale(0.25)
         : vector<2x16xf32>, vector<2x1xf32>
@@ -250,10 +280,13 @@ class AttentionOp(TileOp):
     position = operand_def(MemRefType)
     slot = operand_def(MemRefType)
     scale = prop_def(FloatAttr)
+    window = opt_prop_def(IntegerAttr)
+    softcap = opt_prop_def(FloatAttr)
     average = result_def(VectorType)
     log_weight = result_def(VectorType)
 
     def verify_(self) -> None:
+        self.require_positive("window", "softcap")
         heads, size = self.expect_tile(self.average, self.expect_tile(self.queries))
         self.expect_tile(self.key, (1, size))
         self.expect_tile(self.value, (1, size))
@@ -318,6 +351,7 @@ MPK_TILE = Dialect(
         MapOp,
         SumOp,
         RotateHalfOp,
+        PadOp,
         MatmulOp,
         AttentionOp,
         MergeOp,

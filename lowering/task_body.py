@@ -1,5 +1,7 @@
 """Prints a task's tile ops as calls into the device headers, for its compute warps and for those that fetch."""
 
+import math
+
 from xdsl.dialects.builtin import bf16
 from xdsl.ir import Operation, SSAValue
 
@@ -113,11 +115,15 @@ class TaskBodyPrinter:
             case tile.SumOp():
                 return f"row_sum({tiles})"
             case tile.RotateHalfOp() if columns <= NARROW_COLUMNS:
-                return f"rotate_half({tiles})"
+                return f"rotate_half<{op.turned // 2}>({tiles})"
+            case tile.PadOp() if columns <= NARROW_COLUMNS:
+                return f"pad<{columns}>({tiles}, {_literal(op.value.value.data)})"
             case tile.MatmulOp() if rows <= MAX_ROWS:
                 return f"{self.matmul(op)}::run(worker.ring, {tiles}, {self.outputs(op)}{self.decoder(op)})"
             case tile.AttentionOp() if columns % 16 == 0 and columns <= NARROW_COLUMNS:
-                return f"stripe{self.ops.index(op)}.attend(worker.ring, {tiles}, {_literal(op.scale.value.data)})"
+                return (
+                    f"stripe{self.ops.index(op)}.attend(worker.ring, {tiles}, [](float dot) {{ return {_score(op)}; }})"
+                )
             case tile.MergeOp() if columns <= NARROW_COLUMNS:
                 return f"merge_stripes({tiles})"
             case tile.ArgmaxOp() if rows <= MAX_ROWS:
@@ -166,7 +172,17 @@ class TaskBodyPrinter:
         _, _, heads, stripes = cache.shape
         position, slot = (f"*({self.address(region).pointer})" for region in (op.position, op.slot))
         where = ", ".join([cache.base, cache.start(0), cache.start(2), cache.start(3), position, slot])
-        return f"CacheStripe<{heads}, {shape_of(op.queries)[1]}, {stripes}>(launch, {where})"
+        window = f", {op.window.value.data}" if op.window is not None else ""
+        return f"CacheStripe<{heads}, {shape_of(op.queries)[1]}, {stripes}{window}>(launch, {where})"
+
+
+def _score(op: tile.AttentionOp) -> str:
+    """The base-2 logarithm of a position's weight."""
+    scale = op.scale.value.data
+    if op.softcap is None:
+        return f"dot * {_literal(scale / math.log(2))}"
+    cap = op.softcap.value.data
+    return f"tanhf(dot * {_literal(scale / cap)}) * {_literal(cap / math.log(2))}"
 
 
 def _literal(value: float) -> str:

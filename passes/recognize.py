@@ -91,6 +91,24 @@ def rope(op: tensor.ValueOp) -> Operation | None:
     return None
 
 
+def partial_rope(op: tensor.ValueOp) -> Operation | None:
+    """concat(rope(x[:width]), x[width:])."""
+    if not isinstance(op, tensor.ConcatOp) or len(op.inputs) != 2:
+        return None
+    turned, rest = (value.owner for value in op.inputs)
+    if not (isinstance(turned, tensor.RopeOp) and turned.width is None and isinstance(rest, tensor.SliceOp)):
+        return None
+    front, x = turned.input.owner, rest.input
+    if (
+        isinstance(front, tensor.SliceOp)
+        and front.input is x
+        and (front.start.value.data, rest.start.value.data) == (0, turned.turned)
+        and shape_of(x) == shape_of(op.result)
+    ):
+        return tensor.RopeOp.of([x, turned.cos, turned.sin], op.result_types, width=turned.turned)
+    return None
+
+
 def _is_rotated_half(value: SSAValue, x: SSAValue) -> bool:
     def is_half(part: SSAValue, which: int) -> bool:
         op, half = part.owner, shape_of(x)[-1] / 2
@@ -115,7 +133,7 @@ def silu(op: tensor.ValueOp) -> Operation | None:
 
 
 TIDYING: list[Rule] = [drop_cast, fold_reshape]
-IDIOMS: list[Rule] = [rms_norm, layer_norm, rope, silu]
+IDIOMS: list[Rule] = [rms_norm, layer_norm, rope, partial_rope, silu]
 
 
 @dataclass

@@ -143,10 +143,13 @@ class TaskBody:
                     x = self.map("sub", x, self._mean(x))
                 spread = self.map("add", self._mean(self.map("mul", x, x)), op.eps.value.data)
                 return self.map("mul", x, self.map("rsqrt", spread))
-            case tensor.RopeOp() if shape[1] % (2 * tile.QUAD) == 0:
+            case tensor.RopeOp():
                 x = self._whole_rows(op.input, window)
-                (turned,) = self.emit(tile.RotateHalfOp, [x], shape)
-                cos, sin = self.tile_of(op.cos, window), self.tile_of(op.sin, window)
+                (turned,) = self.emit(tile.RotateHalfOp, [x], shape, width=op.width)
+                part = replace(window, columns=Span.whole(op.turned))
+                cos, sin = self.tile_of(op.cos, part), self.tile_of(op.sin, part)
+                if part != window:
+                    (cos,), (sin,) = (self.emit(tile.PadOp, [t], shape, value=v) for t, v in ((cos, 1), (sin, 0)))
                 return self.map("add", self.map("mul", x, cos), self.map("mul", turned, sin))
         assert isinstance(op, Operation)
         raise UnsupportedError(f"{op.name} with result {value.type} has no GPU form; it runs with device='cpu' only")

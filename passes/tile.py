@@ -175,7 +175,9 @@ class _Tiler:
             body.view("read", self.buffer_of(op.positions), row),
             body.view("read", self.buffer_of(op.slots), row),
         ]
-        average, log_weight = body.emit(tile.AttentionOp, operands, (group.size, size), (group.size, 1), scale=op.scale)
+        average, log_weight = body.emit(
+            tile.AttentionOp, operands, (group.size, size), (group.size, 1), **op.properties
+        )
         output = self.buffers[fused.outputs[0]]
         if stripes == 1:
             body.store(average, output, row, Span.part(1, group.size * size))

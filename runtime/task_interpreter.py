@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
@@ -16,6 +17,7 @@ from mpk.passes.task_graph import Run, TaskGraph
 from mpk.runtime import paged_cache
 from mpk.runtime.state import State, dtype_of
 from mpk.runtime.tensor_interpreter import rotate_half, torch_function
+from mpk.runtime.torch_attention import capped
 
 
 class TaskInterpreter:
@@ -129,7 +131,9 @@ class _Task:
             case tile.SumOp():
                 return [inputs[0].sum(-1, keepdim=True).expand_as(inputs[0])]
             case tile.RotateHalfOp():
-                return [rotate_half(inputs[0])]
+                return [F.pad(rotate_half(inputs[0][:, : op.turned]), (0, inputs[0][:, op.turned :].shape[1]))]
+            case tile.PadOp():
+                return [F.pad(inputs[0], (0, shape[1] - inputs[0].shape[1]), value=op.value.value.data)]
             case tile.MatmulOp():
                 return _same_width([_rounded(inputs[0]) @ weight.flatten(0, -2).float().T for weight in inputs[1:]])
             case tile.AttentionOp():
@@ -150,8 +154,10 @@ class _Task:
         own = torch.arange(int(position) + 1) // BLOCK_POSITIONS % stripes == stripe
         if own[-1]:
             paged_cache.write(cache, pages, position.flatten().long(), key[None], value[None])
+        if op.window is not None:
+            own[: -op.window.value.data] = False
         keys, values = (part[0, own].float() for part in paged_cache.read(cache, pages, len(own)))
-        scores = _rounded(queries) @ keys.T * op.scale.value.data
+        scores = capped(_rounded(queries) @ keys.T * op.scale.value.data, op.softcap)
         return [torch.softmax(scores, dim=-1) @ values, scores.logsumexp(-1, keepdim=True) / math.log(2)]
 
 

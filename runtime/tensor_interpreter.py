@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,8 +20,8 @@ from mpk.dialects.shapes import element_of, shape_of
 from mpk.dialects.symbols import SymbolOp
 from mpk.errors import UnsupportedError
 from mpk.passes.resources import MAX_ROWS
-from mpk.runtime import paged_cache
 from mpk.runtime.state import State, dtype_of
+from mpk.runtime.torch_attention import SlotRows, by_slot
 
 # cuDNN's attention does not repeat its results from run to run.
 REPEATABLE_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -112,13 +112,10 @@ class TensorInterpreter:
     def _attend(self, op: Any, call: _Call, *inputs: torch.Tensor) -> torch.Tensor:
         query, key, value, cache, positions, slots = inputs
         if (op.positions, op.slots) not in call.sequences:
-            call.sequences[op.positions, op.slots] = _sequences(positions, slots, self.state.page_table)
+            call.sequences[op.positions, op.slots] = by_slot(positions, slots, self.state.page_table)
         output = torch.empty_like(query, dtype=cache.dtype)
         for sequence in call.sequences[op.positions, op.slots]:
-            paged_cache.write(cache, sequence.pages, sequence.positions, key[sequence.rows], value[sequence.rows])
-            keys, values = paged_cache.read(cache, sequence.pages, sequence.length)
-            queries = query[sequence.rows].to(cache.dtype).transpose(0, 1)
-            output[sequence.rows] = sequence.attend(queries, keys, values, op.scale.value.data).transpose(0, 1)
+            output[sequence.rows] = sequence.attend(op, cache, query, key, value)
         return output
 
 
@@ -157,10 +154,16 @@ def torch_kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.
             norm, eps = F.rms_norm if isinstance(op, tensor.RmsNormOp) else F.layer_norm, op.eps.value.data
             return lambda x: norm(x.float(), shape[-1:], eps=eps)
         case tensor.RopeOp():
-            return lambda x, cos, sin: torch.addcmul(x.float() * cos, rotate_half(x), sin)
+            return partial(_rope, op.turned)
         case tensor.ArgmaxOp():
             return lambda x: x.argmax(-1)
     raise AssertionError(op.name)
+
+
+def _rope(width: int, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    if width < x.shape[-1]:
+        return torch.cat([_rope(width, x[..., :width], cos, sin), x[..., width:]], dim=-1)
+    return torch.addcmul(x.float() * cos, rotate_half(x), sin)
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, wide: bool) -> torch.Tensor:
@@ -181,43 +184,7 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = N
 
 
 @dataclass
-class _Sequence:
-    """The rows of one call that share a slot."""
-
-    rows: torch.Tensor | slice
-    positions: torch.Tensor
-    pages: torch.Tensor
-    length: int
-    from_start: bool
-
-    @cached_property
-    def mask(self) -> torch.Tensor:
-        return torch.arange(self.length, device=self.positions.device) <= self.positions[:, None]
-
-    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float) -> torch.Tensor:
-        group = len(queries) // len(keys)
-        masked = not self.from_start and len(self.positions) > 1
-        if masked:  # the kernels that take a mask do not share KV heads
-            keys, values = (x.repeat_interleave(group, dim=0) for x in (keys, values))
-        options = {"attn_mask": self.mask} if masked else {"is_causal": self.from_start, "enable_gqa": True}
-        return F.scaled_dot_product_attention(queries[None], keys[None], values[None], scale=scale, **options)[0]
-
-
-def _sequences(positions: torch.Tensor, slots: torch.Tensor, page_table: torch.Tensor) -> Sequence[_Sequence]:
-    sequences = []
-    distinct = slots.unique().tolist()
-    for slot in distinct:
-        rows = slice(None) if len(distinct) == 1 else (slots == slot).nonzero()[:, 0]
-        own = positions[rows].long()
-        listed = own.tolist()
-        sequences.append(
-            _Sequence(rows, own, page_table[slot].long(), max(listed) + 1, listed == list(range(len(own))))
-        )
-    return sequences
-
-
-@dataclass
 class _Call:
     values: dict[SSAValue, torch.Tensor]
-    sequences: dict[tuple[SSAValue, SSAValue], Sequence[_Sequence]]
+    sequences: dict[tuple[SSAValue, SSAValue], list[SlotRows]]
     trip: int = 0

@@ -67,12 +67,8 @@ class Workload:
     def measure(self, decoder: Decoder, seconds: float = 2.0) -> Measurement:
         return measure(lambda: decoder.generate(self.rows, ()), self.tokens, seconds)
 
-    def positions(self, new_tokens: float) -> float:
-        """How many positions of the cache a step reads, over all rows."""
-        return self.engine.rows * (self.prompt + new_tokens - 1)
-
     def floor_ms(self, new_tokens: float) -> float:
-        return 1e3 * floor.floor_bytes(self.function, self.positions(new_tokens)) / self.bandwidth
+        return 1e3 * floor.floor_bytes(self.function, self.prompt + new_tokens - 1) / self.bandwidth
 
 
 def bench(options: Namespace) -> None:
@@ -148,7 +144,7 @@ def profile(options: Namespace) -> None:
     assert isinstance(kernel, Kernel)
     timed = work.measure(kernel, seconds=0.2)
     timeline = Timeline(kernel.layout, kernel.timeline.cpu().numpy())
-    cache_bytes = cache_bytes_per_position(work.function) * work.positions(work.tokens)
+    cache_bytes = floor.cache_bytes(work.function, work.prompt + work.tokens - 1)
     losses = timeline.losses(cache_bytes, work.bandwidth)
     losses["all"] = {cause: sum(row[cause] for row in losses.values()) for cause in CAUSES}
     table = [["operator", *CAUSES, "total"]]

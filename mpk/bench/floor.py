@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from xdsl.dialects import func
+from xdsl.ir import Operation
 
-from mpk.dialects import tensor
+from mpk.dialects import program, tensor
 from mpk.dialects.shapes import shape_of
 from mpk.runtime import gpu
-from mpk.runtime.state import cache_bytes_per_position
 
 STREAM_BYTES = 4 * 2**30
 STREAM_SOURCE = """
@@ -54,10 +54,22 @@ def read_bandwidth(device: torch.device) -> float:
 
 
 def floor_bytes(function: func.FuncOp, positions: float) -> float:
-    """Every linear's weight as bfloat16, and `positions` of KV cache. A table that is only gathered from is free."""
-    elements = 0
+    """Every linear's weight as bfloat16, and the KV cache. A table that is only gathered from is free."""
+    linears = [op for op in function.walk() if isinstance(op, tensor.LinearOp)]
+    elements = sum(_runs(op) * math.prod(shape_of(op.weight)) for op in linears)
+    return elements * torch.bfloat16.itemsize + cache_bytes(function, positions)
+
+
+def cache_bytes(function: func.FuncOp, positions: float) -> float:
+    """The keys and values that a step reads when each row has so many positions."""
+    elements = 0.0
     for op in function.walk():
-        if isinstance(op, tensor.LinearOp):
-            loop = tensor.enclosing_loop(op)
-            elements += math.prod(shape_of(op.weight)) * (loop.trips.value.data if loop else 1)
-    return elements * torch.bfloat16.itemsize + cache_bytes_per_position(function) * positions
+        if isinstance(op, tensor.AttentionOp):
+            seen = positions if op.window is None else min(positions, op.window.value.data)
+            elements += _runs(op) * seen * 2 * math.prod(shape_of(op.key)[1:])
+    return elements * torch.bfloat16.itemsize * program.rows_of(function)
+
+
+def _runs(op: Operation) -> int:
+    loop = tensor.enclosing_loop(op)
+    return loop.trips.value.data if loop else 1

@@ -16,6 +16,7 @@ from mpk.dialects import program, tensor
 from mpk.dialects.shapes import element_of, round_up
 from mpk.runtime.state import State, dtype_of
 from mpk.runtime.tensor_interpreter import torch_kernel
+from mpk.runtime.torch_attention import capped, visible
 
 Values = dict[SSAValue, torch.Tensor]
 
@@ -71,7 +72,7 @@ class TorchDecoder:
                 if isinstance(op, tensor.YieldOp):
                     known.update(zip(next(f for f in fused if f.is_ancestor(op)).results, operands, strict=True))
                 elif isinstance(op, tensor.AttentionOp):
-                    known[op.result] = _attend(op.scale.value.data, *operands)
+                    known[op.result] = _attend(op, *operands)
                 elif isinstance(op, tensor.ValueOp) and operands:
                     dtype = dtype_of(element_of(op.result))
                     known[op.result] = torch_kernel(op, dtype)(*operands).to(dtype)
@@ -95,15 +96,15 @@ class TorchDecoder:
         return self.stored[op, trip]
 
 
-def _attend(scale: float, *operands: torch.Tensor) -> torch.Tensor:
+def _attend(op: tensor.AttentionOp, *operands: torch.Tensor) -> torch.Tensor:
     """Written out, because the compiler's reductions beat scaled_dot_product_attention with a mask."""
     query, key, value, cache, positions = operands
     _, rows, heads, length, size = cache.shape
     half, row, head = (torch.arange(count, device=cache.device) for count in (2, rows, heads))
     cache[half[:, None, None], row[:, None], head, positions[:, None]] = torch.stack([key, value]).to(cache.dtype)
-    visible = (torch.arange(length, device=cache.device) <= positions[:, None]).view(rows, 1, 1, length)
-    scores = (query.view(rows, heads, -1, 1, size).float() * cache[0][:, :, None]).sum(-1) * scale
-    weights = scores.where(visible, -torch.inf).softmax(-1)
+    mask = visible(positions, length, op.window.value.data if op.window is not None else None)
+    scores = (query.view(rows, heads, -1, 1, size).float() * cache[0][:, :, None]).sum(-1) * op.scale.value.data
+    weights = capped(scores, op.softcap).where(mask[:, None, None], -torch.inf).softmax(-1)
     return (weights[..., None] * cache[1][:, :, None]).sum(-2).view(query.shape).to(cache.dtype)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, InputSpec
 from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import AttentionMaskInterface
 from xdsl.dialects import func
@@ -25,27 +26,44 @@ from mpk.importer.rope import RopeTables
 
 IGNORED_ATTENTION_ARGUMENTS = {"position_ids", "use_cache", "cache_position", "sliding_window", "dropout"}
 """The window is judged from the mask instead: the argument can be missing, or contradict it."""
+NOT_CAUSAL = "this model's attention is not causal, with or without a sliding window, which is all that mpk supports"
 
 
 @torch.library.custom_op("mpk::attention", mutates_args=())
-def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layer: int, scale: float) -> torch.Tensor:
+def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layer: int) -> torch.Tensor:
     raise NotImplementedError("mpk::attention exists only to be traced")
 
 
 @_attention.register_fake
-def _(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layer: int, scale: float) -> torch.Tensor:
+def _(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layer: int) -> torch.Tensor:
     return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Stands in for a mask on its way from the model to a layer."""
+
+    function: Callable[..., torch.Tensor]
+
+    def window(self, context: int) -> int | None:
+        """How many positions a token sees, if not all before it."""
+        keys, zero = torch.arange(context)[None], torch.tensor(0)
+        window = int(self.function(zero, zero, keys[:, -1:], keys).sum())
+        queries = torch.tensor([0, 1, window, window + 1, context // 2 + 1, context]).clamp(max=context - 1)[:, None]
+        expected = (keys <= queries) & (keys > queries - window)
+        if window == 0 or not bool((self.function(zero, zero, queries, keys) == expected).all()):
+            raise UnsupportedError(NOT_CAUSAL)
+        return window if window < context else None
 
 
 @dataclass
 class _Trace:
     """What the model tells transformers' attention hooks while it is traced."""
 
-    masks: list[Callable[..., torch.Tensor]] = field(default_factory=list)
-    layers: list[int] = field(default_factory=list)
+    layers: list[tuple[_Mask, dict[str, Any]]] = field(default_factory=list)
 
-    def mask(self, mask_function: Callable[..., torch.Tensor], **_: object) -> None:
-        self.masks.append(mask_function)
+    def mask(self, mask_function: Callable[..., torch.Tensor], **_: object) -> _Mask:
+        return _Mask(mask_function)
 
     def attention(
         self,
@@ -53,18 +71,19 @@ class _Trace:
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        attention_mask: torch.Tensor | None,
+        attention_mask: object,
         scaling: float | None = None,
+        softcap: float | None = None,
         **arguments: Any,
     ) -> tuple[torch.Tensor, None]:
         for name, argument in arguments.items():
             if name not in IGNORED_ATTENTION_ARGUMENTS and argument is not None and argument is not False:
                 raise UnsupportedError(f"this model's attention takes '{name}', which mpk does not support yet")
-        if attention_mask is not None or not self.masks or not getattr(module, "is_causal", True):
-            raise UnsupportedError("this model's attention is not plainly causal, which is all that mpk supports yet")
-        self.layers.append(len(self.layers))
+        if not isinstance(attention_mask, _Mask) or not getattr(module, "is_causal", True):
+            raise UnsupportedError(NOT_CAUSAL)
         scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
-        return _attention(query, key, value, self.layers[-1], scale), None
+        self.layers.append((attention_mask, {"scale": scale, "softcap": softcap}))
+        return _attention(query, key, value, len(self.layers) - 1), None
 
 
 _tracing = threading.Lock()
@@ -101,7 +120,7 @@ def import_decode_step(config: PreTrainedConfig, rows: int = 1) -> tuple[ModuleO
     model = build_on_meta(config)
     tables = RopeTables(model)
     length = _distinct_length(model)
-    exported = _export(model, length)
+    exported, attentions = _export(model, length)
 
     block = Block(arg_types=[tensor_type([DYNAMIC], i32)] * 3)
     names = ("tokens", "positions", "slots")
@@ -115,7 +134,10 @@ def import_decode_step(config: PreTrainedConfig, rows: int = 1) -> tuple[ModuleO
             inputs[nodes[spec.arg.name]] = Parameter(str(spec.target).removeprefix("model."))
         elif spec.kind == InputKind.USER_INPUT:
             inputs[nodes[spec.arg.name]] = next(user_inputs)
-    importer = GraphImporter(block, length, inputs)
+        elif (scalar := _scalar(model, exported, spec)) is not None:
+            block.add_op(constant := tensor.ConstantOp.scalar(scalar))
+            inputs[nodes[spec.arg.name]] = constant.result
+    importer = GraphImporter(block, length, inputs, attentions)
     output = importer.run(exported.graph.output_node().all_input_nodes[-1])
     logits = importer.add(tensor.MapOp.of([output], [tensor_type(shape_of(output), f32)], function="cast"))
     chosen = importer.add(tensor.ArgmaxOp.of([logits], [tensor_type([DYNAMIC], i32)]))
@@ -133,6 +155,25 @@ def import_decode_step(config: PreTrainedConfig, rows: int = 1) -> tuple[ModuleO
     return module, tables
 
 
+def _scalar(model: PreTrainedModel, exported: torch.export.ExportedProgram, spec: InputSpec) -> float | None:
+    """The value of a constant, or of a buffer that no checkpoint holds, if it is one number and can be known."""
+    name = str(spec.target)
+    value = exported.constants.get(name)
+    if (
+        spec.kind == InputKind.BUFFER
+        and not spec.persistent
+        and model.get_buffer(name.removeprefix("model.")).ndim == 0
+    ):
+        # On the meta device it has no value, but the model knows how to initialise it.
+        path, _, attribute = name.removeprefix("model.").rpartition(".")
+        owner = copy.deepcopy(model.get_submodule(path))
+        setattr(owner, attribute, torch.tensor(math.nan))
+        model._init_weights(owner)
+        value = getattr(owner, attribute)
+    known = isinstance(value, torch.Tensor) and value.ndim == 0 and not value.is_meta and not value.isnan()
+    return float(value) if known and isinstance(value, torch.Tensor) else None
+
+
 def _register(trace: _Trace) -> None:
     AttentionInterface.register("mpk", trace.attention)
     AttentionMaskInterface.register("mpk", trace.mask)
@@ -145,7 +186,8 @@ def _distinct_length(model: PreTrainedModel) -> int:
     return next(prime for prime in primes if all(size % prime for size in sizes))
 
 
-def _export(model: PreTrainedModel, length: int) -> torch.export.ExportedProgram:
+def _export(model: PreTrainedModel, length: int) -> tuple[torch.export.ExportedProgram, list[dict[str, Any]]]:
+    """The graph, and the properties of each layer's attention."""
     trace = _Trace()
     # Two tensors, or the tracer takes them for one input.
     examples = tuple(torch.zeros(1, length, dtype=torch.long, device="meta") for _ in range(2))
@@ -163,20 +205,9 @@ def _export(model: PreTrainedModel, length: int) -> torch.export.ExportedProgram
             f"{type(model).__name__} has {config.num_hidden_layers} layers but {len(trace.layers)} calls of "
             "transformers' attention interface; mpk needs one in each layer"
         )
-    for mask in trace.masks:
-        _expect_causal(mask, context_limit(model.config))
-    return exported
+    windows = {mask: mask.window(context_limit(model.config)) for mask in {mask for mask, _ in trace.layers}}
+    return exported, [{**properties, "window": windows[mask]} for mask, properties in trace.layers]
 
 
 def context_limit(config: PreTrainedConfig) -> int:
     return int(getattr(config.get_text_config(), "max_position_embeddings", None) or 2048)
-
-
-def _expect_causal(mask: Callable[..., torch.Tensor], context: int) -> None:
-    queries, keys = torch.tensor([[0], [context // 2], [context - 1]]), torch.arange(context)[None]
-    zero = torch.tensor(0)
-    if not bool((mask(zero, zero, queries, keys) == (keys <= queries)).all()):
-        raise UnsupportedError(
-            "this model's attention has a sliding window or another mask that is not plainly causal, "
-            "which is all that mpk supports yet"
-        )

@@ -20,6 +20,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
 from mpk.errors import Error, UnsupportedError, first_line, is_integer
+from mpk.importer import adapters
 from mpk.importer.causal_lm import build_on_meta
 from mpk.notices import notice
 
@@ -58,10 +59,17 @@ def read_safetensors(path: str | os.PathLike[str]) -> LazyWeights:
 
 class Checkpoint:
     def __init__(self, model: Model) -> None:
+        if adapters.is_adapted(model):
+            model = adapters.merged_copy(model)
         if not isinstance(model, str | os.PathLike | PreTrainedModel):
             raise Error(f"a model is a Hub id, a folder or a transformers model, not a {type(model).__name__}")
         self.module = model if isinstance(model, PreTrainedModel) else None
         self.name = str(model.name_or_path) if isinstance(model, PreTrainedModel) else os.path.expanduser(model)
+        if self.module is None and (folder := Path(self.name)).joinpath(adapters.CONFIG).exists():
+            self.module = adapters.load_merged(folder)
+            # A fine-tune may bring a tokenizer of its own, with added tokens or a chat template.
+            if not (folder / "tokenizer_config.json").exists():
+                self.name = str(self.module.name_or_path)
         self.title = f"the model '{self.name}'" if self.name else "this model"
         self.config: PreTrainedConfig = copy.deepcopy(self.module.config) if self.module else self._read_config()
         if getattr(self.config, "quantization_config", None):
@@ -70,8 +78,6 @@ class Checkpoint:
     def _read_config(self) -> PreTrainedConfig:
         remedy = "give a Hub id, or a folder that holds config.json"
         if os.path.isdir(self.name):
-            if self._file("adapter_config.json"):
-                raise UnsupportedError(f"'{self.name}' is an adapter; merge it into its model with PEFT, and save that")
             if not self._file("config.json"):
                 raise Error(f"the folder {self.name} has no config.json; {remedy}")
         elif os.path.exists(self.name) or os.path.isabs(self.name) or self.name.startswith(".") or not self.name:

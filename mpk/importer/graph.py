@@ -45,8 +45,11 @@ Operand = Node | float
 
 
 class GraphImporter:
-    def __init__(self, block: Block, length: int, inputs: dict[Node, SSAValue | Parameter]) -> None:
-        """`block` takes (tokens, positions, slots), and receives the ops."""
+    def __init__(
+        self, block: Block, length: int, inputs: dict[Node, SSAValue | Parameter], attentions: list[dict[str, Any]]
+    ) -> None:
+        """`block` takes (tokens, positions, slots), and receives the ops. `attentions` are each layer's properties."""
+        self.attentions = attentions
         self.block = block
         self.length = length
         self.values: dict[Node, Any] = dict(inputs)
@@ -73,7 +76,7 @@ class GraphImporter:
             parts, index = node.args
             return self.values[parts][index]  # type: ignore[index]
         if not isinstance(node.target, torch._ops.OpOverload):
-            raise _Refusal(f"mpk takes no buffers or constant tensors from a model yet, only parameters; {SEE_DOCS}")
+            raise _Refusal(f"mpk takes only parameters and single numbers from a model, no other tensors; {SEE_DOCS}")
         name = node.target.overloadpacket.__name__
         if _mutates(node):
             target = node.all_input_nodes[0]
@@ -311,14 +314,14 @@ class GraphImporter:
     def mpk_table_rows(self, indices: Node, name: str, width: int) -> SSAValue:
         return self.emit(tensor.GatherOp, [self.symbol(Parameter(name), (DYNAMIC, width), f32), self.value(indices)])
 
-    def mpk_attention(self, query: Node, key: Node, value: Node, layer: int, scale: float) -> SSAValue:
+    def mpk_attention(self, query: Node, key: Node, value: Node, layer: int) -> SSAValue:
         _, heads, _, size = _shape(key)
         if _shape(value) != _shape(key) or size % 8:
             raise _Refusal("keys and values must have one size, a multiple of 8")
         kind = tensor.CacheType(IntAttr(heads), IntAttr(size))
         cache = self.add(tensor.CacheOp.of(types=[kind], sources=[f"cache.{layer}"]))
         operands = [self.value(query), self.value(key), self.value(value), cache, *self.block.args[1:]]
-        return self.emit(tensor.AttentionOp, operands, scale=scale)
+        return self.emit(tensor.AttentionOp, operands, **self.attentions[layer])
 
 
 def _shape(node: Node) -> Shape:

@@ -156,11 +156,11 @@ func.func @f() {
 
 // -----
 
-// CHECK: mpk_tile.rotate_half: needs a multiple of 8 columns, not 4
+// CHECK: mpk_tile.rotate_half: needs an even width up to 4, not 3
 func.func @f() {
   mpk_task.grid @g shape([1]) {
     %one = mpk_tile.constant 1.0 : vector<1x4xf32>
-    %t = mpk_tile.rotate_half %one : vector<1x4xf32>
+    %t = mpk_tile.rotate_half %one width(3) : vector<1x4xf32>
   }
   func.return
 }

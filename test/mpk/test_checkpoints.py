@@ -80,7 +80,7 @@ def cut_weights(folder):
 
 
 DAMAGE = {
-    "is an adapter": lambda folder: (folder / "adapter_config.json").write_text("{}"),
+    "adapter .* has no adapter_model.safetensors": lambda folder: (folder / "adapter_config.json").write_text("{}"),
     "has no model.safetensors": lambda folder: (folder / "model.safetensors").unlink(),
     "is it whole": cut_weights,
     "refuses .*config.json": lambda folder: (folder / "config.json").write_text("{"),

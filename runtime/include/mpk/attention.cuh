@@ -60,7 +60,8 @@ MPK_DEVICE Tile<1, Size> merge_stripes(const Tile<Stripes, Size>& averages, cons
   return parts.combine(Stripes).first;
 }
 
-template <int KvHeads, int Size, int Stripes>
+// A Window of 0 is no window.
+template <int KvHeads, int Size, int Stripes, int Window = 0>
 class CacheStripe {
  public:
   static constexpr int kBlockBytes = 2 * kBlockPositions * Size * 2;
@@ -69,8 +70,8 @@ class CacheStripe {
 
   MPK_DEVICE CacheStripe(const Launch& launch, bf16* cache, int layer, int head, int stripe, int position, int slot)
       : position(position),
-        stripe(stripe),
-        blocks((position / kBlockPositions + Stripes - stripe) / Stripes),
+        first_block(own_block_from(Window > 0 && position >= Window ? (position - Window + 1) / kBlockPositions : 0, stripe)),
+        blocks((position / kBlockPositions + Stripes - first_block) / Stripes),
         pages(launch.page_table + slot * launch.page_table_pitch),
         first(reinterpret_cast<char*>(cache) + (layer * launch.cache_pages * KvHeads + head) * kBlockBytes),
         newest_page(pages[position / kBlockPositions]) {}
@@ -80,14 +81,15 @@ class CacheStripe {
 #pragma unroll 1
     for (int n = 0; n < blocks; n += kBlocksPerPage)
       fetcher.template fetch<kBlocksPerPage>(least(kBlocksPerPage, blocks - n), kBlockBytes, kBlockBytes, kPagesInFlight,
-                    [&](int piece) { return block(pages[(n + piece) * Stripes + stripe]); });
+                    [&](int piece) { return block(pages[(n + piece) * Stripes + first_block]); });
   }
 
   // Appends the key and value if their position lies in this stripe, then attends over the stripe.
-  template <int Heads>
+  // `score` turns a dot product into the base-2 logarithm of a weight.
+  template <int Heads, class Score>
   MPK_DEVICE Pair<Tile<Heads, Size>, Tile<Heads, 1>> attend(RingReader& ring, const Tile<Heads, Size>& queries,
                                                             const Tile<1, Size>& key, const Tile<1, Size>& value,
-                                                            float scale) const {
+                                                            Score score) const {
     auto& shared = scratch<Scratch<Heads>>();
     queries.each_quad([&](int r, int q) {
       if (queries.holds(r, q, Size))
@@ -109,11 +111,11 @@ class CacheStripe {
       const int piece = (warp() - n) & (kWarps - 1);
       if (piece < kBlocksPerPage && n + piece < blocks) {
         char* keys = page + piece * kBlockBytes;
-        const int newest = position - ((n + piece) * Stripes + stripe) * kBlockPositions;
+        const int newest = position - ((n + piece) * Stripes + first_block) * kBlockPositions;
         if (newest < kBlockPositions) append(shared.fresh, keys, newest);
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet)
-          running[octet].add(keys, shared.queries[least(octet * 8 + lane() / 4, Heads - 1)], newest, scale * 1.44269504f);
+          running[octet].add(keys, shared.queries[least(octet * 8 + lane() / 4, Heads - 1)], newest, score);
       }
       ring.release();
     }
@@ -138,8 +140,9 @@ class CacheStripe {
     float weighted[Size / 16][4] = {};
     float peak[2] = {-INFINITY, -INFINITY}, total[2] = {};
 
-    // `newest` is the last position in the block that counts.
-    MPK_DEVICE void add(const char* keys, const bf16* query, int newest, float scale) {
+    // `newest` is the new token's position, counted from the block's start.
+    template <class Score>
+    MPK_DEVICE void add(const char* keys, const bf16* query, int newest, Score score) {
       float chains[2][4] = {};
 #pragma unroll
       for (int s = 0; s < Size / 16; ++s) {
@@ -148,8 +151,10 @@ class CacheStripe {
       }
       float weights[4], fade[2];
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        weights[i] = lane() / 4 + i / 2 * 8 <= newest ? (chains[0][i] + chains[1][i]) * scale : -INFINITY;
+      for (int i = 0; i < 4; ++i) {
+        const int age = newest - (lane() / 4 + i / 2 * 8);
+        weights[i] = age >= 0 && (Window == 0 || age < Window) ? score(chains[0][i] + chains[1][i]) : -INFINITY;
+      }
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         float top = fmaxf(peak[h], fmaxf(weights[h], weights[h + 2]));
@@ -190,6 +195,10 @@ class CacheStripe {
     }
   };
 
+  MPK_DEVICE static int own_block_from(int start, int stripe) {
+    return Window > 0 ? start + (stripe + Stripes - start % Stripes) % Stripes : stripe;
+  }
+
   MPK_DEVICE char* block(int page) const { return first + int64_t(page) * (KvHeads * kBlockBytes); }
 
   // Writes the new key and value into the fetched copy of their block, and into the cache.
@@ -205,7 +214,7 @@ class CacheStripe {
     ptx::sync_warp();
   }
 
-  int position, stripe, blocks;
+  int position, first_block, blocks;
   const int* pages;
   char* first;
   int newest_page;

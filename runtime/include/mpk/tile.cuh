@@ -123,23 +123,45 @@ MPK_DEVICE Tile<Rows, Columns> row_sum(const Tile<Rows, Columns>& tile) {
   return result;
 }
 
-// [a, b] becomes [-b, a], where a and b are a row's halves.
-template <int Rows, int Columns>
+// [a, b, rest] becomes [-b, a, 0], where a and b have Half columns each.
+template <int Half, int Rows, int Columns>
 MPK_DEVICE Tile<Rows, Columns> rotate_half(const Tile<Rows, Columns>& tile) {
   using Layout = Tile<Rows, Columns>;
-  static_assert(Layout::kNarrow && Columns % 8 == 0);
-  constexpr int kHalf = Columns / 8;
+  static_assert(Layout::kNarrow);
   Layout result;
   result.width = tile.width;
   result.each([&](int r, int q, int e) {
-    const int quad = q * 32 + lane(), partner = quad < kHalf ? quad + kHalf : quad - kHalf;
-    float value = 0;
+    // `element` is the column's place in its quad, which every lane must agree on.
+    const auto at = [&](int column, int element) {
+      float value = 0;
 #pragma unroll
-    for (int from = 0; from < Layout::kOwnQuads; ++from) {
-      const float offered = ptx::shuffle(tile.values[r][from][e], partner & 31);
-      if (Layout::kOwnQuads == 1 || partner >> 5 == from) value = offered;
+      for (int from = 0; from < Layout::kOwnQuads; ++from) {
+        const float offered = ptx::shuffle(tile.values[r][from][element], column >> 2 & 31);
+        if (Layout::kOwnQuads == 1 || column >> 7 == from) value = offered;
+      }
+      return value;
+    };
+    const int column = result.column(q) + e;
+    const bool front = column < Half;
+    float value;
+    if constexpr (Half % 4 == 0) {
+      value = at(front ? column + Half : column - Half, e);
+    } else {
+      const float later = at(column + Half, (e + Half) & 3), earlier = at(column - Half, (e - Half) & 3);
+      value = front ? later : earlier;
     }
-    result.values[r][q][e] = quad < kHalf ? -value : value;
+    result.values[r][q][e] = front ? -value : 2 * Half == Columns || column < 2 * Half ? value : 0;
+  });
+  return result;
+}
+
+template <int Wider, int Rows, int Columns>
+MPK_DEVICE Tile<Rows, Wider> pad(const Tile<Rows, Columns>& tile, float value) {
+  static_assert(Tile<Rows, Wider>::kNarrow);
+  Tile<Rows, Wider> result;
+  result.width = Wider;
+  result.each([&](int r, int q, int e) {
+    result.values[r][q][e] = tile.counts(q, e) ? tile.values[r][least(q, tile.kOwnQuads - 1)][e] : value;
   });
   return result;
 }

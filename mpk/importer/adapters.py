@@ -1,0 +1,52 @@
+"""LoRA and other adapters, merged into their base model's weights by PEFT."""
+
+import copy
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from mpk.errors import Error, UnsupportedError, first_line
+from mpk.notices import notice
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+def is_adapted(model: object) -> bool:
+    """Whether `model` is a PeftModel. There can be none unless PEFT has been imported."""
+    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+
+
+def merged_copy(model: Any) -> PreTrainedModel:
+    return _merge(copy.deepcopy(model))
+
+
+def load_merged(folder: Path) -> PreTrainedModel:
+    if not (folder / WEIGHTS).exists():
+        raise Error(f"the adapter {folder} has no {WEIGHTS}; mpk does not unpickle, so save it as safetensors")
+    try:
+        from peft import AutoPeftModelForCausalLM
+    except ImportError:
+        raise Error(
+            f'{folder} is an adapter, and merging it needs PEFT; install it with: pip install ".[lora]"'
+        ) from None
+    try:
+        model = AutoPeftModelForCausalLM.from_pretrained(
+            str(folder), dtype=torch.bfloat16, use_safetensors=True, trust_remote_code=False
+        )
+    except Exception as error:
+        raise Error(f"cannot load the adapter {folder} and the base model that it names: {first_line(error)}") from None
+    return _merge(model)
+
+
+def _merge(model: Any) -> PreTrainedModel:
+    if model.active_peft_config.is_prompt_learning:
+        raise UnsupportedError("this adapter adds learned prompts, which cannot be merged into weights; use a LoRA")
+    try:
+        merged: PreTrainedModel = model.merge_and_unload()
+    except Exception as error:
+        raise UnsupportedError(f"PEFT cannot merge this adapter into the weights: {first_line(error)}") from None
+    notice("merged the adapter into its base model")
+    return merged

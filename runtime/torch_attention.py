@@ -1,0 +1,69 @@
+"""`mpk.attention` with torch's kernels, over the paged cache."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from xdsl.dialects.builtin import FloatAttr
+
+from mpk.dialects import tensor
+from mpk.runtime import paged_cache
+
+
+def capped(scores: torch.Tensor, softcap: FloatAttr | None) -> torch.Tensor:
+    return scores if softcap is None else (scores / softcap.value.data).tanh() * softcap.value.data
+
+
+def visible(positions: torch.Tensor, length: int, window: int | None) -> torch.Tensor:
+    """[row, position]: what each row attends to."""
+    keys, queries = torch.arange(length, device=positions.device), positions[:, None]
+    return keys <= queries if window is None else (keys <= queries) & (keys > queries - window)
+
+
+@dataclass
+class SlotRows:
+    """The rows of one call that share a slot."""
+
+    rows: torch.Tensor | slice
+    positions: torch.Tensor
+    pages: torch.Tensor
+    length: int
+    from_start: bool
+    masks: dict[int | None, torch.Tensor] = field(default_factory=dict)
+
+    def attend(self, op: tensor.AttentionOp, cache: torch.Tensor, *operands: torch.Tensor) -> torch.Tensor:
+        query, key, value = (operand[self.rows] for operand in operands)
+        paged_cache.write(cache, self.pages, self.positions, key, value)
+        keys, values = paged_cache.read(cache, self.pages, self.length)
+        return self._average(op, query.to(cache.dtype).transpose(0, 1), keys, values).transpose(0, 1)
+
+    def _average(
+        self, op: tensor.AttentionOp, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+    ) -> torch.Tensor:
+        scale, group = op.scale.value.data, len(queries) // len(keys)
+        window = op.window.value.data if op.window is not None and op.window.value.data < self.length else None
+        if op.softcap is None and window is None and (self.from_start or len(self.positions) == 1):
+            operands = queries[None], keys[None], values[None]
+            return F.scaled_dot_product_attention(*operands, scale=scale, is_causal=self.from_start, enable_gqa=True)[0]
+        if window not in self.masks:
+            self.masks[window] = visible(self.positions, self.length, window)
+        mask = self.masks[window]
+        if op.softcap is None:  # the kernels that take a mask do not share KV heads
+            keys, values = (x.repeat_interleave(group, dim=0) for x in (keys, values))
+            return F.scaled_dot_product_attention(queries[None], keys[None], values[None], mask, scale=scale)[0]
+        heads = []
+        for head, query in enumerate(queries):  # one at a time, since all of the scores are in memory
+            scores = capped(query.float() @ keys[head // group].float().T * scale, op.softcap)
+            heads.append(scores.where(mask, -torch.inf).softmax(-1).to(values.dtype) @ values[head // group])
+        return torch.stack(heads)
+
+
+def by_slot(positions: torch.Tensor, slots: torch.Tensor, page_table: torch.Tensor) -> list[SlotRows]:
+    groups = []
+    distinct = slots.unique().tolist()
+    for slot in distinct:
+        rows = slice(None) if len(distinct) == 1 else (slots == slot).nonzero()[:, 0]
+        own = positions[rows].long()
+        listed = own.tolist()
+        groups.append(SlotRows(rows, own, page_table[slot].long(), max(listed) + 1, listed == list(range(len(own)))))
+    return groups

@@ -29,7 +29,7 @@ def tiny_model(family: str) -> torch.nn.Module:
     with torch.device("meta"):
         if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
             raise ValueError("its config has sizes under other names")
-    model = support.random_model(config)
+    model = support.random_model(config, eager=True)
     support.reference_logits(support.in_bfloat16(model), [[1, 2]])
     return model
 

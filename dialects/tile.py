@@ -138,7 +138,7 @@ class ConstantOp(TileOp):
 
 @irdl_op_definition
 class ColumnsOp(TileOp):
-    """Each element's column in the buffer that a region lies in.
+    """Each element's column in the buffer that a region lies in. The tile is cut short where the region is.
 
     %labels = mpk_tile.columns %region : vector<1x64xf32>
     """
@@ -150,7 +150,7 @@ class ColumnsOp(TileOp):
 
     def verify_(self) -> None:
         self.require(isinstance(self.region.owner, ViewOp), "needs an mpk_task.view")
-        self.expect_tile(self.result)
+        self.expect_tile(self.result, (self.expect_tile(self.result)[0], shape_of(self.region)[-1]))
 
 
 @irdl_op_definition

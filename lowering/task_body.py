@@ -111,7 +111,8 @@ class TaskBodyPrinter:
                 arguments = ", ".join(self.names[value] for value in inputs) or f"columns<{rows}, {columns}>(0)"
                 return f"map([]({parameters}) {{ return {formula}; }}, {arguments})"
             case tile.ColumnsOp():
-                return f"columns<{rows}, {columns}>({self.address(op.region).start(-1)})"
+                region = self.address(op.region)
+                return f"columns<{rows}, {columns}>({region.start(-1)}, {region.extent(-1)})"
             case tile.SumOp():
                 return f"row_sum({tiles})"
             case tile.RotateHalfOp() if columns <= NARROW_COLUMNS:

@@ -67,7 +67,10 @@ class Engine:
             self.context = fitting_context(function, rows, self.context, context is not None, gpu_memory)
         sizes = weight_bytes(function) / GB, cache_bytes_per_position(function) * self.context * rows / GB
         notice("context %d, batch %d: %.2f GB of weights, %.2f GB of KV cache", self.context, rows, *sizes)
-        self.options = [*(tuning.load(self.tuning_record) if tuned and device == "cuda" else ()), *options]
+        self.options = [
+            *(tuning.load(self.tuning_record, self.context) if tuned and device == "cuda" else ()),
+            *options,
+        ]
         self.tables = rope.compute(self.context)
         began = time.perf_counter()
         self.state = State(ChainMap(self.tables, weights), memory, rows, self.context)  # type: ignore[arg-type]

@@ -1,13 +1,18 @@
 """A model's fused IR, schedule and CUDA, kept in the compile cache so that a second start skips the compiler."""
 
 import hashlib
-import inspect
 import json
-from collections.abc import Callable, Sequence
-from functools import cache
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
+from types import CodeType, FunctionType
 
+import torch
 from transformers import PreTrainedConfig
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -33,10 +38,20 @@ def fused(
         return [str(pipeline.run_passes(module, chosen))]
 
     model = build_on_meta(config)
-    # A model's code can change under the same config: it may be the user's own, or patched.
-    code = sorted({_origin(type(module).forward) for module in model.modules()})
-    settings = json.dumps(config.to_dict() | {"_name_or_path": None}, sort_keys=True, default=str)
-    (text,) = _cached([settings, *code, repr((rows, target, chosen))], build)
+    # A model's code can change under the same config. Only that of installed packages can be named in a key.
+    code = sorted(
+        {
+            (link.co_filename, link.co_firstlineno)
+            for link in _code_of(model)
+            if not link.co_filename.startswith("<frozen")
+        }
+    )
+    if all(_is_installed(file) for file, _ in code):
+        settings = json.dumps(config.to_dict() | {"_name_or_path": None}, sort_keys=True, default=str)
+        dates = [os.stat(file).st_mtime_ns for file in sorted({file for file, _ in code})]
+        (text,) = _cached([settings, repr((code, dates, rows, target, chosen))], build)
+    else:
+        (text,) = build()
     return program.parse(text), RopeTables(model)
 
 
@@ -67,7 +82,16 @@ def _compiler() -> str:
     return " ".join([digest, *map(version, ("torch", "transformers", "xdsl"))])
 
 
-def _origin(function: Callable[..., object]) -> str:
-    code = inspect.unwrap(function).__code__
-    file = Path(code.co_filename)
-    return f"{file} {code.co_firstlineno} {file.stat().st_mtime_ns if file.exists() else hash(code)}"
+def _code_of(model: torch.nn.Module) -> Iterator[CodeType]:
+    """The methods of the model's classes, the functions beside them, and whatever those wrap."""
+    classes = {base for module in model.modules() for base in type(module).__mro__ if issubclass(base, torch.nn.Module)}
+    for owner in {*classes, *(sys.modules[kind.__module__] for kind in classes)}:
+        for member in list(vars(owner).values()):
+            while isinstance(member, FunctionType | partial | staticmethod | classmethod):
+                if isinstance(member, FunctionType):
+                    yield member.__code__
+                member = member.func if isinstance(member, partial) else getattr(member, "__wrapped__", None)
+
+
+def _is_installed(file: str) -> bool:
+    return file.startswith((*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")))

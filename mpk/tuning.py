@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from xdsl.dialects import func
@@ -11,7 +12,8 @@ from xdsl.passes import ModulePass
 from mpk.dialects import program
 from mpk.errors import Error, first_line
 from mpk.notices import notice
-from mpk.passes.pipeline import parse_options
+from mpk.passes.pipeline import parse_options, spell_options
+from mpk.passes.tile import Tile
 from mpk.runtime import compile_cache
 from mpk.runtime.state import layer_shape, symbols_in
 
@@ -25,13 +27,13 @@ def record_path(function: func.FuncOp, card: str) -> Path:
     return compile_cache.folder() / "tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 
-def save(path: Path, options: Sequence[ModulePass], **facts: object) -> None:
+def save(path: Path, options: Sequence[ModulePass], context: int, **facts: object) -> None:
     """`facts` are for people who open the file."""
-    record = {"format": FORMAT, "passes": ",".join(str(option.spec()) for option in options), **facts}
+    record = {"format": FORMAT, "passes": spell_options(options), "context": context, **facts}
     compile_cache.write_whole(path, json.dumps(record, indent=2).encode())
 
 
-def load(path: Path) -> list[ModulePass]:
+def load(path: Path, context: int) -> list[ModulePass]:
     """The recorded options; none if there is no record."""
     if not path.exists():
         return []
@@ -40,6 +42,8 @@ def load(path: Path) -> list[ModulePass]:
         if record["format"] != FORMAT:
             raise Error(f"it has format {record['format']}, and this release reads {FORMAT}")
         options = parse_options(record["passes"])
+        if context > 2 * record["context"]:  # few stripes can win by a little on a short context, and lose by far more
+            options = [replace(o, stripes=max(o.stripes, Tile.stripes)) if isinstance(o, Tile) else o for o in options]
     except (OSError, ValueError, LookupError, TypeError, Error) as error:
         raise Error(f"cannot read the tuning record {path} ({first_line(error)}); delete it, or run mpk tune") from None
     notice(f"using the tuning record {path}")

@@ -68,6 +68,10 @@ def parse_options(text: str) -> list[ModulePass]:
         raise Error(f"cannot read the passes '{text}': {error}; choose from {', '.join(known)}") from None
 
 
+def spell_options(options: Iterable[ModulePass]) -> str:
+    return ",".join(str(option.spec()) for option in options)
+
+
 def run_passes(module: ModuleOp, passes: Iterable[ModulePass]) -> ModuleOp:
     context = program.new_context()
     for step in passes:

@@ -34,7 +34,7 @@ class Schedule(FunctionPass):
     workers: int | None = None
     pages: int | None = None
     in_flight: int | None = None
-    scout: int = 6
+    scout: int | None = None
     scout_share: float = 0.94
     run_ahead: bool = True
     profile: bool = False
@@ -69,15 +69,18 @@ class Schedule(FunctionPass):
                 body.append(deal(op))
             elif isinstance(op, task.RepeatOp):
                 body.append(sched.RepeatOp.of(regions=[Region(Block(map(deal, op.body.ops)))], trips=op.trips))
+        if not 0 < self.scout_share <= 1:
+            raise Error(f"{self.name}: scout_share must be above 0 and at most 1, not {self.scout_share}")
         rate = round(1000 * target.bandwidth * self.scout_share / workers)
-        scouts = self.run_ahead and target.bulk_copy and self.scout > 0 and rate > 0
+        scout = _pages_to_scout(function) if self.scout is None else self.scout
+        scouts = self.run_ahead and target.bulk_copy and scout > 0 and rate > 0
         in_flight = _pages_in_flight(function, scouts) if self.in_flight is None else self.in_flight
         schedule = sched.ScheduleOp.of(
             regions=[Region(Block(body))],
             workers=workers,
             pages=pages,
             in_flight=min(in_flight, pages),
-            scout=self.scout if scouts else None,
+            scout=scout if scouts else None,
             scout_rate=rate if scouts else None,
             wait_to_fetch=not self.run_ahead,
             profile=self.profile,
@@ -85,6 +88,11 @@ class Schedule(FunctionPass):
         end = function.get_return_op()
         assert end is not None
         Rewriter.insert_op(schedule, InsertPoint.before(end))
+
+
+def _pages_to_scout(function: func.FuncOp) -> int:
+    """Decoding weights takes the card to its power limit, where a scout costs more than it saves."""
+    return 0 if any(isinstance(op, task.WeightOp) and op.encoding for op in function.body.ops) else 6
 
 
 def _pages_in_flight(function: func.FuncOp, scouts: bool) -> int:

@@ -179,7 +179,8 @@ class TaskBody:
 
     def _load(self, value: SSAValue, window: Window) -> SSAValue:
         shape, rows, columns = shape_of(value), window.rows, window.columns
-        if not shape or len(shape) > 3 or (shape[-1] == 1 and columns.size > 1):
+        most_axes = 2 if isinstance(value.owner, SymbolOp) else 3
+        if not 0 < len(shape) <= most_axes or (shape[-1] == 1 and columns.size > 1):
             raise UnsupportedError(f"an operand of shape {shape_text(shape)} cannot be loaded as a tile yet")
         if window.heads and len(shape) == 2:  # broadcasting lines its first axis up with the heads
             rows = window.heads
@@ -193,6 +194,14 @@ class TaskBody:
             if isinstance(op, tensor.SliceOp):
                 columns = Span(columns.start + op.start.value.data, columns.size)
             value = op.input
+        start = columns.start.eval([0] * len(self.sizes), [0])
+        if start % tile.QUAD or (
+            columns.size % tile.QUAD and start + columns.size < shape_of(self.buffer_of(value))[-1]
+        ):
+            raise UnsupportedError(
+                f"columns {start} to {start + columns.size} of {value.type} have no GPU form: a kernel reads them in "
+                f"aligned groups of {tile.QUAD}, so this runs with device='cpu' only"
+            )
         spans = [columns] if len(shape) == 1 else [ONE if shape[0] == 1 else rows, columns]
         return self.load(self.view("read", self.buffer_of(value), *spans), window.tile_shape)
 

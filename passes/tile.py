@@ -133,15 +133,27 @@ class _Tiler:
             users = list(users_of(linear))
             starts = sorted({user.start.value.data if isinstance(user, tensor.SliceOp) else 0 for user in users})
             body.multiply(linear, [shifted(window, start) for start in starts])
-        for value, output in zip(fused.yielded, fused.outputs, strict=True):
-            if value.owner is not choice:
-                body.store(body.tile_of(value, window), self.buffers[output], window.rows, window.columns)
+        stored = {
+            value: body.store(body.tile_of(value, window), self.buffers[output], window.rows, window.columns)
+            for value, output in zip(fused.yielded, fused.outputs, strict=True)
+            if value.owner is not choice
+        }
         if choice is None:
             return self.add_grid(body, name)
 
-        values = body.tile_of(choice.input, window)
+        # A region of the values' own buffer numbers the columns, and ends where the values do.
+        if choice.input in stored:
+            values, region = body.tile_of(choice.input, window), stored[choice.input]
+        elif linear:
+            raise UnsupportedError("an argmax after a linear needs its values in memory; yield them too")
+        else:
+            if choice.input.owner in fused.body.ops:
+                self.buffers[choice.input] = self.allocate_for(choice.input)
+                self.lower_by_rows("rowwise", choice.input, self.buffers[choice.input], fused)
+            region = body.view("read", self.buffer_of(choice.input), window.rows, window.columns)
+            values = body.load(region, window.tile_shape)
         partial = [self.allocate((rows, QUAD * tasks), f32, f"best_{kind}") for kind in ("values", "columns")]
-        (labels,) = body.emit(tile.ColumnsOp, [_region_at(body, window)], window.tile_shape)
+        (labels,) = body.emit(tile.ColumnsOp, [region], window.tile_shape)
         bests = body.emit(tile.ArgmaxOp, [values, labels], (rows, QUAD), (rows, QUAD))
         for best, buffer in zip(bests, partial, strict=True):
             body.store(best, buffer, window.rows, Span.part(0, QUAD))
@@ -263,14 +275,6 @@ class _Tiler:
             name = program.identifier("_".join(_path(op.names[0])[-2:]))
             self.buffers[op.recipe, stored] = self.declare(kind.like(op, [stored]), name)
         return self.buffers[op.recipe, stored]
-
-
-def _region_at(body: TaskBody, window: Window) -> SSAValue:
-    """A region whose columns are the window's, to number them by."""
-    for view in reversed(body.views):
-        if isinstance(view, task.ViewOp) and view.at.data.results[-1] == window.columns.start.simplify(1, 1):
-            return view.view
-    raise UnsupportedError("an argmax needs its values in memory as a whole tensor; yield them from the mpk.fused too")
 
 
 def _path(name: str) -> list[str]:

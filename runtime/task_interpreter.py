@@ -125,7 +125,7 @@ class _Task:
             case tile.ConstantOp():
                 return [torch.full(shape, op.value.value.data)]
             case tile.ColumnsOp():
-                return [(self.start(op.region)[-1] + torch.arange(shape[1])).float().expand(shape)]
+                return [(self.start(op.region)[-1] + torch.arange(inputs[0].shape[-1])).float().expand(shape[0], -1)]
             case tile.MapOp():
                 return [torch_function(op.function.data)(*_same_width(inputs))]
             case tile.SumOp():

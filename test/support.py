@@ -56,11 +56,12 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template)
 
 
-def random_model(config, seed=0, device="cpu"):
+def random_model(config, seed=0, device="cpu", eager=False):
     """A float32 model whose weights are exact in bfloat16, with no ones or zeros to hide a fault behind."""
     torch.manual_seed(seed)
+    options = {"attn_implementation": "eager"} if eager else {}  # transformers' default ignores a soft cap
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32).eval()
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32, **options).eval()
     with torch.no_grad():
         for module in model.modules():
             for name, weight in module.named_parameters(recurse=False):

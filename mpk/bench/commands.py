@@ -21,12 +21,12 @@ from mpk.commands import write_file
 from mpk.dialects import program, tensor
 from mpk.dialects.target import Target
 from mpk.engine import GB, Engine
-from mpk.errors import Error, expect_integer
+from mpk.errors import Error, expect_integer, first_line
 from mpk.importer.causal_lm import context_limit
 from mpk.importer.checkpoint import Checkpoint
 from mpk.notices import notice
 from mpk.passes.encode_weights import EncodeWeights
-from mpk.passes.pipeline import parse_options
+from mpk.passes.pipeline import parse_options, spell_options
 from mpk.passes.schedule import Schedule
 from mpk.runtime import devices, gpu
 from mpk.runtime.decoding import Decoder
@@ -39,8 +39,11 @@ class Workload:
 
     def __init__(self, options: Namespace, *, tuned: bool = True) -> None:
         self.prompt = expect_integer("--context", options.context, 1)
-        self.tokens = expect_integer("--max-new-tokens", options.max_new_tokens, 1)
-        passes = [EncodeWeights(options.weights), *parse_options(options.passes)]
+        self.tokens = expect_integer("--max-new-tokens", options.max_new_tokens, 2)
+        self.passes = parse_options(options.passes)
+        if any(isinstance(option, EncodeWeights) for option in self.passes):
+            raise Error("choose the weights' format with --weights, not --passes")
+        passes = [EncodeWeights(options.weights), *self.passes]
         self.checkpoint = Checkpoint(options.model)
         if self.prompt + self.tokens > (limit := context_limit(self.checkpoint.config)):
             raise Error(f"--context and --max-new-tokens add up to more than this model's limit of {limit}")
@@ -65,7 +68,7 @@ class Workload:
         self.function = program.entry_of(engine.fused)
 
     def measure(self, decoder: Decoder, seconds: float = 2.0) -> Measurement:
-        return measure(lambda: decoder.generate(self.rows, ()), self.tokens, seconds)
+        return measure(lambda: decoder.generate(self.rows, ()), self.tokens, self.engine.rows, seconds)
 
     def floor_ms(self, new_tokens: float) -> float:
         return 1e3 * floor.floor_bytes(self.function, self.prompt + new_tokens - 1) / self.bandwidth
@@ -80,6 +83,7 @@ def bench(options: Namespace) -> None:
         "model": options.model,
         "card": work.card,
         "weights": options.weights,
+        "passes": spell_options(engine.options),
         "batch": engine.rows,
         "context": work.prompt,
         "new_tokens": work.tokens,
@@ -132,8 +136,8 @@ def _measure_peers(work: Workload) -> dict[str, Measurement]:
         torch.cuda.empty_cache()
         try:
             results[name] = run()
-        except torch.OutOfMemoryError:
-            notice(f"{name} does not fit this GPU's memory")
+        except Exception as error:  # out of memory, or no compiler for Triton: our own result still stands
+            notice(f"{name} could not be timed: {first_line(error)}")
     return results
 
 
@@ -167,10 +171,10 @@ def tune(options: Namespace) -> None:
     def time_with(passes: Sequence[ModulePass]) -> float:
         return work.measure(work.engine.compile([*work.engine.options, *passes]), seconds=0.3).ms_per_token
 
-    best, fastest, default = search(Target.of(work.engine.fused), time_with)
+    best, fastest, default = search(Target.of(work.engine.fused), work.passes, time_with)
     facts = {"model": options.model, "card": work.card, "ms_per_token": fastest, "default_ms_per_token": default}
-    tuning.save(work.engine.tuning_record, best, **facts)
-    print(f"Best: {fastest:.4f} ms a token, with {','.join(str(option.spec()) for option in best)}")
+    tuning.save(work.engine.tuning_record, best, work.engine.context, **facts)
+    print(f"Best: {fastest:.4f} ms a token, with {spell_options(best)}")
     print(f"Default: {default:.4f} ms a token, {default / fastest - 1:.1%} more")
     print(f"Recorded in {work.engine.tuning_record}")
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -123,13 +124,18 @@ def measure_torch(function: func.FuncOp, state: State, prompt: int, tokens: int)
         for _ in range(tokens):
             graph.replay()
 
-    return measure(generate, tokens)
+    return measure(generate, tokens, state.slots)
 
 
 def measure_transformers(config: PreTrainedConfig, rows: int, prompt: int, tokens: int) -> Measurement:
-    """With random weights. Its prefill takes the place of its first step, and lasts about as long."""
+    """With random weights. A run that stops after the prefill's token is subtracted."""
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.bfloat16).eval()
         ids = torch.randint(model.get_input_embeddings().num_embeddings, (rows, prompt))
     options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0, "eos_token_id": None}
-    return measure(lambda: model.generate(ids, max_new_tokens=tokens, **options), tokens, seconds=1.0)
+    first, whole = (
+        measure(partial(model.generate, ids, max_new_tokens=count, **options), tokens - 1, rows, seconds)
+        for count, seconds in ((1, 0.5), (tokens, 1.0))
+    )
+    joules = whole.joules_per_token and whole.joules_per_token - (first.joules_per_token or 0)
+    return Measurement(whole.ms_per_token - first.ms_per_token, joules)

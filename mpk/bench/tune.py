@@ -29,9 +29,9 @@ def candidates(target: Target) -> list[tuple[type[ModulePass], str, list[Any]]]:
     ]
 
 
-def search(target: Target, time_with: Callable[[Options], float]) -> tuple[Options, float, float]:
-    """Changes one option at a time, keeping what helps. Returns the best options, their time and the default's."""
-    best: Options = [Tile(), Schedule()]
+def search(target: Target, given: Options, time_with: Callable[[Options], float]) -> tuple[Options, float, float]:
+    """Changes one option of `given` at a time, keeping what helps. Returns the best, its time and the first."""
+    best = list({type(option): option for option in [Tile(), Schedule(), *given]}.values())
     default = fastest = time_with(best)
     notice("default: %.4f ms a token", default)
     for kind, name, values in candidates(target):

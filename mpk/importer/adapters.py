@@ -2,7 +2,6 @@
 
 import copy
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,28 +15,27 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 def is_adapted(model: object) -> bool:
     """Whether `model` is a PeftModel. There can be none unless PEFT has been imported."""
-    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+    peft = sys.modules.get("peft")
+    return peft is not None and isinstance(model, peft.PeftModel)
 
 
 def merged_copy(model: Any) -> PreTrainedModel:
     return _merge(copy.deepcopy(model))
 
 
-def load_merged(folder: Path) -> PreTrainedModel:
-    if not (folder / WEIGHTS).exists():
-        raise Error(f"the adapter {folder} has no {WEIGHTS}; mpk does not unpickle, so save it as safetensors")
+def load_merged(name: str) -> PreTrainedModel:
     try:
         from peft import AutoPeftModelForCausalLM
     except ImportError:
         raise Error(
-            f'{folder} is an adapter, and merging it needs PEFT; install it with: pip install ".[lora]"'
+            f'{name} is an adapter, and merging it needs PEFT; install it with: pip install ".[lora]"'
         ) from None
     try:
         model = AutoPeftModelForCausalLM.from_pretrained(
-            str(folder), dtype=torch.bfloat16, use_safetensors=True, trust_remote_code=False
+            name, dtype=torch.bfloat16, use_safetensors=True, trust_remote_code=False
         )
     except Exception as error:
-        raise Error(f"cannot load the adapter {folder} and the base model that it names: {first_line(error)}") from None
+        raise Error(f"cannot load the adapter {name} and the base model that it names: {first_line(error)}") from None
     return _merge(model)
 
 

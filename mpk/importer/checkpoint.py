@@ -65,10 +65,12 @@ class Checkpoint:
             raise Error(f"a model is a Hub id, a folder or a transformers model, not a {type(model).__name__}")
         self.module = model if isinstance(model, PreTrainedModel) else None
         self.name = str(model.name_or_path) if isinstance(model, PreTrainedModel) else os.path.expanduser(model)
-        if self.module is None and (folder := Path(self.name)).joinpath(adapters.CONFIG).exists():
-            self.module = adapters.load_merged(folder)
+        if self.module is None and self._has(adapters.CONFIG):
+            if not self._has(adapters.WEIGHTS):
+                raise Error(f"the adapter '{self.name}' has no {adapters.WEIGHTS}; mpk does not unpickle other formats")
+            self.module = adapters.load_merged(self.name)
             # A fine-tune may bring a tokenizer of its own, with added tokens or a chat template.
-            if not (folder / "tokenizer_config.json").exists():
+            if not self._has("tokenizer_config.json"):
                 self.name = str(self.module.name_or_path)
         self.title = f"the model '{self.name}'" if self.name else "this model"
         self.config: PreTrainedConfig = copy.deepcopy(self.module.config) if self.module else self._read_config()
@@ -178,6 +180,13 @@ class Checkpoint:
                 )
             readers |= read_safetensors(path).readers
         return readers
+
+    def _has(self, name: str) -> bool:
+        """False also if there is no such model, which reading its config then explains."""
+        try:
+            return self._file(name) is not None
+        except (Error, ValueError):
+            return False
 
     def _file(self, name: str) -> str | None:
         try:

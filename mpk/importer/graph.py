@@ -81,7 +81,8 @@ class GraphImporter:
         if _mutates(node):
             target = node.all_input_nodes[0]
             maker = getattr(self.values[target], "owner", None)
-            if len(target.users) > 1 or not isinstance(maker, tensor.MapOp | tensor.LinearOp):
+            aliases = [other for other, value in self.values.items() if value is self.values[target]]
+            if any(len(alias.users) > 1 for alias in aliases) or not isinstance(maker, tensor.MapOp | tensor.LinearOp):
                 raise _Refusal("it changes a tensor in place that is also used elsewhere")
             name = name.removesuffix("_")
         handler: Callable[..., Any] | None = getattr(self, f"{node.target.namespace}_{name}", None)

@@ -29,9 +29,14 @@ def test_the_floor_counts_linears_and_the_cache_but_not_an_untied_embedding():
     assert floor.floor_bytes(program.entry_of(module), 10) == 2 * (2 * layer + 203 * 64) + 10 * 2 * 2 * 64 * 2
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
-def test_the_peer_computes_the_model(family):
-    model = random_model(tiny_config(family))
+def test_the_floor_counts_only_the_window():
+    function = program.entry_of(stages.fused(tiny_config("mistral", sliding_window=12), 3, FEW_SMS, [])[0])
+    assert [floor.cache_bytes(function, positions) for positions in (10, 100)] == [3 * 512 * 10, 3 * 512 * 12]
+
+
+@pytest.mark.parametrize(("family", "changes"), [("qwen3", {}), ("gpt2", {}), ("mistral", {"sliding_window": 3})])
+def test_the_peer_computes_the_model(family, changes):
+    model = random_model(tiny_config(family, **changes))
     engine = engine_for(model, "cpu", rows=2)
     peer = TorchDecoder(program.entry_of(engine.fused), engine.state, lambda part: part)
     peer.tokens += torch.tensor([5, 9], dtype=torch.int32)
@@ -61,6 +66,7 @@ def test_a_model_is_still_right_with_an_optimisation_switched_off(switches):
         (["--context", "100"], "add up to more than this model's limit of 128"),
         (["--weights", "int3"], "unknown weight format 'int3'; choose from bf16, packed, fp8, int4"),
         (["--passes", "mpk-tile{size=3}"], "cannot read the passes"),
+        (["--passes", "mpk-encode-weights{format=int4}"], "with --weights"),
         (["--passes", "mpk-tile{"], "cannot read the passes"),
     ],
 )

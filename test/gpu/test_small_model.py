@@ -32,6 +32,10 @@ def test_batch_of_two(model):
     assert_correct(engine_for(model, "cuda", rows=2), model, prompt_length=300)
 
 
+def test_the_largest_batch_with_a_long_context(model):
+    assert_correct(engine_for(model, "cuda", rows=8), model, prompt_length=3000)
+
+
 def test_a100_code_runs_from_its_ptx(model):
     card, a100 = torch.cuda.get_device_properties(), Target.named("a100")
     sms = min(a100.sms, card.multi_processor_count)

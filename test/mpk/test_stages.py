@@ -1,7 +1,9 @@
 """A second start takes its IR and CUDA from the cache, unless something that went into them has changed."""
 
+import functools
+
 import pytest
-from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.llama import modeling_llama
 
 from mpk import stages
 from mpk.passes.schedule import Schedule
@@ -24,7 +26,20 @@ def test_a_second_start_runs_neither_the_importer_nor_a_pass(monkeypatch):
     assert compiled(name_or_path="a-fine-tune") == first
 
 
-def test_a_change_of_config_options_or_code_compiles_again(monkeypatch):
-    sources = [compiled(), compiled(rms_norm_eps=0.5), compiled([Schedule(pages=3)])]
-    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: self.down_proj(self.up_proj(x) * self.gate_proj(x).tanh()))
-    assert len({*sources, compiled()}) == 4
+def test_a_change_of_config_or_options_compiles_again():
+    assert len({compiled(), compiled(rms_norm_eps=0.5), compiled([Schedule(pages=3)])}) == 3
+
+
+@pytest.mark.parametrize("owner", [modeling_llama.LlamaMLP, modeling_llama], ids=["method", "function"])
+def test_patched_code_neither_takes_nor_leaves_an_entry(owner, monkeypatch):
+    name = "rotate_half" if owner is modeling_llama else "forward"
+    original = getattr(owner, name)
+
+    def compiled_with(factor):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, functools.wraps(original)(lambda *given: original(*given) * factor))
+            return str(stages.fused(tiny_config("llama"), 1, FEW_SMS, [])[0])
+
+    assert "0.375" in compiled_with(0.375)
+    assert "0.375" not in compiled()
+    assert "0.625" in compiled_with(0.625)

@@ -1,5 +1,5 @@
 // RUN: mpk-opt %s -p 'mpk-encode-weights{format=fp8}' | filecheck %s
-// RUN: %diagnose -p 'mpk-encode-weights{format=zip}' | filecheck %s --check-prefix=UNKNOWN
+// RUN: not mpk-opt %s -p 'mpk-encode-weights{format=zip}' 2>&1 | filecheck %s --check-prefix=UNKNOWN
 
 // UNKNOWN: unknown weight format 'zip'; choose from
 

@@ -85,9 +85,9 @@ MPK_DEVICE Tile<Rows, Columns> map(Function function, const Tile<Rows, Columns>&
 
 // Each element's column, counted from `first`.
 template <int Rows, int Columns>
-MPK_DEVICE Tile<Rows, Columns> columns(int first) {
+MPK_DEVICE Tile<Rows, Columns> columns(int first, int width = Columns) {
   Tile<Rows, Columns> result;
-  result.width = Columns;
+  result.width = width;
   result.each([&](int r, int q, int e) { result.values[r][q][e] = float(first + result.column(q) + e); });
   return result;
 }
@@ -185,7 +185,7 @@ MPK_DEVICE Pair<Tile<Rows, 4>, Tile<Rows, 4>> argmax(const Tile<Rows, Columns>& 
 #pragma unroll
   for (Candidate& candidate : best) candidate = {-INFINITY, 0};
   tile.each([&](int r, int q, int e) {
-    if (tile.counts(q, e)) best[r].consider({tile.values[r][q][e], labels.values[r][q][e]});
+    if (tile.counts(q, e) && labels.counts(q, e)) best[r].consider({tile.values[r][q][e], labels.values[r][q][e]});
   });
 #pragma unroll
   for (Candidate& candidate : best)

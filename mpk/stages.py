@@ -85,6 +85,7 @@ def _compiler() -> str:
 def _code_of(model: torch.nn.Module) -> Iterator[CodeType]:
     """The methods of the model's classes, the functions beside them, and whatever those wrap."""
     classes = {base for module in model.modules() for base in type(module).__mro__ if issubclass(base, torch.nn.Module)}
+    classes.remove(torch.nn.Module)  # torch.compile patches it, to no effect on a model
     for owner in {*classes, *(sys.modules[kind.__module__] for kind in classes)}:
         for member in list(vars(owner).values()):
             while isinstance(member, FunctionType | partial | staticmethod | classmethod):

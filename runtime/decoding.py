@@ -9,6 +9,8 @@ from mpk.runtime.tensor_interpreter import TensorInterpreter
 
 PREFILL_CHUNK = 1024
 """Tokens in one pass of prefill: whole pages of the cache, and enough to keep the tensor cores busy."""
+WIDEST_FOR_FULL_CHUNK = 16384
+"""A model with a wider linear takes half as many, so that its activations stay within the working memory."""
 
 
 class Row(NamedTuple):
@@ -59,9 +61,10 @@ def prefill(
     device = interpreter.state.device
     ids = torch.tensor(tokens, dtype=torch.int32, device=device)
     positions = torch.arange(len(tokens), dtype=torch.int32, device=device)
-    for start in range(0, len(tokens), PREFILL_CHUNK):
+    size = PREFILL_CHUNK if interpreter.widest <= WIDEST_FOR_FULL_CHUNK else PREFILL_CHUNK // 2
+    for start in range(0, len(tokens), size):
         if not goes_on():
             return False
-        chunk = slice(start, start + PREFILL_CHUNK)
+        chunk = slice(start, start + size)
         interpreter(ids[chunk], positions[chunk], torch.full_like(ids[chunk], slot))
     return True

@@ -48,6 +48,8 @@ class TensorInterpreter:
         self.function = function
         self.state = state
         self.returned = program.returned_by(function) if results else []
+        self.widest = 0
+        """The most columns that any of its linears makes."""
         self.steps = self._plan(function.body.block, set(self.returned))
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
@@ -96,6 +98,8 @@ class TensorInterpreter:
             return lambda call: call.values.__setitem__(symbol, layers[call.trip if layered else 0])
         if not isinstance(op, tensor.ValueOp):
             raise UnsupportedError(f"{op.name} is not an mpk op, so mpk cannot run it")
+        if isinstance(op, tensor.LinearOp):
+            self.widest = max(self.widest, shape_of(op.result)[1])
         operands, result, dtype = tuple(op.operands), op.result, dtype_of(element_of(op.result))
         # As a kernel does. On a GPU this is only prefill, where wider values would cost time and memory.
         if self.state.device.type == "cpu" and isinstance(op.parent_op(), tensor.FusedOp) and dtype.is_floating_point:

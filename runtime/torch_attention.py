@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right
 from xdsl.dialects.builtin import FloatAttr
 
 from mpk.dialects import tensor
@@ -28,7 +29,7 @@ class SlotRows:
     positions: torch.Tensor
     pages: torch.Tensor
     length: int
-    from_start: bool
+    consecutive: bool
     masks: dict[int | None, torch.Tensor] = field(default_factory=dict)
 
     def attend(self, op: tensor.AttentionOp, cache: torch.Tensor, *operands: torch.Tensor) -> torch.Tensor:
@@ -42,9 +43,11 @@ class SlotRows:
     ) -> torch.Tensor:
         scale, group = op.scale.value.data, len(queries) // len(keys)
         window = op.window.value.data if op.window is not None and op.window.value.data < self.length else None
-        if op.softcap is None and window is None and (self.from_start or len(self.positions) == 1):
-            operands = queries[None], keys[None], values[None]
-            return F.scaled_dot_product_attention(*operands, scale=scale, is_causal=self.from_start, enable_gqa=True)[0]
+        if op.softcap is None and window is None and self.consecutive:
+            # Flash attention takes this mask without building it, and shares KV heads without copying them.
+            causal = causal_lower_right(len(self.positions), self.length) if len(self.positions) > 1 else None
+            operands = queries[None], keys[None], values[None], causal
+            return F.scaled_dot_product_attention(*operands, scale=scale, enable_gqa=True)[0]
         if window not in self.masks:
             self.masks[window] = visible(self.positions, self.length, window)
         mask = self.masks[window]
@@ -65,5 +68,13 @@ def by_slot(positions: torch.Tensor, slots: torch.Tensor, page_table: torch.Tens
         rows = slice(None) if len(distinct) == 1 else (slots == slot).nonzero()[:, 0]
         own = positions[rows].long()
         listed = own.tolist()
-        groups.append(SlotRows(rows, own, page_table[slot].long(), max(listed) + 1, listed == list(range(len(own)))))
+        groups.append(
+            SlotRows(
+                rows,
+                own,
+                page_table[slot].long(),
+                max(listed) + 1,
+                listed == list(range(listed[0], listed[0] + len(own))),
+            )
+        )
     return groups

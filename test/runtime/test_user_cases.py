@@ -117,11 +117,14 @@ def test_a_long_prompt_takes_no_decode_steps_and_can_be_cancelled(model, engine,
         chunks.append(len(tokens))
         prefiller(tokens, *others)
 
-    counted.state = prefiller.state
+    counted.state, counted.widest = prefiller.state, prefiller.widest
     monkeypatch.setattr(engine, "prefiller", counted)
     assert engine.start(random_tokens(model, 1, 1000), [1])[0].position == 999 and chunks == [999]
     assert engine.generate(random_tokens(model, 1, 2000), [1], listener=lambda _: len(chunks) < 2) == [[]]
     assert chunks == [999, decoding.PREFILL_CHUNK]
+    counted.widest = decoding.WIDEST_FOR_FULL_CHUNK + 1
+    engine.start(random_tokens(model, 1, 1000), [1])
+    assert chunks[2:] == [512, 487]
 
 
 ORIGINAL = {"original_max_position_embeddings": 64}

@@ -12,13 +12,16 @@ from mpk.importer.causal_lm import import_decode_step
 from mpk.lowering.cuda import emit_cuda
 from mpk.lowering.layout import KernelLayout
 from mpk.passes.pipeline import passes_up_to, run_passes
-from support import tiny_config
+from support import published_config
 
 INCLUDE = Path(__file__).parents[2] / "runtime" / "include"
 
 
 def imported(layers):
-    return import_decode_step(tiny_config("qwen3", num_hidden_layers=layers))[0]
+    """At real widths, since a tiny model never runs out of registers or shared memory."""
+    config = published_config("qwen3-8b")
+    config.num_hidden_layers = layers
+    return import_decode_step(config)[0]
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,13 @@ MPK_DEVICE int thread_index() {
   return index;
 }
 
-MPK_DEVICE int block_index() { return blockIdx.x; }
+MPK_DEVICE int block_index() {
+  int index = blockIdx.x;
+#if __CUDA_ARCH__ < 900  // only these targets spill what is worked out from it
+  asm volatile("" : "+r"(index));
+#endif
+  return index;
+}
 
 MPK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 

@@ -85,8 +85,7 @@ class ValueOp(Op):
 
 class _TensorSymbolOp(SymbolOp):
     def layer_count(self) -> int:
-        loop = enclosing_loop(self)
-        return loop.trips.value.data if loop and self.layered else 1
+        return trips_of(self) if self.layered else 1
 
     def verify_(self) -> None:
         self.verify_symbol()
@@ -482,6 +481,12 @@ def enclosing_loop(op: Operation) -> RepeatOp | None:
     while parent is not None and not isinstance(parent, RepeatOp):
         parent = parent.parent_op()
     return parent
+
+
+def trips_of(op: Operation) -> int:
+    """How many times `op` runs in one call."""
+    loop = enclosing_loop(op)
+    return loop.trips.value.data if loop else 1
 
 
 MPK = Dialect(

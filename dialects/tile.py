@@ -26,7 +26,7 @@ from xdsl.traits import Pure
 from mpk.dialects.functions import complaint
 from mpk.dialects.shapes import FLOATS, Shape, element_of, shape_of, shape_text
 from mpk.dialects.syntax import Op
-from mpk.dialects.task import StripeType, ViewOp
+from mpk.dialects.task import GridOp, StripeType, ViewOp
 
 QUAD = 4
 """Columns move between registers and memory in fours."""
@@ -338,6 +338,11 @@ class ArgmaxOp(TileOp):
         rows, _ = self.expect_tile(self.labels, self.expect_tile(self.values))
         self.expect_tile(self.best, (rows, QUAD))
         self.expect_tile(self.label, (rows, QUAD))
+
+
+def streamed_weights(grid: GridOp) -> list[SSAValue]:
+    """The regions that the grid's matmuls stream."""
+    return [region for op in grid.body.ops if isinstance(op, MatmulOp) for region in op.weights]
 
 
 MPK_TILE = Dialect(

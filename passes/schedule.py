@@ -104,6 +104,5 @@ def _pages_in_flight(function: func.FuncOp, scouts: bool) -> int:
         return 3
     grids = list(task.grids_in(function))
     layers = [grid for grid in grids if grid.loop] or grids
-    weights = [view for grid in layers for op in grid.body.ops if isinstance(op, tile.MatmulOp) for view in op.weights]
-    streamed = sum(bf16.size * math.prod(shape_of(view)) for view in weights)
+    streamed = sum(bf16.size * math.prod(shape_of(view)) for grid in layers for view in tile.streamed_weights(grid))
     return 1 if streamed < SHORT_TASK_BYTES * len(layers) else 2

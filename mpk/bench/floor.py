@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from xdsl.dialects import func
-from xdsl.ir import Operation
 
 from mpk.dialects import program, tensor
 from mpk.dialects.shapes import shape_of
@@ -56,7 +55,7 @@ def read_bandwidth(device: torch.device) -> float:
 def floor_bytes(function: func.FuncOp, positions: float) -> float:
     """Every linear's weight as bfloat16, and the KV cache. A table that is only gathered from is free."""
     linears = [op for op in function.walk() if isinstance(op, tensor.LinearOp)]
-    elements = sum(_runs(op) * math.prod(shape_of(op.weight)) for op in linears)
+    elements = sum(tensor.trips_of(op) * math.prod(shape_of(op.weight)) for op in linears)
     return elements * torch.bfloat16.itemsize + cache_bytes(function, positions)
 
 
@@ -66,10 +65,5 @@ def cache_bytes(function: func.FuncOp, positions: float) -> float:
     for op in function.walk():
         if isinstance(op, tensor.AttentionOp):
             seen = positions if op.window is None else min(positions, op.window.value.data)
-            elements += _runs(op) * seen * 2 * math.prod(shape_of(op.key)[1:])
+            elements += tensor.trips_of(op) * seen * 2 * math.prod(shape_of(op.key)[1:])
     return elements * torch.bfloat16.itemsize * program.rows_of(function)
-
-
-def _runs(op: Operation) -> int:
-    loop = tensor.enclosing_loop(op)
-    return loop.trips.value.data if loop else 1

@@ -82,5 +82,5 @@ def _cause_of_work(grid: task.GridOp) -> str:
 
 def _weight_bytes(grid: task.GridOp) -> int:
     """As bfloat16, which is how the floor counts them."""
-    views = [view for op in grid.body.ops if isinstance(op, tile.MatmulOp) for view in op.weights]
-    return sum(2 * math.prod(shape_of(buffer)[-2:]) for buffer in {task.view_of(view).buffer for view in views})
+    buffers = {task.view_of(view).buffer for view in tile.streamed_weights(grid)}
+    return sum(2 * math.prod(shape_of(buffer)[-2:]) for buffer in buffers)

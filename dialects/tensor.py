@@ -29,6 +29,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.traits import IsTerminator, Pure
 
+from mpk.dialects import tile
 from mpk.dialects.functions import complaint
 from mpk.dialects.shapes import DYNAMIC, FLOATS, Shape, broadcast, element_of, shape_of, shape_text, tensor_type
 from mpk.dialects.symbols import SymbolOp
@@ -396,11 +397,52 @@ class ArgmaxOp(ValueOp):
 
 
 @irdl_op_definition
+class CustomOp(ValueOp):
+    """A function of rows, written in tile ops. The body gets one row of each operand, which must broadcast.
+
+    %y = mpk.custom square %x {
+    ^bb0(%row: vector<1x64xf32>):
+      %squares = mpk_tile.map mul %row, %row : vector<1x64xf32>
+      mpk.yield %squares
+    } : tensor<?x64xbf16>
+    """
+
+    name = "mpk.custom"
+    HEAD: ClassVar[str] = "label"
+    label = prop_def(StringAttr)
+    inputs = var_operand_def(TensorType)
+    body = region_def("single_block")
+    traits = traits_def(Pure())
+
+    @property
+    def elementwise(self) -> bool:
+        """Whether a task can compute any columns of the result from just those columns of the operands."""
+        return all(isinstance(op, tile.MapOp | tile.ConstantOp | YieldOp) for op in self.body.ops)
+
+    def verify_(self) -> None:
+        shapes, block = [shape_of(value) for value in self.inputs], self.body.block
+        self.require(shapes and broadcast(*shapes) is not None, "needs operands whose shapes broadcast")
+        self.expect_floats(*self.inputs)
+        self.expect_shape(broadcast(*shapes) or ())
+        row = tile.tile_type(1, self.expect_rows(self.result)[-1])
+        self.require(list(block.arg_types) == [row] * len(shapes), f"the body takes one {row} for each operand")
+        last = block.last_op
+        self.require(isinstance(last, YieldOp) and list(last.operand_types) == [row], f"the body must yield one {row}")
+        for op in block.ops:
+            self.require(op is last or isinstance(op, tile.ROW_FUNCTIONS), f"cannot hold {op.name}")
+            self.require(all(kind == row for kind in op.result_types), f"{op.name} must give a {row}")
+            self.require(
+                all(value.owner is block or value.owner.parent is block for value in op.operands),
+                f"{op.name} uses a value from outside the body",
+            )
+
+
+@irdl_op_definition
 class YieldOp(Op):
-    """Ends the region of `mpk.fused` or `mpk.repeat` with its results."""
+    """Ends the region of `mpk.fused`, `mpk.repeat` or `mpk.custom` with its results."""
 
     name = "mpk.yield"
-    values = var_operand_def(TensorType)
+    values = var_operand_def()
     traits = traits_def(IsTerminator())
 
 
@@ -447,7 +489,7 @@ class FusedOp(RegionOp):
         self.verify_yield()
         self.require(not self.body.block.args, "the region takes no arguments; it uses outer values directly")
         self.require(len(self.anchors) <= 1, f"holds {len(self.anchors)} linear or attention ops; at most one fits")
-        self.require(not any(op.regions for op in self.body.ops), "cannot hold mpk.fused or mpk.repeat")
+        self.require(not any(isinstance(op, RegionOp) for op in self.body.ops), "cannot hold mpk.fused or mpk.repeat")
 
 
 @irdl_op_definition
@@ -507,6 +549,7 @@ MPK = Dialect(
         RopeOp,
         AttentionOp,
         ArgmaxOp,
+        CustomOp,
         FusedOp,
         RepeatOp,
         YieldOp,

@@ -174,20 +174,34 @@ class MapOp(TileOp):
             self.expect_tile(value, self.expect_tile(self.result))
 
 
+class ReductionOp(TileOp):
+    input = operand_def(VectorType)
+    result = result_def(VectorType)
+
+    def verify_(self) -> None:
+        self.expect_tile(self.result, self.expect_tile(self.input))
+
+
 @irdl_op_definition
-class SumOp(TileOp):
+class SumOp(ReductionOp):
     """Every element becomes the sum of its row.
 
     %sums = mpk_tile.sum %x : vector<1x64xf32>
     """
 
     name = "mpk_tile.sum"
-    input = operand_def(VectorType)
-    result = result_def(VectorType)
     traits = traits_def(Pure())
 
-    def verify_(self) -> None:
-        self.expect_tile(self.result, self.expect_tile(self.input))
+
+@irdl_op_definition
+class MaxOp(ReductionOp):
+    """Every element becomes the largest of its row.
+
+    %peaks = mpk_tile.max %x : vector<1x64xf32>
+    """
+
+    name = "mpk_tile.max"
+    traits = traits_def(Pure())
 
 
 @irdl_op_definition
@@ -340,6 +354,10 @@ class ArgmaxOp(TileOp):
         self.expect_tile(self.label, (rows, QUAD))
 
 
+ROW_FUNCTIONS = (ConstantOp, MapOp, ReductionOp, RotateHalfOp)
+"""The ops that keep a tile's shape and touch no memory."""
+
+
 def streamed_weights(grid: GridOp) -> list[SSAValue]:
     """The regions that the grid's matmuls stream."""
     return [region for op in grid.body.ops if isinstance(op, MatmulOp) for region in op.weights]
@@ -355,6 +373,7 @@ MPK_TILE = Dialect(
         ColumnsOp,
         MapOp,
         SumOp,
+        MaxOp,
         RotateHalfOp,
         PadOp,
         MatmulOp,

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from xdsl.dialects.builtin import ModuleOp
 
 from mpk.dialects import encodings, program, sched, task
+from mpk.dialects.shapes import shape_of
 from mpk.lowering import layout as abi
 from mpk.lowering.addresses import linear
 from mpk.lowering.layout import KernelLayout
@@ -176,8 +177,9 @@ class KernelPrinter:
         layout = self.layout
         start = "run_once(launch, fetch, compute);"
         if layout.decodes:
-            tokens = layout.buffers[layout.result_buffers()[-1]]
-            start = f"run_token_loop(launch, buffers.{tokens.name}, {tokens.strides[0]}, fetch, compute);"
+            logits, tokens = (layout.buffers[buffer] for buffer in layout.result_buffers())
+            results = ", ".join(f"strided(buffers.{b.name}, {b.strides[0]})" for b in (logits, tokens))
+            start = f"run_token_loop<{shape_of(logits.value)[-1]}>(launch, {results}, fetch, compute);"
         head = (
             f'extern "C" __global__ __launch_bounds__(kBlockThreads, 1) void {abi.KERNEL_NAME}(\n'
             "    const __grid_constant__ Launch launch, const __grid_constant__ Buffers buffers)"

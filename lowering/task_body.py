@@ -77,7 +77,7 @@ class TaskBodyPrinter:
                 lines.append("sync_compute_warps();")
             synced |= _uses_scratch(op) or isinstance(op, tile.StoreOp)
             if _uses_scratch(op):
-                scratch_in_use = not isinstance(op, tile.SumOp | tile.ArgmaxOp)  # these end with a barrier
+                scratch_in_use = not isinstance(op, tile.ReductionOp | tile.ArgmaxOp)  # these end with a barrier
             lines += self.statement(op)
         return lines
 
@@ -113,8 +113,8 @@ class TaskBodyPrinter:
             case tile.ColumnsOp():
                 region = self.address(op.region)
                 return f"columns<{rows}, {columns}>({region.start(-1)}, {region.extent(-1)})"
-            case tile.SumOp():
-                return f"row_sum({tiles})"
+            case tile.ReductionOp():
+                return f"reduce_rows<{'Sum' if isinstance(op, tile.SumOp) else 'Max'}>({tiles})"
             case tile.RotateHalfOp() if columns <= NARROW_COLUMNS:
                 return f"rotate_half<{op.turned // 2}>({tiles})"
             case tile.PadOp() if columns <= NARROW_COLUMNS:
@@ -200,6 +200,6 @@ def _is_inlined(op: Operation) -> bool:
 
 def _uses_scratch(op: Operation) -> bool:
     """These ops also hold a barrier of all compute warps."""
-    if isinstance(op, tile.SumOp | tile.ArgmaxOp):
+    if isinstance(op, tile.ReductionOp | tile.ArgmaxOp):
         return shape_of(op.operands[0])[1] > NARROW_COLUMNS
     return isinstance(op, tile.MatmulOp | tile.AttentionOp | tile.MergeOp)

@@ -12,7 +12,14 @@ if TYPE_CHECKING:
     from mpk.loader import load
 else:
     # These need torch, which takes seconds to import, and which the compiler proper never loads.
-    _HOMES = {"LLM": "mpk.llm", "load": "mpk.loader"}
+    _HOMES = {
+        "LLM": "mpk.llm",
+        "load": "mpk.loader",
+        **dict.fromkeys(("compile", "import_module"), "mpk.compiler"),
+        **dict.fromkeys(("run_pipeline", "emit_cuda"), "mpk.embedding"),
+        **dict.fromkeys(("PersistentKernel", "bfloat16", "int64"), "mpk.layers"),
+        "custom_op": "mpk.language.op",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

@@ -23,9 +23,9 @@ from mpk.notices import notice
 from mpk.passes.resources import BLOCK_POSITIONS, MAX_ROWS
 from mpk.runtime import devices, gpu
 from mpk.runtime.decoding import Decoder, InterpretedDecoder, Listener, Row, prefill
-from mpk.runtime.kernel import Kernel
 from mpk.runtime.state import State, cache_bytes_per_position, weight_bytes
 from mpk.runtime.tensor_interpreter import TensorInterpreter
+from mpk.runtime.token_loop import DecodeKernel
 
 DEFAULT_CONTEXT = 8192
 WORKING_BYTES = 10**9
@@ -89,7 +89,7 @@ class Engine:
         if self.device == "cpu":
             return InterpretedDecoder(program.entry_of(self.fused), self.state)
         module, source = stages.scheduled(self.fused, options)
-        return Kernel(module, self.state, source)
+        return DecodeKernel(module, self.state, source)
 
     def start(
         self, prompts: Sequence[Sequence[int]], wanted: Sequence[int], goes_on: Callable[[], bool] = lambda: True

@@ -23,6 +23,7 @@ from mpk.runtime.kernel import Kernel
 from mpk.runtime.state import State
 from mpk.runtime.task_interpreter import TaskInterpreter
 from mpk.runtime.tensor_interpreter import TensorInterpreter
+from mpk.runtime.token_loop import DecodeKernel
 
 DEFAULT_CONTEXT = 2048
 
@@ -41,7 +42,8 @@ class Program:
             compiled = module.clone()
             if device == "cuda" and target.ATTRIBUTE not in compiled.attributes:
                 gpu.target_of(state.device).attach(compiled)
-            self._run = Kernel(pipeline.run_passes(compiled, [pipeline.Pipeline()]), state)
+            kind = DecodeKernel if program.DECODE in function.attributes else Kernel
+            self._run = kind(pipeline.run_passes(compiled, [pipeline.Pipeline()]), state)
         else:
             pipeline.run_passes(module, [VerifySchedule()] if level_of(function) == "sched" else [])
             state.load(function)

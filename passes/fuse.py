@@ -16,7 +16,7 @@ from mpk.passes.base import FunctionPass, users_of
 VIEWS = (tensor.ReshapeOp, tensor.SliceOp)
 FREE = (*VIEWS, SymbolOp, tensor.ConstantOp)
 """Ops that cost nothing, so every group that needs one gets a copy."""
-ROWWISE = (tensor.MapOp, tensor.MeanOp, tensor.NormOp, tensor.RopeOp, tensor.GatherOp)
+ROWWISE = (tensor.MapOp, tensor.MeanOp, tensor.NormOp, tensor.RopeOp, tensor.GatherOp, tensor.CustomOp)
 """Ops that are cheap enough for every task to recompute."""
 
 
@@ -34,7 +34,7 @@ class Fuse(FunctionPass):
 
     def run(self, function: func.FuncOp, target: Target) -> None:
         for block in list(function.walk_blocks()):
-            if not isinstance(block.parent_op(), tensor.FusedOp):
+            if not isinstance(block.parent_op(), tensor.FusedOp | tensor.CustomOp):
                 _Grouper(block, self.neighbours).run()
         region_dce(function.body)
 
@@ -78,7 +78,7 @@ class _Grouper:
                 break
             group.append(min(waiting, key=self.order.__getitem__))
             closed = all(user in group for op in group[:-1] for user in users_of(op))
-            if closed and isinstance(group[-1], tensor.MapOp):
+            if closed and is_elementwise(group[-1]):
                 best = len(group)
         group = group[:best]
         users = list(users_of(group[-1]))
@@ -93,8 +93,9 @@ class _Grouper:
             return False
         if isinstance(op, tensor.SliceOp):  # the gate and up halves of a gated MLP
             return op.input is linear.result
-        return isinstance(op, tensor.MapOp) and all(
-            len(shape_of(value)) <= 2 and shape_of(value)[-1:] in ((), shape_of(op.result)[-1:]) for value in op.inputs
+        return is_elementwise(op) and all(
+            len(shape_of(value)) <= 2 and shape_of(value)[-1:] in ((), shape_of(op.results[0])[-1:])
+            for value in op.operands
         )
 
     def add_prologue(self, group: list[Operation]) -> None:
@@ -143,6 +144,10 @@ class _Grouper:
             body.drop_all_references()
         for op in reversed(group):
             _erase_with_unused_users(op)
+
+
+def is_elementwise(op: Operation) -> bool:
+    return isinstance(op, tensor.MapOp) or (isinstance(op, tensor.CustomOp) and op.elementwise)
 
 
 def _is_table_row(value: SSAValue) -> bool:

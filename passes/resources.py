@@ -6,7 +6,7 @@ The printer hands these constants to the device headers, which check their own l
 from xdsl.dialects import func
 from xdsl.ir import Operation
 
-from mpk.dialects import task, tile
+from mpk.dialects import program, task, tile
 from mpk.dialects.shapes import round_up, shape_of
 
 WARPS = 8
@@ -25,12 +25,16 @@ GROUP_COLUMNS = 128
 """The outputs of a matmul whose partial sums are in shared memory at once."""
 BLOCK_POSITIONS = 16
 """The positions in one page of the KV cache."""
+SAMPLER_BYTES = 9 * 1024
+"""The scratch space that the token loop has between steps."""
+
 ROW_ALIGNMENT = 8
 """Rows of buffers are padded to a multiple of this many elements."""
 
 
 def scratch_bytes(function: func.FuncOp) -> int:
-    return round_up(max(_scratch_bytes(op) for grid in task.grids_in(function) for op in grid.walk()), 16)
+    needs = [_scratch_bytes(op) for grid in task.grids_in(function) for op in grid.walk()]
+    return round_up(max(*needs, SAMPLER_BYTES * (program.DECODE in function.attributes)), 16)
 
 
 def shared_bytes(function: func.FuncOp, pages: int) -> int:
@@ -48,7 +52,7 @@ def _scratch_bytes(op: Operation) -> int:
             return _softmax_bytes(WARPS * heads, size) + 2 * heads * (size + 8) + 4 * size
         case tile.MergeOp():
             return _softmax_bytes(*shape_of(op.averages))
-        case tile.SumOp() | tile.ArgmaxOp():
+        case tile.ReductionOp() | tile.ArgmaxOp():
             return 8 * WARPS * shape_of(op.operands[0])[0]
     return 0
 

@@ -123,9 +123,10 @@ def _form(op: Operation) -> Hashable:
     """Equal for fused ops that differ only in their outer operands and the numbers in their symbols."""
     if not isinstance(op, tensor.FusedOp):
         return op
-    place: dict[SSAValue, int] = {value: n for n, value in enumerate(_results(list(op.body.ops)))}
+    values = [*_results(list(op.body.walk())), *(value for block in op.walk_blocks() for value in block.args)]
+    place: dict[SSAValue, int] = {value: n for n, value in enumerate(values)}
     form = []
-    for inner in op.body.ops:
+    for inner in op.body.walk():
         properties: dict[str, Hashable] = dict(inner.properties)
         if isinstance(inner, SymbolOp):
             properties["sources"] = tuple(NUMBER.sub("0", name) for name in inner.names)

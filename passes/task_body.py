@@ -143,6 +143,8 @@ class TaskBody:
                     x = self.map("sub", x, self._mean(x))
                 spread = self.map("add", self._mean(self.map("mul", x, x)), op.eps.value.data)
                 return self.map("mul", x, self.map("rsqrt", spread))
+            case tensor.CustomOp():
+                return self._inline(op, window)
             case tensor.RopeOp():
                 x = self._whole_rows(op.input, window)
                 (turned,) = self.emit(tile.RotateHalfOp, [x], shape, width=op.width)
@@ -153,6 +155,18 @@ class TaskBody:
                 return self.map("add", self.map("mul", x, cos), self.map("mul", turned, sin))
         assert isinstance(op, Operation)
         raise UnsupportedError(f"{op.name} with result {value.type} has no GPU form; it runs with device='cpu' only")
+
+    def _inline(self, op: tensor.CustomOp, window: Window) -> SSAValue:
+        tile_of = self.tile_of if op.elementwise else self._whole_rows
+        tiles: dict[SSAValue, SSAValue] = {
+            row: tile_of(value, window) for row, value in zip(op.body.block.args, op.inputs, strict=True)
+        }
+        *work, end = op.body.ops
+        for inner in work:
+            assert isinstance(inner, tile.TileOp)
+            operands = [tiles[value] for value in inner.operands]
+            (tiles[inner.results[0]],) = self.emit(type(inner), operands, window.tile_shape, **inner.properties)
+        return tiles[end.operands[0]]
 
     def _whole_rows(self, value: SSAValue, window: Window) -> SSAValue:
         if window.columns != Span.whole(shape_of(value)[-1]):

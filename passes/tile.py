@@ -19,6 +19,7 @@ from mpk.passes.resources import MAX_ROWS, PAGE_ROWS
 from mpk.passes.task_body import ONE, Span, TaskBody, Window, row_size, shifted
 
 ELEMENTWISE_COLUMNS = 4096
+WHOLE_ROWS = (tensor.MeanOp, tensor.NormOp, tensor.RopeOp, tile.ReductionOp, tile.RotateHalfOp)
 
 
 @dataclass(frozen=True)
@@ -213,7 +214,7 @@ class _Tiler:
         if len(shape) not in (2, 3):
             raise UnsupportedError(f"a kernel's values need 2 or 3 axes, but one has shape {shape_text(shape)}")
         row, width = Span.part(0, 1), shape[-1]
-        reduces = fused and any(isinstance(op, tensor.MeanOp | tensor.NormOp | tensor.RopeOp) for op in fused.walk())
+        reduces = fused and any(isinstance(op, WHOLE_ROWS) for op in fused.walk())
         if len(shape) == 3:
             parts, window = shape[1], Window(row, Span.whole(width), Span.part(1, 1))
         elif reduces or width <= ELEMENTWISE_COLUMNS:

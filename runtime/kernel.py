@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -18,7 +18,6 @@ from mpk.dialects.symbols import SymbolOp
 from mpk.errors import KernelError
 from mpk.lowering.cuda import emit_cuda
 from mpk.lowering.layout import COUNTER_PITCH, LAUNCH_FIELDS, KernelLayout, padded
-from mpk.runtime.decoding import Listener, Row
 from mpk.runtime.emulator import EmulatorLauncher
 from mpk.runtime.gpu import GpuLauncher
 from mpk.runtime.state import State, allocate, dtype_of
@@ -27,7 +26,6 @@ PATIENCE_MS = 4000
 """How long one wait may take. Far longer than another process holds the GPU for."""
 POLL_SECONDS = 1e-4
 NAN_WITH_TAG_ZERO = -0x10000
-NOT_YET = -1
 
 
 class Launcher(Protocol):
@@ -56,47 +54,20 @@ class Kernel:
             layout.times * bool(layout.schedule.profile), dtype=torch.int64, device=state.device
         )
         self.cancel = self.launcher.shared_with_host(1)
-        self.new_tokens = self.launcher.shared_with_host(layout.decodes * state.context * layout.rows)
         self._reset()
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
-        if self.layout.decodes:
-            self.generate([Row._make([*map(int, row), 1]) for row in zip(*arguments, strict=True)], ())
-        else:
-            for op in self.layout.function.body.ops:
-                if isinstance(op, task.ArgumentOp):
-                    given = arguments[self.layout.function.args.index(op.tensor)]
-                    self.memory[op.buffer].copy_(given.reshape(shape_of(op.buffer)))
-            self._run({}, lambda: False, lambda: 1)
+        for op in self.layout.function.body.ops:
+            if isinstance(op, task.ArgumentOp):
+                given = arguments[self.layout.function.args.index(op.tensor)]
+                self.memory[op.buffer].copy_(given.reshape(shape_of(op.buffer)))
+        self._run({}, lambda: False, lambda: 1)
+        return self._results()
+
+    def _results(self) -> list[torch.Tensor]:
         shapes = [shape_of(value)[1:] for value in program.returned_by(self.layout.function)]
         results = zip(self.layout.result_buffers(), shapes, strict=True)
         return [self.memory[buffer].clone().reshape(-1, *shape) for buffer, shape in results]
-
-    def generate(
-        self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
-    ) -> list[list[int]]:
-        """Every row's new tokens, from one launch."""
-        steps = max(row.wanted for row in rows)
-        table = self.new_tokens.numpy()[: steps * len(rows)].reshape(steps, len(rows))
-        table[:] = NOT_YET
-        words = [*(value for field in zip(*rows, strict=True) for value in field), *stop_tokens]
-        requests = torch.tensor(words, dtype=torch.int32, device=self.state.device)
-        made: list[list[int]] = [[] for _ in rows]
-
-        def collect() -> bool:
-            for index, tokens in enumerate(made):
-                while len(tokens) < steps and (token := int(table[len(tokens), index])) != NOT_YET:
-                    tokens.append(token)
-            return listener is not None and not listener(made)
-
-        fields = {
-            "requests": requests.data_ptr(),
-            "stop_tokens": requests.data_ptr() + requests.element_size() * len(Row._fields) * len(rows),
-            "stop_count": len(stop_tokens),
-            "new_tokens": self.new_tokens.data_ptr(),
-        }
-        self._run(fields, collect, lambda: max(map(len, made)))
-        return made
 
     def _run(self, fields: dict[str, int], wants_to_stop: Callable[[], bool], steps_run: Callable[[], int]) -> None:
         table = self.state.page_table
@@ -104,7 +75,7 @@ class Kernel:
             name: getattr(self, name).data_ptr() for name in ("cancel", "faults", "counters", "timeline", "meeting")
         }
         fields |= {"epoch": self.epoch, "patience_ms": PATIENCE_MS, "page_table": table.data_ptr()}
-        fields |= {"page_table_pitch": table.shape[1], "cache_pages": table.numel()}
+        fields |= {"page_table_pitch": table.shape[1], "cache_pages": self.state.pages}
         self.cancel[0] = 0
         try:
             self.launcher.launch(

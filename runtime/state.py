@@ -73,13 +73,22 @@ def cache_bytes_per_position(function: func.FuncOp) -> int:
 class State:
     """Loads each symbol when it is first asked for, one source at a time. The sources are never changed."""
 
-    def __init__(self, sources: Mapping[str, torch.Tensor], device: torch.device, slots: int, context: int) -> None:
+    def __init__(
+        self,
+        sources: Mapping[str, torch.Tensor],
+        device: torch.device,
+        slots: int,
+        context: int,
+        pages: int | None = None,
+    ) -> None:
+        """By default each slot has pages of its own. With `pages`, the caller deals them out in `page_table`."""
         self.sources = sources
         self.device = device
         self.slots = slots
         self.context = context
-        self.page_table = torch.arange(slots * ceil_div(context, BLOCK_POSITIONS), dtype=torch.int32, device=device)
-        self.page_table = self.page_table.view(slots, -1)
+        entries = slots * ceil_div(context, BLOCK_POSITIONS)
+        self.pages = pages or entries
+        self.page_table = torch.arange(entries, dtype=torch.int32, device=device).view(slots, -1) % self.pages
         """[slot, position // 16]: the page that holds a position."""
         self.tensors: dict[tuple[Recipe, Shape, object], torch.Tensor] = {}
 
@@ -99,7 +108,7 @@ class State:
         dtype = None if is_cache(op) else dtype_of(element_of(op.results[0]))
         if (recipe, shape, dtype) not in self.tensors:
             if dtype is None:
-                whole = (len(recipe.sources_by_layer()), self.page_table.numel(), *shape)
+                whole = (len(recipe.sources_by_layer()), self.pages, *shape)
                 # NaN, so that a read of a position that was never written cannot go unnoticed.
                 made = torch.full(whole, math.nan, dtype=torch.bfloat16, device=self.device)
             elif recipe.encoding:

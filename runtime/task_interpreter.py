@@ -16,8 +16,8 @@ from mpk.passes.resources import BLOCK_POSITIONS
 from mpk.passes.task_graph import Run, TaskGraph
 from mpk.runtime import paged_cache
 from mpk.runtime.state import State, dtype_of
-from mpk.runtime.tensor_interpreter import rotate_half, torch_function
 from mpk.runtime.torch_attention import capped
+from mpk.runtime.torch_kernels import row_function
 
 
 class TaskInterpreter:
@@ -126,12 +126,8 @@ class _Task:
                 return [torch.full(shape, op.value.value.data)]
             case tile.ColumnsOp():
                 return [(self.start(op.region)[-1] + torch.arange(inputs[0].shape[-1])).float().expand(shape[0], -1)]
-            case tile.MapOp():
-                return [torch_function(op.function.data)(*_same_width(inputs))]
-            case tile.SumOp():
-                return [inputs[0].sum(-1, keepdim=True).expand_as(inputs[0])]
-            case tile.RotateHalfOp():
-                return [F.pad(rotate_half(inputs[0][:, : op.turned]), (0, inputs[0][:, op.turned :].shape[1]))]
+            case tile.MapOp() | tile.ReductionOp() | tile.RotateHalfOp():
+                return [row_function(op, *_same_width(inputs))]
             case tile.PadOp():
                 return [F.pad(inputs[0], (0, shape[1] - inputs[0].shape[1]), value=op.value.value.data)]
             case tile.MatmulOp():

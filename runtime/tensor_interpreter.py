@@ -4,42 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from xdsl.dialects import func
-from xdsl.dialects.builtin import f32
 from xdsl.ir import Block, Operation, SSAValue
 
 from mpk.dialects import program, tensor
-from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.shapes import element_of, shape_of
 from mpk.dialects.symbols import SymbolOp
 from mpk.errors import UnsupportedError
-from mpk.passes.resources import MAX_ROWS
 from mpk.runtime.state import State, dtype_of
 from mpk.runtime.torch_attention import SlotRows, by_slot
+from mpk.runtime.torch_kernels import cast, torch_kernel
 
 # cuDNN's attention does not repeat its results from run to run.
 REPEATABLE_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
-WIDENED_ELEMENTS = 2**20
-"""How much of a weight the CPU turns into float32 at a time: little enough to stay in its cache."""
-
 Step = Callable[["_Call"], None]
-
-
-def torch_function(name: str) -> Callable[..., torch.Tensor]:
-    function: Callable[..., torch.Tensor] = getattr(torch.ops.aten, FUNCTIONS[name].aten)
-    return function
-
-
-def rotate_half(x: torch.Tensor) -> torch.Tensor:
-    front, back = x.chunk(2, dim=-1)
-    return torch.cat([-back, front], dim=-1)
 
 
 class TensorInterpreter:
@@ -85,7 +68,7 @@ class TensorInterpreter:
                 call.values.update(zip(arguments, values, strict=True))
                 for step in body:
                     step(call)
-                values = [_cast(call.values[value], dtype) for value, dtype in zip(yielded, dtypes, strict=True)]
+                values = [cast(call.values[value], dtype) for value, dtype in zip(yielded, dtypes, strict=True)]
             for value in temporaries:
                 call.values.pop(value, None)
             call.values.update(zip(results, values, strict=True))
@@ -109,7 +92,7 @@ class TensorInterpreter:
         def run(call: _Call) -> None:
             inputs = [call.values[value] for value in operands]
             output = compute(*inputs) if compute else self._attend(op, call, *inputs)
-            call.values[result] = _cast(output, dtype)
+            call.values[result] = cast(output, dtype)
 
         return run
 
@@ -121,70 +104,6 @@ class TensorInterpreter:
         for sequence in call.sequences[op.positions, op.slots]:
             output[sequence.rows] = sequence.attend(op, cache, query, key, value)
         return output
-
-
-def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Faster than `to` when there is nothing to do."""
-    return x if x.dtype == dtype else x.to(dtype)
-
-
-def torch_kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
-    shape = shape_of(op.result)
-    match op:
-        case tensor.ConstantOp():
-            constant = torch.tensor(op.value.value.data, dtype=dtype)
-            return lambda: constant
-        case tensor.MapOp():
-            function = torch_function(op.function.data)
-            return (
-                (lambda *inputs: function(*(_cast(x, dtype) for x in inputs))) if dtype == torch.float32 else function
-            )
-        case tensor.MeanOp():
-            return lambda x: x.mean(-1, keepdim=True, dtype=torch.float32)
-        case tensor.ReshapeOp():
-            return lambda x: x.reshape(-1, *shape[1:])
-        case tensor.SliceOp():
-            start = op.start.value.data
-            return lambda x: x[..., start : start + shape[-1]]
-        case tensor.ConcatOp():
-            return lambda *inputs: torch.cat(inputs, dim=-1)
-        case tensor.GatherOp():
-            return lambda table, indices: table.index_select(0, indices)
-        case tensor.LinearOp():
-            # Logits leave as float32. Rounded on the way, the best few would often tie.
-            group = parent if isinstance(parent := op.parent_op(), tensor.FusedOp) else op
-            return partial(_linear, wide=any(element_of(result) == f32 for result in group.results))
-        case tensor.NormOp():
-            norm, eps = F.rms_norm if isinstance(op, tensor.RmsNormOp) else F.layer_norm, op.eps.value.data
-            return lambda x: norm(x.float(), shape[-1:], eps=eps)
-        case tensor.RopeOp():
-            return partial(_rope, op.turned)
-        case tensor.ArgmaxOp():
-            return lambda x: x.argmax(-1)
-    raise AssertionError(op.name)
-
-
-def _rope(width: int, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    if width < x.shape[-1]:
-        return torch.cat([_rope(width, x[..., :width], cos, sin), x[..., width:]], dim=-1)
-    return torch.addcmul(x.float() * cos, rotate_half(x), sin)
-
-
-def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, wide: bool) -> torch.Tensor:
-    """With `wide`, the CPU does not round the products to the weight's type."""
-    x, narrow_bias = x.to(weight.dtype), bias if bias is None else bias.to(weight.dtype)
-    if not x.is_cpu or (len(x) == 1 and not wide):
-        return F.linear(x, weight, narrow_bias)
-    # A decode step goes row by row, so that the order of a sum does not depend on the batch.
-    decoding = len(x) <= MAX_ROWS
-    if decoding and not wide:
-        return torch.cat([F.linear(row, weight, narrow_bias) for row in x.split(1)])
-    # Widening the weight slows one row down, but most CPUs multiply many rows several times faster in float32.
-    groups = x.float().split(1 if decoding else len(x))
-    parts = (part.float() for part in weight.split(max(1, WIDENED_ELEMENTS // weight.shape[1])))
-    products = [[F.linear(group, part) for group in groups] for part in parts]
-    y = torch.cat([torch.cat(columns, dim=1) for columns in zip(*products, strict=True)])
-    return y if bias is None else y.add_(bias)
 
 
 @dataclass

@@ -14,6 +14,7 @@ from mpk.runtime.kernel import Kernel
 from mpk.runtime.state import State, dtype_of, is_cache, layer_shape, symbols_in
 from mpk.runtime.task_interpreter import TaskInterpreter
 from mpk.runtime.tensor_interpreter import TensorInterpreter
+from mpk.runtime.token_loop import DecodeKernel
 
 FOLDER = Path(__file__).parent / "programs"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.mlir"))
@@ -59,7 +60,8 @@ class Example:
         return self._results(TaskInterpreter(function, self._state(), seed))
 
     def emulate(self, module):
-        return self._results(Kernel(module, self._state()))
+        kind = DecodeKernel if program.DECODE in program.entry_of(module).attributes else Kernel
+        return self._results(kind(module, self._state()))
 
     def _state(self):
         return State(self.weights, torch.device("cpu"), slots=3, context=2 * STEPS)

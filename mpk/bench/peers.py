@@ -16,8 +16,8 @@ from mpk.bench.measure import Measurement, measure
 from mpk.dialects import program, tensor
 from mpk.dialects.shapes import element_of, round_up
 from mpk.runtime.state import State, dtype_of
-from mpk.runtime.tensor_interpreter import torch_kernel
 from mpk.runtime.torch_attention import capped, visible
+from mpk.runtime.torch_kernels import torch_kernel
 
 Values = dict[SSAValue, torch.Tensor]
 

@@ -136,6 +136,8 @@ inline void store_release(uint32_t* address, uint32_t value) {
   machine::wrote_global();
 }
 
+inline uint32_t increment(uint32_t* address) { return (*address)++; }
+inline uint32_t add_shared(uint32_t* address, uint32_t amount) { return (*address += amount) - amount; }
 inline void increment_release(uint32_t* address) { store_release(address, *address + 1); }
 
 inline void store_shared_release(int* address, int value) {

@@ -1,6 +1,7 @@
 // The token loop. Between steps all workers meet, and worker 0 decides what each row does next.
 // That meeting orders everything in one step before everything in the next.
 #pragma once
+#include <mpk/transfer.cuh>
 #include <mpk/worker.cuh>
 
 namespace mpk {
@@ -81,8 +82,9 @@ class TokenLoop {
 };
 
 // Runs a decode step until every row has its tokens or a stop token, or the host cancels.
-template <class Fetch, class Compute>
-MPK_DEVICE void run_token_loop(const Launch& launch, const int* next_tokens, int pitch, Fetch fetch, Compute compute) {
+template <int Vocabulary, class Logit, class Fetch, class Compute>
+MPK_DEVICE void run_token_loop(const Launch& launch, Strided<Logit> logits, Strided<int> next_tokens, Fetch fetch,
+                               Compute compute) {
   const auto fetch_steps = [&](auto& fetcher) {
     // Fetching starts on a step before it is known to be needed.
     while (fetcher.await_steps(fetcher.step)) {
@@ -92,7 +94,7 @@ MPK_DEVICE void run_token_loop(const Launch& launch, const int* next_tokens, int
   };
   if (!start_block(launch) || run_fetchers(fetch_steps)) return;
   Worker worker = {{}, uint32_t(launch.epoch)};
-  TokenLoop loop(launch, next_tokens, pitch);
+  TokenLoop loop(launch, next_tokens.first, next_tokens.pitch);
   do compute(worker);
   while (loop.advance(worker));
 }

@@ -162,6 +162,10 @@ MPK_DEVICE void increment_release(uint32_t* address) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(address) : "memory");
 }
 
+// Both return the value from before, and order nothing.
+MPK_DEVICE uint32_t increment(uint32_t* address) { return atomicAdd(address, 1); }
+MPK_DEVICE uint32_t add_shared(uint32_t* address, uint32_t amount) { return atomicAdd(address, amount); }
+
 MPK_DEVICE int load_shared_acquire(const int* address) {
   int value;
   asm volatile("ld.acquire.cta.shared.s32 %0, [%1];" : "=r"(value) : "r"(shared_address(address)) : "memory");

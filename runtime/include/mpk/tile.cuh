@@ -92,34 +92,49 @@ MPK_DEVICE Tile<Rows, Columns> columns(int first, int width = Columns) {
   return result;
 }
 
-// Every element becomes the sum of its row.
-template <int Rows, int Columns>
-MPK_DEVICE Tile<Rows, Columns> row_sum(const Tile<Rows, Columns>& tile) {
+struct Sum {
+  static constexpr float kNeutral = 0;
+  MPK_DEVICE static float of(float a, float b) { return a + b; }
+};
+
+// As in torch, and unlike fmaxf, a NaN wins.
+struct Max {
+  static constexpr float kNeutral = -INFINITY;
+  MPK_DEVICE static float of(float a, float b) { return a > b || a != a ? a : b; }
+};
+
+// Every element becomes the reduction of its row.
+template <class Reduction, int Rows, int Columns>
+MPK_DEVICE Tile<Rows, Columns> reduce_rows(const Tile<Rows, Columns>& tile) {
   using Layout = Tile<Rows, Columns>;
-  float sums[Layout::kOwnRows] = {};
-  tile.each([&](int r, int q, int e) { sums[r] += tile.counts(q, e) ? tile.values[r][q][e] : 0.0f; });
+  float totals[Layout::kOwnRows];
 #pragma unroll
-  for (float& sum : sums)
+  for (float& total : totals) total = Reduction::kNeutral;
+  tile.each([&](int r, int q, int e) {
+    totals[r] = Reduction::of(totals[r], tile.counts(q, e) ? tile.values[r][q][e] : Reduction::kNeutral);
+  });
 #pragma unroll
-    for (int mask = 16; mask > 0; mask /= 2) sum += ptx::shuffle_xor(sum, mask);
+  for (float& total : totals)
+#pragma unroll
+    for (int mask = 16; mask > 0; mask /= 2) total = Reduction::of(total, ptx::shuffle_xor(total, mask));
   if constexpr (!Layout::kNarrow) {
     struct alignas(16) Exchange { float of_warp[Rows][kWarps]; };
     auto& exchange = scratch<Exchange>();
 #pragma unroll
     for (int r = 0; r < Rows; ++r)
-      if (lane() == 0) exchange.of_warp[r][warp()] = sums[r];
+      if (lane() == 0) exchange.of_warp[r][warp()] = totals[r];
     sync_compute_warps();
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
-      sums[r] = 0;
+      totals[r] = exchange.of_warp[r][0];
 #pragma unroll
-      for (int w = 0; w < kWarps; ++w) sums[r] += exchange.of_warp[r][w];
+      for (int w = 1; w < kWarps; ++w) totals[r] = Reduction::of(totals[r], exchange.of_warp[r][w]);
     }
     sync_compute_warps();
   }
   Layout result;
   result.width = tile.width;
-  result.each([&](int r, int q, int e) { result.values[r][q][e] = sums[r]; });
+  result.each([&](int r, int q, int e) { result.values[r][q][e] = totals[r]; });
   return result;
 }
 

@@ -1,0 +1,52 @@
+"""The kernel of a decode step, which loops over tokens: the host's side of include/mpk/decode.cuh."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from xdsl.dialects.builtin import ModuleOp
+
+from mpk.runtime.decoding import Listener, Row
+from mpk.runtime.kernel import Kernel
+from mpk.runtime.state import State
+
+NOT_YET = -1
+
+
+class DecodeKernel(Kernel):
+    def __init__(self, module: ModuleOp, state: State, source: str | None = None) -> None:
+        super().__init__(module, state, source)
+        self.new_tokens = self.launcher.shared_with_host(state.context * self.layout.rows)
+
+    def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
+        self.generate(
+            [Row(int(token), int(position), int(slot), 1) for token, position, slot in zip(*arguments, strict=True)], ()
+        )
+        return self._results()
+
+    def generate(
+        self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
+    ) -> list[list[int]]:
+        """Every row's new tokens, from one launch."""
+        steps = max(row.wanted for row in rows)
+        table = self.new_tokens.numpy()[: steps * len(rows)].reshape(steps, len(rows))
+        table[:] = NOT_YET
+        words = [*(value for field in zip(*rows, strict=True) for value in field), *stop_tokens]
+        requests = torch.tensor(words, dtype=torch.int32, device=self.state.device)
+        made: list[list[int]] = [[] for _ in rows]
+
+        def collect() -> bool:
+            for index, tokens in enumerate(made):
+                while len(tokens) < steps and (token := int(table[len(tokens), index])) != NOT_YET:
+                    tokens.append(token)
+            return listener is not None and not listener(made)
+
+        fields = {
+            "requests": requests.data_ptr(),
+            "stop_tokens": requests.data_ptr() + requests.element_size() * len(Row._fields) * len(rows),
+            "stop_count": len(stop_tokens),
+            "new_tokens": self.new_tokens.data_ptr(),
+        }
+        self._run(fields, collect, lambda: max(map(len, made)))
+        return made

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from mpk.runtime.sampling import GREEDY, Sampling, sample
 from mpk.runtime.tensor_interpreter import TensorInterpreter
 
 PREFILL_CHUNK = 1024
@@ -14,12 +15,13 @@ WIDEST_FOR_FULL_CHUNK = 16384
 
 
 class Row(NamedTuple):
-    """Where one request stands. The kernel reads these fields in this order."""
+    """Where one request stands."""
 
     token: int
     position: int
     slot: int
     wanted: int
+    sampling: Sampling = GREEDY
 
 
 Listener = Callable[[list[list[int]]], bool]
@@ -33,7 +35,7 @@ class Decoder(Protocol):
     def generate(
         self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
     ) -> list[list[int]]:
-        """Greedy tokens for each row, up to and including a stop token."""
+        """New tokens for each row, up to and including a stop token."""
 
 
 class InterpretedDecoder(TensorInterpreter):
@@ -43,10 +45,11 @@ class InterpretedDecoder(TensorInterpreter):
         made: list[list[int]] = [[] for _ in rows]
         running = {index: row for index, row in enumerate(rows) if row.wanted}
         while running:
-            _, chosen = self(*torch.tensor(list(running.values()), dtype=torch.int32).T[:3])
-            for (index, row), token in zip(running.copy().items(), chosen.tolist(), strict=True):
+            logits, likeliest = self(*torch.tensor([row[:3] for row in running.values()], dtype=torch.int32).T)
+            for (index, row), scores, best in zip(running.copy().items(), logits, likeliest.tolist(), strict=True):
+                token = sample(scores, best, row.sampling, row.position)
                 made[index].append(token)
-                running[index] = Row(token, row.position + 1, row.slot, row.wanted - 1)
+                running[index] = row._replace(token=token, position=row.position + 1, wanted=row.wanted - 1)
                 if row.wanted == 1 or token in stop_tokens:
                     del running[index]
             if listener and not listener(made):

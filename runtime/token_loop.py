@@ -32,7 +32,7 @@ class DecodeKernel(Kernel):
         steps = max(row.wanted for row in rows)
         table = self.new_tokens.numpy()[: steps * len(rows)].reshape(steps, len(rows))
         table[:] = NOT_YET
-        words = [*(value for field in zip(*rows, strict=True) for value in field), *stop_tokens]
+        words = [*(value for field in zip(*(row[:4] for row in rows), strict=True) for value in field), *stop_tokens]
         requests = torch.tensor(words, dtype=torch.int32, device=self.state.device)
         made: list[list[int]] = [[] for _ in rows]
 
@@ -44,7 +44,7 @@ class DecodeKernel(Kernel):
 
         fields = {
             "requests": requests.data_ptr(),
-            "stop_tokens": requests.data_ptr() + requests.element_size() * len(Row._fields) * len(rows),
+            "stop_tokens": requests.data_ptr() + requests.element_size() * (len(words) - len(stop_tokens)),
             "stop_count": len(stop_tokens),
             "new_tokens": self.new_tokens.data_ptr(),
         }

@@ -1,0 +1,1 @@
+"""The tile language of `mpk.custom_op`."""

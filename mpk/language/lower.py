@@ -1,0 +1,167 @@
+"""Turns an op's source into `mpk.custom`, for operands of known shapes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from xdsl.ir import Block, Region, SSAValue
+
+from mpk.dialects import tensor, tile
+from mpk.dialects.shapes import FLOATS, broadcast, element_of, shape_of, shape_text, tensor_type
+from mpk.dialects.syntax import Op
+from mpk.language.parser import Definition, Step, parse
+
+MAX_EXPONENT = 8
+FOLDED: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "**": operator.pow,
+}
+
+
+def build(source: str, operands: list[SSAValue]) -> list[Op]:
+    """The slices that the op reads, then the op. Its result has the element type of the first operand."""
+    return _Builder(parse(source), operands).finish()
+
+
+@dataclass(frozen=True, eq=False)
+class _Row:
+    """A tile op, or with no `kind` an operand. Its type has to wait until the result's width is known."""
+
+    width: int
+    """1 if all columns are equal, as after a reduction."""
+    kind: type[tile.TileOp] | None = None
+    inputs: tuple[_Row, ...] = ()
+    properties: dict[str, Any] = field(default_factory=dict)
+
+
+class _Builder:
+    def __init__(self, definition: Definition, operands: list[SSAValue]) -> None:
+        self.definition = definition
+        if len(operands) != len(definition.operands):
+            names = ", ".join(step.token for step in definition.operands)
+            raise definition.error(definition.name, f"takes ({names}), but got {len(operands)} operands")
+        self.operands = dict(zip(definition.operands, operands, strict=True))
+        for step, operand in self.operands.items():
+            if element_of(operand) not in FLOATS:
+                raise definition.error(step.token, f"'{step.token}' must hold floats, not {element_of(operand)}")
+        self.slices: dict[tuple[Step, int, int], Op] = {}
+        self.inputs: dict[SSAValue, _Row] = {}
+        self.work: list[_Row] = []
+        self.values: dict[Step, _Row | float] = {}
+        for step in definition.steps:
+            self.values[step] = self.evaluate(step)
+
+    def finish(self) -> list[Op]:
+        result = self.row(self.definition.result)
+        shape = broadcast(*map(shape_of, self.inputs)) or ()
+        if len(shape) < 2:
+            raise self.definition.error(self.definition.name, "needs an operand with rows and columns")
+        row_type = tile.tile_type(1, shape[-1])
+        body = Block(arg_types=[row_type] * len(self.inputs))
+        tiles: dict[_Row, SSAValue] = dict(zip(self.inputs.values(), body.args, strict=True))
+        for row in self.work:
+            assert row.kind is not None
+            body.add_op(op := row.kind.of([tiles[x] for x in row.inputs], [row_type], **row.properties))
+            tiles[row] = op.results[0]
+        body.add_op(tensor.YieldOp.of([tiles[result]]))
+        kind = tensor_type(shape, element_of(self.operands[self.definition.operands[0]]))
+        custom = tensor.CustomOp.of(list(self.inputs), [kind], [Region(body)], label=str(self.definition.name))
+        return [*self.slices.values(), custom]
+
+    def evaluate(self, step: Step) -> _Row | float:
+        known = [self.values.get(argument) for argument in step.arguments]
+        match step.kind, step.arguments:
+            case "number", _:
+                return self.checked(step, step.number)
+            case "width", [x]:
+                return float(_width(self.operands[x]) if x in self.operands else self.row(x).width)
+            case "slice", [operand, start, stop]:
+                return self.slice(step, operand, self.whole(start), self.whole(stop))
+            case kind, _ if kind in FOLDED and all(isinstance(value, float) for value in known):
+                with np.errstate(all="ignore"):
+                    return self.checked(step, float(FOLDED[kind](*np.array(known))))
+            case "**", [x, exponent]:
+                return self.power(step, self.row(x), self.whole(exponent))
+            case "sum" | "mean" | "max", [x]:
+                return self.reduce(step.kind, self.row(x))
+            case "rotate_half", [x]:
+                row = self.row(x)
+                if row.width % 2:
+                    raise self.definition.error(step.token, f"rotate_half needs an even width, not {row.width}")
+                return self.emit(row.width, tile.RotateHalfOp, row)
+        return self.map(step.kind, *map(self.row, step.arguments))
+
+    def slice(self, step: Step, operand: Step, start: int, stop: int) -> _Row:
+        value = self.operands[operand]
+        width = _width(value)
+        first, last = (bound + width * (bound < 0) for bound in (start, stop))
+        if not 0 <= first < last <= width:
+            raise self.definition.error(step.token, f"[{start}:{stop}] is empty or outside its {width} columns")
+        if last - first == width:
+            return self.read(step, value)
+        if len(shape_of(value)) < 2:
+            raise self.definition.error(step.token, f"'{step.token}' has no rows, so pass its parts as operands")
+        if (operand, first, last) not in self.slices:
+            kind = tensor_type((*shape_of(value)[:-1], last - first), element_of(value))
+            self.slices[operand, first, last] = tensor.SliceOp.of([value], [kind], start=first)
+        return self.read(step, self.slices[operand, first, last].results[0])
+
+    def power(self, step: Step, base: _Row, exponent: int) -> _Row:
+        if not 1 <= exponent <= MAX_EXPONENT:
+            problem = f"the exponent must be from 1 to {MAX_EXPONENT}, not {exponent}; there are also / and sqrt"
+            raise self.definition.error(step.token, problem)
+        return base if exponent == 1 else self.map("mul", self.power(step, base, exponent - 1), base)
+
+    def reduce(self, kind: str, row: _Row) -> _Row:
+        if row.width == 1:
+            return row
+        reduced = self.emit(1, tile.MaxOp if kind == "max" else tile.SumOp, row)
+        return self.map("mul", reduced, self.constant(1 / row.width)) if kind == "mean" else reduced
+
+    def read(self, step: Step, value: SSAValue) -> _Row:
+        shapes = [shape_of(other) for other in self.inputs]
+        if broadcast(shape_of(value), *shapes) is None:
+            problem = f"'{step.token}' has shape {shape_text(shape_of(value))} here, which does not broadcast with"
+            raise self.definition.error(step.token, f"{problem} {shape_text(broadcast(*shapes) or ())}")
+        return self.inputs.setdefault(value, _Row(_width(value)))
+
+    def row(self, step: Step) -> _Row:
+        if step in self.operands:
+            return self.read(step, self.operands[step])
+        value = self.values[step]
+        return value if isinstance(value, _Row) else self.constant(value)
+
+    def whole(self, step: Step) -> int:
+        value = self.values.get(step)
+        if not isinstance(value, float) or not value.is_integer():
+            found = value if isinstance(value, float) else "a tensor"
+            raise self.definition.error(step.token, f"this must be a whole number, not {found}")
+        return int(value)
+
+    def checked(self, step: Step, number: float) -> float:
+        limits = np.finfo(np.float32)
+        if number != 0 and not float(limits.tiny) <= abs(number) <= float(limits.max):
+            raise self.definition.error(step.token, f"this gives {number}, which is outside float32's range")
+        return number
+
+    def constant(self, number: float) -> _Row:
+        return self.emit(1, tile.ConstantOp, value=number)
+
+    def map(self, function: str, *inputs: _Row) -> _Row:
+        return self.emit(max(row.width for row in inputs), tile.MapOp, *inputs, function=function)
+
+    def emit(self, width: int, kind: type[tile.TileOp], *inputs: _Row, **properties: Any) -> _Row:
+        self.work.append(_Row(width, kind, inputs, properties))
+        return self.work[-1]
+
+
+def _width(value: SSAValue) -> int:
+    return shape_of(value)[-1] if shape_of(value) else 1

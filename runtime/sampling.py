@@ -61,18 +61,17 @@ def sample(logits: torch.Tensor, likeliest: int, sampling: Sampling, position: i
     """The token that follows `position`, from one row of logits and their argmax."""
     if sampling.greedy or not logits[likeliest].isfinite():
         return likeliest
-    scores = logits.double()
-    (tokens,) = scores.isfinite().nonzero(as_tuple=True)
+    (tokens,) = logits.isfinite().nonzero(as_tuple=True)
     if 0 < sampling.top_k < len(tokens):
-        tokens = tokens[scores[tokens] >= scores[tokens].topk(sampling.top_k).values[-1]]
-    weights = ((scores[tokens] - scores[likeliest]) * sampling.sharpness).exp()
+        tokens = tokens[logits[tokens] >= logits[tokens].topk(sampling.top_k).values[-1]]
+    scores = (logits[tokens].double() - logits[likeliest]) * sampling.sharpness
     if sampling.top_p < 1:
-        ranked = weights.sort(descending=True).values
-        running = ranked.cumsum(0)
-        kept = weights >= ranked[torch.searchsorted(running, sampling.top_p * running[-1])]
-        tokens, weights = tokens[kept], weights[kept]
+        ranked = scores.sort(descending=True).values
+        masses = ranked.exp().cumsum(0)
+        kept = scores >= ranked[torch.searchsorted(masses, sampling.top_p * masses[-1])]
+        tokens, scores = tokens[kept], scores[kept]
     # Of exponential waiting times, each is the shortest in proportion to its rate.
-    times = -(-_uniform(sampling, position, tokens)).log1p() / weights
+    times = -(-_uniform(sampling, position, tokens)).log1p() / scores.exp()
     return int(tokens[times.argmin()])
 
 

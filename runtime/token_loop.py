@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 
 import torch
@@ -9,9 +10,16 @@ from xdsl.dialects.builtin import ModuleOp
 
 from mpk.runtime.decoding import Listener, Row
 from mpk.runtime.kernel import Kernel
+from mpk.runtime.sampling import Sampling
 from mpk.runtime.state import State
 
 NOT_YET = -1
+
+
+def _words_of(sampling: Sampling) -> tuple[int, ...]:
+    """As `Sampling` in include/mpk/sample.cuh."""
+    top_k = sampling.top_k if sampling.top_k < 2**31 else 0
+    return struct.unpack("5i", struct.pack("fifII", sampling.sharpness, top_k, sampling.top_p, *sampling.seed_words))
 
 
 class DecodeKernel(Kernel):
@@ -32,8 +40,10 @@ class DecodeKernel(Kernel):
         steps = max(row.wanted for row in rows)
         table = self.new_tokens.numpy()[: steps * len(rows)].reshape(steps, len(rows))
         table[:] = NOT_YET
-        words = [*(value for field in zip(*(row[:4] for row in rows), strict=True) for value in field), *stop_tokens]
-        requests = torch.tensor(words, dtype=torch.int32, device=self.state.device)
+        words = [value for field in zip(*(row[:4] for row in rows), strict=True) for value in field]
+        if not all(row.sampling.greedy for row in rows if row.wanted):
+            words += [word for row in rows for word in _words_of(row.sampling)]
+        requests = torch.tensor([*words, *stop_tokens], dtype=torch.int32, device=self.state.device)
         made: list[list[int]] = [[] for _ in rows]
 
         def collect() -> bool:
@@ -44,7 +54,7 @@ class DecodeKernel(Kernel):
 
         fields = {
             "requests": requests.data_ptr(),
-            "stop_tokens": requests.data_ptr() + requests.element_size() * (len(words) - len(stop_tokens)),
+            "stop_tokens": requests.data_ptr() + requests.element_size() * len(words),
             "stop_count": len(stop_tokens),
             "new_tokens": self.new_tokens.data_ptr(),
         }

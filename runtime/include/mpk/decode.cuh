@@ -1,19 +1,51 @@
-// The token loop. Between steps all workers meet, and worker 0 decides what each row does next.
+// The token loop. Between steps all workers meet, and each row's owner decides what it does next.
 // That meeting orders everything in one step before everything in the next.
 #pragma once
-#include <mpk/transfer.cuh>
+#include <mpk/sample.cuh>
 #include <mpk/worker.cuh>
 
 namespace mpk {
 
-// Worker 0's word about a row: the epoch's lowest bit, whether the row goes on, and its next token.
+// The owner's word about a row: the epoch's lowest bit, whether the row goes on, and its next token.
 constexpr uint32_t kEpochBit = 1u << 31, kGoesOn = 1u << 30;
 
+// `requests` holds every row's token, then the positions, the slots and the counts of tokens wanted.
+// If any row samples, a Sampling for each row lies between those and the stop tokens.
+MPK_DEVICE const int* requests_end(const Launch& launch) { return launch.requests + 4 * kRows; }
+MPK_DEVICE bool samples(const Launch& launch) { return launch.stop_tokens != requests_end(launch); }
+
+// Worker 0 owns all rows of a greedy launch. Otherwise the rows are dealt out, to be sampled side by side.
+MPK_DEVICE bool owns_row(const Launch& launch, int row) {
+  return ptx::block_index() == (samples(launch) ? row % kWorkers : 0);
+}
+
+// Once all workers have met, puts a drawn token in place of the argmax, for this worker's rows that sample.
+template <int Vocabulary, class Logit>
+MPK_COLD void sample_own_rows(Strided<Logit> logits, Strided<int> next_tokens, uint32_t epoch, bool unfinished) {
+  const Launch& launch = control().launch;
+  const Sampling* settings = reinterpret_cast<const Sampling*>(requests_end(launch));
+  bool* wants_token = scratch<SamplerScratch>().wants_token;
+  if (const int row = ptx::thread_index(); row < kRows) {
+    const bool drawn_here = unfinished && owns_row(launch, row) && settings[row].sharpness > 0;
+    if (drawn_here) await_count(kSiteMeeting, launch.meeting, epoch * kWorkers);
+    wants_token[row] = drawn_here && !ptx::load_acquire(launch.faults);
+  }
+  sync_compute_warps();
+#pragma unroll 1
+  for (int row = ptx::block_index(); row < kRows; row += kWorkers) {
+    if (!wants_token[row]) continue;
+    const Sampler<Vocabulary, Logit> sampler(logits(row), *next_tokens(row), settings[row]);
+    const int token = sampler.draw(control().position[row]);
+    if (ptx::thread_index() == row) *next_tokens(row) = token;
+  }
+}
+
 // Lane r of warp 0 looks after row r.
+template <int Vocabulary, class Logit>
 class TokenLoop {
  public:
-  MPK_DEVICE TokenLoop(const Launch& launch, const int* next_tokens, int pitch)
-      : launch(launch), next_token(next_tokens + lane() * pitch) {
+  MPK_DEVICE TokenLoop(const Launch& launch, Strided<Logit> logits, Strided<int> next_tokens)
+      : launch(launch), logits(logits), next_tokens(next_tokens) {
     if (warp() == 0 && lane() < kRows) {
       const int* request = launch.requests + lane();
       control().token[lane()] = request[0];
@@ -27,24 +59,26 @@ class TokenLoop {
   // Ends a step. False when every row has finished, or after a fault.
   MPK_DEVICE bool advance(Worker& worker) {
     ++worker.epoch;
+    if (ptx::thread_index() == 0) ptx::increment_release(launch.meeting);
+    if (samples(launch) && ptx::block_index() < kRows)
+      sample_own_rows<Vocabulary>(logits, next_tokens, worker.epoch, steps <= wanted);
     if (warp() == 0) {
-      if (lane() == 0) ptx::increment_release(launch.meeting);
-      const bool goes_on = lane() < kRows && advance_row(worker.epoch);
+      // Owners wait for each other's words, so each gives all of its own first.
+      const bool owned = lane() < kRows && owns_row(launch, lane());
+      uint32_t word = 0;
+      if (owned) ptx::store_release(decision(), word = decide(worker.epoch) | worker.epoch << 31);
+      ptx::sync_warp();
+      const bool goes_on = lane() < kRows && advance_row(worker.epoch, owned, word);
       if (!ptx::any(goes_on)) stop_block();
     }
     return begin_step();
   }
 
  private:
-  MPK_DEVICE bool advance_row(uint32_t epoch) {
-    uint32_t* decision = launch.meeting + kCounterPitch + lane();
-    uint32_t word;
-    if (ptx::block_index() == 0) {
-      word = decide(epoch) | epoch << 31;
-      ptx::store_release(decision, word);
-    } else {
-      wait_until(kSiteMeeting, [&] { return (word = ptx::load_acquire(decision)) >> 31 == (epoch & 1); });
-    }
+  MPK_DEVICE uint32_t* decision() const { return launch.meeting + kCounterPitch + lane(); }
+
+  MPK_DEVICE bool advance_row(uint32_t epoch, bool owned, uint32_t word) {
+    if (!owned) wait_until(kSiteMeeting, [&] { return (word = ptx::load_acquire(decision())) >> 31 == (epoch & 1); });
     // The loader reads the positions, so they hold still until it is done with this step.
     wait_until(kSiteLoader, [&] { return ptx::load_shared_acquire(&control().steps_fetched) >= steps; });
     // A finished row repeats its last step, which rewrites the same key and value.
@@ -59,11 +93,12 @@ class TokenLoop {
     await_count(kSiteMeeting, launch.meeting, epoch * kWorkers);
     // A worker that gave up still arrives, with meaningless results.
     if (steps > wanted || ptx::load_acquire(launch.faults)) return 0;
-    const int token = *next_token;
+    const int token = *next_tokens(lane());
     ptx::store_host(launch.new_tokens + (steps - 1) * kRows + lane(), token);
     for (int n = 0; n < launch.stop_count; ++n)
       if (token == launch.stop_tokens[n]) wanted = steps;
-    return steps < wanted && !cancelled ? token | kGoesOn : 0;
+    if (cancelled) wanted = steps;  // for good: another owner may see the request a step later
+    return steps < wanted ? token | kGoesOn : 0;
   }
 
   MPK_DEVICE bool begin_step() {
@@ -77,7 +112,8 @@ class TokenLoop {
   }
 
   const Launch& launch;
-  const int* next_token;
+  const Strided<Logit> logits;
+  const Strided<int> next_tokens;
   int steps = 0, wanted = 0;
 };
 
@@ -94,7 +130,7 @@ MPK_DEVICE void run_token_loop(const Launch& launch, Strided<Logit> logits, Stri
   };
   if (!start_block(launch) || run_fetchers(fetch_steps)) return;
   Worker worker = {{}, uint32_t(launch.epoch)};
-  TokenLoop loop(launch, next_tokens.first, next_tokens.pitch);
+  TokenLoop<Vocabulary, Logit> loop(launch, logits, next_tokens);
   do compute(worker);
   while (loop.advance(worker));
 }

@@ -1,0 +1,180 @@
+// One worker draws a token from one row of logits, as runtime/sampling.py defines it.
+// Sums across threads are of integers or in a fixed order, so a draw always repeats.
+#pragma once
+#include <mpk/transfer.cuh>
+
+namespace mpk {
+
+struct Sampling {
+  float sharpness;  // 1 / temperature, or 0 for a greedy row
+  int top_k;        // 0 keeps every token
+  float top_p;
+  uint32_t seed_low, seed_high;
+};
+
+MPK_DEVICE uint32_t scramble(uint32_t word) {
+  word = (word ^ word >> 16) * 0x21f0aaadu;
+  word = (word ^ word >> 15) * 0x735a2d97u;
+  return word ^ word >> 15;
+}
+
+constexpr int kBinBits = 11, kBins = 1 << kBinBits, kOwnBins = kBins / kThreads;
+
+struct SamplerScratch {
+  uint32_t bins[kBins];
+  float warp_masses[kWarps];
+  Candidate warp_winners[kWarps];
+  bool wants_token[kRows];
+};
+
+// Tokens are ranked by their distance: kNear plus how far the logit is below the largest. The floats from kNear to
+// kFar span 26 bits, and two histograms resolve the upper 22, most finely where tokens are likely.
+// Every compute thread calls every method. A NaN fails each comparison, so its token is never drawn.
+template <int Vocabulary, class Logit>
+class Sampler {
+ public:
+  MPK_DEVICE Sampler(const Logit* logits, int likeliest, Sampling settings)
+      : logits(logits), likeliest(likeliest), settings(settings), stretch(fmaxf(settings.sharpness, 1)) {
+    const float4 quad = widen(read_quad(logits + likeliest / 4 * 4));
+    largest = likeliest & 2 ? (likeliest & 1 ? quad.w : quad.z) : (likeliest & 1 ? quad.y : quad.x);
+  }
+
+  MPK_DEVICE int draw(int position) const {
+    const float decay = settings.sharpness / stretch * kLog2OfE;
+    float limit = INFINITY;
+#pragma unroll 1
+    for (int by_mass = 0; by_mass < 2; ++by_mass)
+      if (by_mass ? settings.top_p < 1 : settings.top_k > 0) limit = cut(fminf(limit, kFar), by_mass, by_mass * decay);
+    return race(limit, position);
+  }
+
+ private:
+  static constexpr float kNear = 16, kFar = 4096, kLog2OfE = 1.44269504f;
+  static constexpr int kFineShift = 4, kCoarseShift = kFineShift + kBinBits, kQuadsAtOnce = 4;
+
+  // What a token at a bin's near edge adds to it: a power of two, small enough for all tokens to fit one bin.
+  static constexpr float kUnit = [] {
+    uint64_t unit = 1 << 22;
+    while (unit * Vocabulary >> 32) unit /= 2;
+    return float(unit);
+  }();
+
+  MPK_DEVICE static SamplerScratch& shared() { return scratch<SamplerScratch>(); }
+
+  // Visits (token, gap to the largest logit, distance) for this thread's tokens at distances in [from, to).
+  template <class Visit>
+  MPK_DEVICE void each_token(float from, float to, Visit visit) const {
+    constexpr int kStride = 4 * kThreads, kBatch = kQuadsAtOnce * kStride;
+    decltype(read_quad(logits)) ahead[kQuadsAtOnce];
+    const auto request = [&](int first) {
+#pragma unroll
+      for (int q = 0; q < kQuadsAtOnce; ++q)
+        ahead[q] = read_quad(logits + least(first + q * kStride, (Vocabulary - 1) / 4 * 4));
+    };
+    request(4 * ptx::thread_index());
+#pragma unroll 1
+    for (int first = 4 * ptx::thread_index(); first < Vocabulary; first += kBatch) {
+      float4 quads[kQuadsAtOnce];
+#pragma unroll
+      for (int q = 0; q < kQuadsAtOnce; ++q) quads[q] = widen(ahead[q]);
+      request(first + kBatch);
+#pragma unroll
+      for (int q = 0; q < kQuadsAtOnce; ++q) {
+        const float values[] = {quads[q].x, quads[q].y, quads[q].z, quads[q].w};
+        const float top = fmaxf(fmaxf(values[0], values[1]), fmaxf(values[2], values[3]));
+        if (fmaf(largest - top, stretch, kNear) >= to) continue;
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          const int token = first + q * kStride + e;
+          const float gap = largest - values[e], distance = fmaf(gap, stretch, kNear);
+          if (token < Vocabulary && distance >= from && distance < to) visit(token, gap, distance);
+        }
+      }
+    }
+  }
+
+  // The distance within which tokens nearer than `limit` reach top_k in number, or top_p of their mass.
+  // A token's mass is 2^(-decay * (distance - kNear)), so that a decay of 0 counts tokens.
+  MPK_DEVICE float cut(float limit, bool by_mass, float decay) const {
+    float from = kNear, wanted = settings.top_k;
+#pragma unroll 1
+    for (int shift = kCoarseShift; shift >= kFineShift; shift -= kBinBits) {
+      const auto edge = [&](int bin) { return ptx::as_float(ptx::as_bits(from) + (bin << shift)); };
+      for (int bin = ptx::thread_index(); bin < kBins; bin += kThreads) shared().bins[bin] = 0;
+      sync_compute_warps();
+      each_token(from, limit, [&](int, float, float distance) {
+        const int bin = (ptx::as_bits(distance) - ptx::as_bits(from)) >> shift;
+        ptx::add_shared(&shared().bins[bin], uint32_t(fmaf(ptx::exp2(decay * (edge(bin) - distance)), kUnit, 0.5f)));
+      });
+      sync_compute_warps();
+
+      const int first = ptx::thread_index() * kOwnBins;
+      float masses[kOwnBins], own = 0, total;
+#pragma unroll
+      for (int n = 0; n < kOwnBins; ++n)
+        own += masses[n] = shared().bins[first + n] / kUnit * ptx::exp2(decay * (kNear - edge(first + n)));
+      float before = sum_of_earlier_threads(own, total);
+      if (by_mass && shift == kCoarseShift) wanted = settings.top_p * total;
+      Candidate last = {0, 0};  // the last bin that is needed, and the mass before it
+#pragma unroll
+      for (int n = 0; n < kOwnBins; before += masses[n++])
+        if (masses[n] > 0 && before < wanted) last = {float(first + n), before};
+      last = best_of_all(last);
+      wanted -= last.label;
+      limit = edge(int(last.value) + 1);
+      from = edge(int(last.value));
+    }
+    return limit;
+  }
+
+  // Each token waits for an exponential time whose rate is its weight, and the first to finish wins.
+  MPK_DEVICE int race(float limit, int position) const {
+    const uint32_t first_key = scramble(scramble(settings.seed_low) ^ position);
+    const uint32_t second_key = scramble(scramble(settings.seed_high ^ 0x9e3779b9u) ^ first_key);
+    const auto uniform = [&](int token) { return (scramble(scramble(token ^ second_key) ^ first_key) + 0.5f) * 0x1p-32f; };
+    const float decay = settings.sharpness * kLog2OfE;
+    Candidate best = {log1pf(-uniform(likeliest)), float(likeliest)};  // the value is minus the time
+    each_token(kNear, limit, [&](int token, float gap, float) {
+      const float chance = uniform(token), slowness = ptx::exp2(gap * decay);
+      // The time is at least this product, so few tokens need the logarithm.
+      if (chance * slowness < -best.value) best.consider({log1pf(-chance) * slowness, float(token)});
+    });
+    return int(best_of_all(best).label);
+  }
+
+  MPK_DEVICE static float sum_of_earlier_threads(float own, float& total) {
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) {
+      const float earlier = ptx::shuffle(own, lane() - step);
+      if (lane() >= step) own += earlier;
+    }
+    if (lane() == 31) shared().warp_masses[warp()] = own;
+    const float in_warp = ptx::shuffle(own, lane() - 1);
+    sync_compute_warps();
+    float before = total = 0;
+#pragma unroll
+    for (int w = 0; w < kWarps; total += shared().warp_masses[w++])
+      if (w == warp()) before = total;
+    return lane() > 0 ? before + in_warp : before;
+  }
+
+  MPK_DEVICE static Candidate best_of_all(Candidate best) {
+#pragma unroll
+    for (int mask = 16; mask > 0; mask /= 2)
+      best.consider({ptx::shuffle_xor(best.value, mask), ptx::shuffle_xor(best.label, mask)});
+    if (lane() == 0) shared().warp_winners[warp()] = best;
+    sync_compute_warps();
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) best.consider(shared().warp_winners[w]);
+    sync_compute_warps();
+    return best;
+  }
+
+  const Logit* logits;
+  int likeliest;
+  Sampling settings;
+  float stretch;  // a low temperature spreads the tokens over the bins; a high one must not crowd them
+  float largest;
+};
+
+}  // namespace mpk

@@ -8,7 +8,7 @@ class Function(NamedTuple):
     aten: str
     """The ATen op that defines it."""
     cuda: str
-    """A C++ expression in the operands {0} and {1}."""
+    """A C++ expression in the operands {0}, {1} and {2}."""
 
 
 FUNCTIONS = {
@@ -23,9 +23,23 @@ FUNCTIONS = {
     "rsqrt": Function(1, "rsqrt", "ptx::rsqrt({0})"),
     "tanh": Function(1, "tanh", "tanhf({0})"),
     "erf": Function(1, "erf", "erff({0})"),
-    "relu": Function(1, "relu", "fmaxf({0}, 0.0f)"),
+    "relu": Function(1, "relu", "Max::of({0}, 0.0f)"),
     "sigmoid": Function(1, "sigmoid", "ptx::divide(1.0f, 1.0f + fast_exp(-{0}))"),
     "silu": Function(1, "silu", "ptx::divide({0}, 1.0f + fast_exp(-{0}))"),
+    "abs": Function(1, "abs", "fabsf({0})"),
+    "log": Function(1, "log", "logf({0})"),
+    "log1p": Function(1, "log1p", "log1pf({0})"),
+    "expm1": Function(1, "expm1", "expm1f({0})"),
+    "sin": Function(1, "sin", "sinf({0})"),
+    "cos": Function(1, "cos", "cosf({0})"),
+    "pow": Function(2, "pow", "powf({0}, {1})"),
+    "maximum": Function(2, "maximum", "Max::of({0}, {1})"),
+    "minimum": Function(2, "minimum", "(-Max::of(-{0}, -{1}))"),
+    # A comparison gives 1 or 0, and `where` takes anything but 0 for true.
+    "lt": Function(2, "lt", "float({0} < {1})"),
+    "le": Function(2, "le", "float({0} <= {1})"),
+    "eq": Function(2, "eq", "float({0} == {1})"),
+    "where": Function(3, "where", "({0} != 0 ? {1} : {2})"),
 }
 
 

@@ -21,6 +21,10 @@ WIDENED_ELEMENTS = 2**20
 
 def torch_function(name: str) -> Callable[..., torch.Tensor]:
     function: Callable[..., torch.Tensor] = getattr(torch.ops.aten, FUNCTIONS[name].aten)
+    if name == "where":
+        return lambda condition, *choices: function(condition != 0, *choices)
+    if name in ("lt", "le", "eq"):
+        return lambda *inputs: function(*inputs).float()
     return function
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -19,20 +19,16 @@ from xdsl.dialects.builtin import IntAttr, bf16, f32
 from xdsl.ir import Attribute, Block, SSAValue
 
 from mpk.dialects import tensor
-from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.shapes import DYNAMIC, Shape, element_of, shape_of, tensor_type
 from mpk.dialects.syntax import Op
 from mpk.errors import UnsupportedError
+from mpk.importer.arithmetic import Arithmetic, Operand, Refusal, dtype_at, mutates, shape_at
+from mpk.language import lower
 
 ELEMENTS: dict[torch.dtype, Attribute] = {torch.bfloat16: bf16, torch.float32: f32}
 RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "flatten", "unflatten")
 COPIES = ("alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as")
-MAPS = {function.aten: name for name, function in FUNCTIONS.items() if name != "cast"}
 SEE_DOCS = "docs/models.md lists what it can compile"
-
-
-class _Refusal(Exception):
-    """Why the op in hand cannot be imported."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +37,7 @@ class Parameter:
     transposed: bool = False
 
 
-Operand = Node | float
-
-
-class GraphImporter:
+class GraphImporter(Arithmetic):
     def __init__(
         self, block: Block, length: int, inputs: dict[Node, SSAValue | Parameter], attentions: list[dict[str, Any]]
     ) -> None:
@@ -59,7 +52,7 @@ class GraphImporter:
     def run(self, output: Node) -> SSAValue:
         # An op that writes in place may matter even though nothing uses its result.
         nodes = list(output.graph.nodes)
-        live = {output} | {node for node in nodes if _mutates(node)}
+        live = {output} | {node for node in nodes if mutates(node)}
         for node in reversed(nodes):
             if node in live:
                 live.update(node.all_input_nodes)
@@ -67,7 +60,7 @@ class GraphImporter:
             if self.node in live and self.node not in self.values:
                 try:
                     self.values[self.node] = self.translate(self.node)
-                except _Refusal as refusal:
+                except Refusal as refusal:
                     raise UnsupportedError(f"cannot compile {_describe(self.node)}: {refusal}") from None
         return self.value(output)
 
@@ -76,47 +69,47 @@ class GraphImporter:
             parts, index = node.args
             return self.values[parts][index]  # type: ignore[index]
         if not isinstance(node.target, torch._ops.OpOverload):
-            raise _Refusal(f"mpk takes only parameters and single numbers from a model, no other tensors; {SEE_DOCS}")
+            raise Refusal(f"mpk takes only parameters and single numbers from a model, no other tensors; {SEE_DOCS}")
         name = node.target.overloadpacket.__name__
-        if _mutates(node):
+        if mutates(node):
             target = node.all_input_nodes[0]
             maker = getattr(self.values[target], "owner", None)
             aliases = [other for other, value in self.values.items() if value is self.values[target]]
             if any(len(alias.users) > 1 for alias in aliases) or not isinstance(maker, tensor.MapOp | tensor.LinearOp):
-                raise _Refusal("it changes a tensor in place that is also used elsewhere")
+                raise Refusal("it changes a tensor in place that is also used elsewhere")
             name = name.removesuffix("_")
-        handler: Callable[..., Any] | None = getattr(self, f"{node.target.namespace}_{name}", None)
-        if handler:
+        if handler := self.handler_for(node, name):
             return handler(*node.args, **node.kwargs)
-        if name in MAPS and not node.kwargs and len(node.args) == FUNCTIONS[MAPS[name]].arity:
-            return self.map(MAPS[name], *node.args)  # type: ignore[arg-type]
         if name in RESHAPES or name in COPIES:
             return self.view(node.all_input_nodes[0])
-        raise _Refusal(f"mpk has no such op yet; {SEE_DOCS}")
+        raise Refusal(f"mpk has no such op yet; {SEE_DOCS}")
 
     # Shapes
 
     def rows_axis(self, node: Node) -> int | None:
-        axes = [axis for axis, size in enumerate(_shape(node)) if size % self.length == 0]
-        if len(axes) > 1 or (axes and _shape(node)[axes[0]] != self.length):
-            raise _Refusal("it mixes the values of different tokens")
+        axes = [axis for axis, size in enumerate(shape_at(node)) if size % self.length == 0]
+        if len(axes) > 1 or (axes and shape_at(node)[axes[0]] != self.length):
+            raise Refusal("it mixes the values of different tokens")
         return axes[0] if axes else None
 
     def kept_axes(self, node: Node) -> list[int]:
         """The axes that follow the rows in the IR: all but the rows themselves and a batch of one."""
-        shape, rows = _shape(node), self.rows_axis(node)
+        shape, rows = shape_at(node), self.rows_axis(node)
         if rows is None:
-            raise _Refusal("it does not give one result for each token")
+            raise Refusal("it does not give one result for each token")
         return [axis for axis in range(len(shape)) if axis != rows and (axis, shape[axis]) != (0, 1)]
 
     def shape(self, node: Node) -> Shape:
         if self.rows_axis(node) is None:
-            return _shape(node)
-        return (DYNAMIC, *(_shape(node)[axis] for axis in self.kept_axes(node)))
+            return shape_at(node)
+        return (DYNAMIC, *(shape_at(node)[axis] for axis in self.kept_axes(node)))
 
     def expect_last_axis(self, node: Node, axis: int) -> None:
-        if self.kept_axes(node)[-1:] != [axis % len(_shape(node))] or axis % len(_shape(node)) != len(_shape(node)) - 1:
-            raise _Refusal("it is supported along the last axis only")
+        if (
+            self.kept_axes(node)[-1:] != [axis % len(shape_at(node))]
+            or axis % len(shape_at(node)) != len(shape_at(node)) - 1
+        ):
+            raise Refusal("it is supported along the last axis only")
 
     # Building
 
@@ -134,13 +127,13 @@ class GraphImporter:
     def value(self, node: Node) -> SSAValue:
         value = self.values[node]
         if value is None:
-            raise _Refusal("one of its operands is empty")
+            raise Refusal("one of its operands is empty")
         return self.weight(node) if isinstance(value, Parameter) else value
 
     def weight(self, node: Node, transpose: bool = False) -> SSAValue:
-        parameter, shape = self.values[node], _shape(node)
+        parameter, shape = self.values[node], shape_at(node)
         if not isinstance(parameter, Parameter):
-            raise _Refusal("its weight is computed, not a parameter")
+            raise Refusal("its weight is computed, not a parameter")
         if transpose:
             parameter, shape = Parameter(parameter.name, not parameter.transposed), shape[::-1]
         return self.symbol(parameter, shape, _element(node))
@@ -156,10 +149,10 @@ class GraphImporter:
         if shape_of(value) == shape:
             return value
         if len(shape) < 2 or len(shape_of(value)) < 2 or shape[0] != DYNAMIC:
-            raise _Refusal("only activations can be reshaped")
+            raise Refusal("only activations can be reshaped")
         return self.add(tensor.ReshapeOp.of([value], [tensor_type(shape, element_of(value))]))
 
-    def broadcast(self, operand: Operand | SSAValue) -> SSAValue:
+    def broadcast(self, operand: Operand) -> SSAValue:
         """The operand with its axes lined up with those of the node in hand."""
         if isinstance(operand, SSAValue):
             return operand
@@ -169,35 +162,31 @@ class GraphImporter:
         value, rows, missing = (
             self.value(operand),
             self.rows_axis(self.node),
-            len(_shape(self.node)) - len(_shape(operand)),
+            len(shape_at(self.node)) - len(shape_at(operand)),
         )
         if self.rows_axis(operand) is None:
             if rows is not None and missing <= rows:
-                raise _Refusal("one operand has more axes than a token's values")
+                raise Refusal("one operand has more axes than a token's values")
             return value
-        aligned = (1,) * missing + _shape(operand)
+        aligned = (1,) * missing + shape_at(operand)
         return self.reshaped(value, (DYNAMIC, *(aligned[axis] for axis in self.kept_axes(self.node))))
 
-    def map(self, function: str, *operands: Operand | SSAValue) -> SSAValue:
+    def map(self, function: str, *operands: Operand) -> SSAValue:
         return self.emit(tensor.MapOp, [self.broadcast(operand) for operand in operands], function=function)
 
     def view(self, source: Node) -> Any:
-        before, after = (math.prod(_shape(node)[: self.rows_axis(node) or 0]) for node in (source, self.node))
+        before, after = (math.prod(shape_at(node)[: self.rows_axis(node) or 0]) for node in (source, self.node))
         if before != after:
-            raise _Refusal("it mixes the values of different tokens")
-        if (_dtype(source), self.shape(source)) == (_dtype(self.node), self.shape(self.node)):
+            raise Refusal("it mixes the values of different tokens")
+        if (dtype_at(source), self.shape(source)) == (dtype_at(self.node), self.shape(self.node)):
             return self.values[source]
-        if _dtype(source) != _dtype(self.node):
+        if dtype_at(source) != dtype_at(self.node):
             return self.map("cast", source)
         return self.reshaped(self.value(source), self.shape(self.node))
 
-    def affine(self, value: SSAValue, gain: Node | None, bias: Node | None) -> SSAValue:
-        value = value if gain is None else self.map("mul", value, gain)
-        return value if bias is None else self.map("add", value, bias)
-
     def linear(self, x: Node, weight: SSAValue, bias: Node | None) -> SSAValue:
         if len(self.shape(x)) != 2 or self.rows_axis(x) is None:
-            raise _Refusal("it needs one input vector for each token")
+            raise Refusal("it needs one input vector for each token")
         return self.emit(tensor.LinearOp, [self.value(x), weight, *([self.value(bias)] if bias else [])])
 
     def slices(self, x: Node, axis: int, bounds: Sequence[tuple[int, int]]) -> list[SSAValue]:
@@ -211,11 +200,11 @@ class GraphImporter:
 
     def aten_dropout(self, x: Node, probability: float, train: bool) -> Any:
         if train and probability:
-            raise _Refusal("dropout is on")
+            raise Refusal("dropout is on")
         return self.values[x]
 
     def aten_transpose(self, x: Node, first: int, second: int) -> Any:
-        order = list(range(len(_shape(x))))
+        order = list(range(len(shape_at(x))))
         order[first], order[second] = order[second], order[first]
         return self.aten_permute(x, order)
 
@@ -228,21 +217,21 @@ class GraphImporter:
         source, order = self.values[x], [axis % len(order) for axis in order]
         if isinstance(source, Parameter) and order == [1, 0]:
             return Parameter(source.name, not source.transposed)
-        long = [axis for axis in order if axis in self.kept_axes(x) and _shape(x)[axis] > 1]
+        long = [axis for axis in order if axis in self.kept_axes(x) and shape_at(x)[axis] > 1]
         if long != sorted(long):
-            raise _Refusal("it reorders a token's values")
+            raise Refusal("it reorders a token's values")
         return self.reshaped(self.value(x), self.shape(self.node))
 
     def aten_slice(
         self, x: Node, axis: int = 0, start: int | None = None, stop: int | None = None, step: int = 1
     ) -> Any:
-        if _shape(x) == _shape(self.node):
+        if shape_at(x) == shape_at(self.node):
             return self.values[x]
-        if 0 in _shape(self.node):
+        if 0 in shape_at(self.node):
             return None  # `cat` leaves it out
         if step != 1:
-            raise _Refusal("it has a step")
-        return self.slices(x, axis, [slice(start, stop).indices(_shape(x)[axis])[:2]])[0]
+            raise Refusal("it has a step")
+        return self.slices(x, axis, [slice(start, stop).indices(shape_at(x)[axis])[:2]])[0]
 
     def aten_split(self, x: Node, _: object, axis: int = 0) -> list[SSAValue]:
         stops = list(accumulate(part.shape[axis] for part in self.node.meta["val"]))
@@ -252,30 +241,12 @@ class GraphImporter:
 
     def aten_cat(self, parts: Sequence[Node], axis: int = 0) -> SSAValue:
         self.expect_last_axis(self.node, axis)
-        values = [self.value(part) for part in parts if _shape(part)[-1]]
+        values = [self.value(part) for part in parts if shape_at(part)[-1]]
         return values[0] if len(values) == 1 else self.emit(tensor.ConcatOp, values)
-
-    def aten_pow(self, x: Operand, exponent: Operand) -> SSAValue:
-        if not isinstance(x, Node) or exponent not in (-0.5, 0.5, 2, 3):
-            raise _Refusal("the exponent must be -0.5, 0.5, 2 or 3")
-        if exponent in (-0.5, 0.5):
-            return self.map("sqrt" if exponent == 0.5 else "rsqrt", x)
-        return self.map("mul", self.aten_square(x), x) if exponent == 3 else self.aten_square(x)
-
-    def aten_square(self, x: Node) -> SSAValue:
-        return self.map("mul", x, x)
-
-    def aten_gelu(self, x: Node, approximate: str = "none") -> SSAValue:
-        if approximate == "none":
-            gate = self.map("erf", self.map("mul", x, math.sqrt(0.5)))
-        else:
-            cubic = self.map("add", x, self.map("mul", self.aten_pow(x, 3), 0.044715))
-            gate = self.map("tanh", self.map("mul", cubic, math.sqrt(2 / math.pi)))
-        return self.map("mul", self.map("mul", x, 0.5), self.map("add", gate, 1.0))
 
     def aten_mean(self, x: Node, axes: Sequence[int] = (), keepdim: bool = False, dtype: object = None) -> SSAValue:
         if len(axes) != 1 or not keepdim:
-            raise _Refusal("it is supported along one axis, with keepdim=True")
+            raise Refusal("it is supported along one axis, with keepdim=True")
         self.expect_last_axis(x, axes[0])
         return self.emit(tensor.MeanOp, [self.value(x)])
 
@@ -300,8 +271,8 @@ class GraphImporter:
         return self.linear(x, self.weight(weight), bias)
 
     def aten_addmm(self, bias: Node, x: Node, weight: Node, **scales: float) -> SSAValue:
-        if any(scale != 1 for scale in scales.values()) or _shape(bias) != _shape(weight)[1:]:
-            raise _Refusal("it is more than a linear with a bias")
+        if any(scale != 1 for scale in scales.values()) or shape_at(bias) != shape_at(weight)[1:]:
+            raise Refusal("it is more than a linear with a bias")
         return self.linear(x, self.weight(weight, transpose=True), bias)
 
     def aten_matmul(self, x: Node, weight: Node) -> SSAValue:
@@ -315,33 +286,27 @@ class GraphImporter:
     def mpk_table_rows(self, indices: Node, name: str, width: int) -> SSAValue:
         return self.emit(tensor.GatherOp, [self.symbol(Parameter(name), (DYNAMIC, width), f32), self.value(indices)])
 
+    def mpk_custom(self, inputs: Sequence[Node], source: str) -> SSAValue:
+        ops = lower.build(source, [self.broadcast(x) for x in inputs])
+        self.block.add_ops(ops)
+        if shape_of(ops[-1].results[0]) != self.shape(self.node):
+            raise Refusal("its result must depend on the token")
+        return ops[-1].results[0]
+
     def mpk_attention(self, query: Node, key: Node, value: Node, layer: int) -> SSAValue:
-        _, heads, _, size = _shape(key)
-        if _shape(value) != _shape(key) or size % 8:
-            raise _Refusal("keys and values must have one size, a multiple of 8")
+        _, heads, _, size = shape_at(key)
+        if shape_at(value) != shape_at(key) or size % 8:
+            raise Refusal("keys and values must have one size, a multiple of 8")
         kind = tensor.CacheType(IntAttr(heads), IntAttr(size))
         cache = self.add(tensor.CacheOp.of(types=[kind], sources=[f"cache.{layer}"]))
         operands = [self.value(query), self.value(key), self.value(value), cache, *self.block.args[1:]]
         return self.emit(tensor.AttentionOp, operands, **self.attentions[layer])
 
 
-def _shape(node: Node) -> Shape:
-    return tuple(node.meta["val"].shape)
-
-
-def _dtype(node: Node) -> torch.dtype:
-    dtype: torch.dtype = node.meta["val"].dtype
-    return dtype
-
-
 def _element(node: Node) -> Attribute:
-    if _dtype(node) not in ELEMENTS:
-        raise _Refusal(f"it computes in {_dtype(node)}, and mpk has only bfloat16 and float32 arithmetic")
-    return ELEMENTS[_dtype(node)]
-
-
-def _mutates(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    if dtype_at(node) not in ELEMENTS:
+        raise Refusal(f"it computes in {dtype_at(node)}, and mpk has only bfloat16 and float32 arithmetic")
+    return ELEMENTS[dtype_at(node)]
 
 
 def _describe(node: Node) -> str:

@@ -20,6 +20,8 @@ from xdsl.passes import ModulePass
 from mpk import dialects, importer, lowering, passes
 from mpk.dialects import program
 from mpk.dialects.target import Target
+from mpk.dialects.tensor import CustomOp
+from mpk.importer import replacements
 from mpk.importer.causal_lm import build_on_meta, import_decode_step
 from mpk.importer.rope import RopeTables
 from mpk.lowering.cuda import emit_cuda
@@ -32,6 +34,7 @@ def fused(
 ) -> tuple[ModuleOp, RopeTables]:
     chosen = pipeline.with_options(pipeline.STAGES["fused"], options)
 
+    @cache
     def build() -> list[str]:
         module, _ = import_decode_step(config, rows)
         target.attach(module)
@@ -46,11 +49,13 @@ def fused(
             if not link.co_filename.startswith("<frozen")
         }
     )
-    if all(_is_installed(file) for file, _ in code):
+    text = None
+    if not replacements.any_in(config) and all(_is_installed(file) for file, _ in code):
         settings = json.dumps(config.to_dict() | {"_name_or_path": None}, sort_keys=True, default=str)
         dates = [os.stat(file).st_mtime_ns for file in sorted({file for file, _ in code})]
-        (text,) = _cached([settings, repr((code, dates, rows, target, chosen))], build)
-    else:
+        (text,) = _cached([settings, repr((model, code, dates, rows, target, chosen))], build)
+    # No key can name a custom op's source, which the model's code may take from anywhere.
+    if text is None or CustomOp.name in text:
         (text,) = build()
     return program.parse(text), RopeTables(model)
 
@@ -76,7 +81,7 @@ def _cached(key: list[str], build: Callable[[], list[str]]) -> list[str]:
 @cache
 def _compiler() -> str:
     files = [
-        path for part in (importer, dialects, passes, lowering) for path in sorted(Path(*part.__path__).glob("*.py"))
+        path for part in (importer, dialects, passes, lowering) for path in sorted(Path(*part.__path__).rglob("*.py"))
     ]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     return " ".join([digest, *map(version, ("torch", "transformers", "xdsl"))])

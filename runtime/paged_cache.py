@@ -4,6 +4,14 @@ import torch
 
 from mpk.passes.resources import BLOCK_POSITIONS
 
+CELL = torch.complex128
+"""Stands for the 8 values that lie together in the cache, so that torch moves 16 bytes at a time."""
+
+
+def by_position(cache: torch.Tensor) -> torch.Tensor:
+    """A view of cells, as [page, position % 16, key or value, head, size / 8]."""
+    return cache.view(CELL)[..., 0].permute(0, 4, 2, 1, 3)
+
 
 def write(
     cache: torch.Tensor, pages: torch.Tensor, positions: torch.Tensor, key: torch.Tensor, value: torch.Tensor

@@ -5,16 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import torch
+from torch.nn.attention import sdpa_kernel
 from xdsl.dialects import func
 
+from mpk.dialects import program, tensor
+from mpk.dialects.shapes import shape_of
 from mpk.errors import Error
 from mpk.passes.resources import BLOCK_POSITIONS
+from mpk.runtime.prefill_attention import Chunk, Past
+from mpk.runtime.prefill_plan import Plan
 from mpk.runtime.state import State
-from mpk.runtime.tensor_interpreter import TensorInterpreter
+from mpk.runtime.tensor_interpreter import REPEATABLE_ATTENTION
 
 CHUNK = 1024
 """Tokens in one pass: enough to keep the tensor cores busy, and few enough not to stall other requests."""
-WIDEST_FOR_FULL_CHUNK = 16384
+WIDEST_FOR_FULL_CHUNK = 32768
 """A model with a wider linear takes half as many, so that its activations stay within the working memory."""
 
 
@@ -23,8 +28,11 @@ class Prefiller:
 
     def __init__(self, function: func.FuncOp, state: State, chunk: int | None = None) -> None:
         self.state = state
-        self.interpreter = TensorInterpreter(function, state, results=False)
-        self.chunk = chunk or (CHUNK if self.interpreter.widest <= WIDEST_FOR_FULL_CHUNK else CHUNK // 2)
+        self.plan, self.past = Plan(function, state), Past(state)
+        head = program.returned_by(function)[0].owner  # which prefill leaves out
+        linears = [op for op in function.walk() if isinstance(op, tensor.LinearOp) and not head.is_ancestor(op)]
+        widest = max((shape_of(op.result)[1] for op in linears), default=0)
+        self.chunk = chunk or (CHUNK if widest <= WIDEST_FOR_FULL_CHUNK else CHUNK // 2)
         if self.chunk % BLOCK_POSITIONS:
             raise Error(f"a chunk of prefill must be a multiple of {BLOCK_POSITIONS} tokens, not {chunk}")
 
@@ -34,7 +42,9 @@ class Prefiller:
             return
         ids = torch.tensor(tokens, dtype=torch.int32, device=self.state.device)
         positions = torch.arange(start, start + len(tokens), dtype=torch.int32, device=self.state.device)
-        self.interpreter(ids, positions, torch.full_like(ids, slot))
+        with torch.inference_mode(), sdpa_kernel(REPEATABLE_ATTENTION):
+            chunk = Chunk(positions, start, self.state.page_table[slot], self.past)
+            self.plan(ids, positions, torch.full_like(ids, slot), chunk)
 
     def run(self, tokens: Sequence[int], slot: int, goes_on: Callable[[], bool] = lambda: True) -> bool:
         """All of `tokens`, from position 0. False if it was told to stop."""
@@ -47,4 +57,6 @@ class Prefiller:
     def warm_up(self, slot: int) -> None:
         """Pays now for what a GPU's first prompts would wait for. It overwrites the slot's pages."""
         if self.state.device.type == "cuda":
-            self.run([0] * min(self.state.context, self.chunk + BLOCK_POSITIONS), slot)
+            # Each size has matmul kernels of its own, which are loaded at their first use.
+            for count in (self.chunk + BLOCK_POSITIONS, *(self.chunk >> halvings for halvings in range(1, 6))):
+                self.run([0] * min(self.state.context, count), slot)

@@ -1,6 +1,7 @@
 """`mpk.attention` with torch's kernels, over the paged cache."""
 
 from dataclasses import dataclass, field
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,9 @@ from xdsl.dialects.builtin import FloatAttr
 
 from mpk.dialects import tensor
 from mpk.runtime import paged_cache
+
+SCORES_AT_ONCE = 2**22
+"""No kernel of torch's takes a soft cap, so those scores are in memory."""
 
 
 def capped(scores: torch.Tensor, softcap: FloatAttr | None) -> torch.Tensor:
@@ -36,11 +40,12 @@ class SlotRows:
         query, key, value = (operand[self.rows] for operand in operands)
         paged_cache.write(cache, self.pages, self.positions, key, value)
         keys, values = paged_cache.read(cache, self.pages, self.length)
-        return self._average(op, query.to(cache.dtype).transpose(0, 1), keys, values).transpose(0, 1)
+        return self.average(op, query.to(cache.dtype).transpose(0, 1), keys, values).transpose(0, 1)
 
-    def _average(
+    def average(
         self, op: tensor.AttentionOp, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
     ) -> torch.Tensor:
+        """Operands and result are [head, row or position, size]."""
         scale, group = op.scale.value.data, len(queries) // len(keys)
         window = op.window.value.data if op.window is not None and op.window.value.data < self.length else None
         if op.softcap is None and window is None and self.consecutive:
@@ -54,11 +59,12 @@ class SlotRows:
         if op.softcap is None:  # the kernels that take a mask do not share KV heads
             keys, values = (x.repeat_interleave(group, dim=0) for x in (keys, values))
             return F.scaled_dot_product_attention(queries[None], keys[None], values[None], mask, scale=scale)[0]
-        heads = []
-        for head, query in enumerate(queries):  # one at a time, since all of the scores are in memory
-            scores = capped(query.float() @ keys[head // group].float().T * scale, op.softcap)
-            heads.append(scores.where(mask, -torch.inf).softmax(-1).to(values.dtype) @ values[head // group])
-        return torch.stack(heads)
+        averages, rows = torch.empty_like(queries), max(1, SCORES_AT_ONCE // self.length)
+        for head, first in product(range(len(queries)), range(0, len(mask), rows)):
+            own, shared = slice(first, first + rows), head // group
+            scores = capped(queries[head, own].float() @ keys[shared].float().T * scale, op.softcap)
+            averages[head, own] = scores.where(mask[own], -torch.inf).softmax(-1).to(values.dtype) @ values[shared]
+        return averages
 
 
 def by_slot(positions: torch.Tensor, slots: torch.Tensor, page_table: torch.Tensor) -> list[SlotRows]:

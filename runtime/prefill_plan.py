@@ -1,0 +1,190 @@
+"""A decode step as the shortest list of torch calls that fills the cache for many tokens at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from xdsl.dialects import func
+from xdsl.ir import Block, Operation, SSAValue
+
+from mpk.dialects import tensor
+from mpk.dialects.functions import FUNCTIONS
+from mpk.dialects.shapes import element_of, shape_of
+from mpk.dialects.symbols import SymbolOp
+from mpk.errors import UnsupportedError
+from mpk.passes.base import users_of
+from mpk.runtime import paged_cache, torch_kernels
+from mpk.runtime.prefill_attention import Chunk
+from mpk.runtime.state import State, dtype_of
+
+
+@dataclass(eq=False, slots=True)
+class _Call:
+    """Operands and results are indices into the list of values."""
+
+    function: Callable[..., Any]
+    operands: tuple[int, ...]
+    result: int
+    last_used: list[int] = field(default_factory=list)
+
+
+class Plan:
+    """Loops are unrolled, so that what all layers share is made once, and the last layer stops at its cache.
+
+    Values have the types that the IR gives them, and each is freed at its last use.
+    """
+
+    CHUNK = 3
+    """The index of the `Chunk`, after the function's arguments."""
+
+    def __init__(self, function: func.FuncOp, state: State) -> None:
+        self.state = state
+        self._values: list[Any] = [None] * (self.CHUNK + 1)
+        self._calls: list[_Call] = []
+        self._index: dict[SSAValue, int] = {argument: n for n, argument in enumerate(function.args)}
+        self._known: dict[object, int] = {}
+        self._overwritable: set[SSAValue] = set()
+        self._trace(function.body.block, 0)
+        self._prune()
+
+    def __call__(self, tokens: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, chunk: Chunk) -> None:
+        values = [tokens, positions, slots, chunk, *self._values[self.CHUNK + 1 :]]
+        for call in self._calls:
+            values[call.result] = call.function(*[values[operand] for operand in call.operands])
+            for operand in call.last_used:
+                values[operand] = None
+
+    def _prune(self) -> None:
+        needed: set[int] = set()
+        kept = []
+        for call in reversed(self._calls):
+            if call.result in needed or call.function is Chunk.store:
+                call.last_used = list(set(call.operands) - needed)
+                needed.update(call.operands)
+                kept.append(call)
+        self._calls = kept[::-1]
+
+    def _constant(self, value: object) -> int:
+        self._values.append(value)
+        return len(self._values) - 1
+
+    def _call(self, function: Callable[..., Any], *operands: int) -> int:
+        self._calls.append(_Call(function, operands, self._constant(None)))
+        return self._calls[-1].result
+
+    def _indices(self, values: Sequence[SSAValue]) -> list[int]:
+        return [self._index[value] for value in values]
+
+    def _trace(self, block: Block, trip: int) -> None:
+        for op in list(block.ops)[:-1]:
+            if isinstance(op, tensor.RegionOp):
+                carried = self._indices(op.operands)
+                for own_trip in range(op.trips.value.data) if isinstance(op, tensor.RepeatOp) else [trip]:
+                    self._index.update(zip(op.body.block.args, carried, strict=True))
+                    self._trace(op.body.block, own_trip)
+                    carried = self._indices(op.yielded)
+                self._index.update(zip(op.results, carried, strict=True))
+            elif isinstance(op, SymbolOp):
+                self._index[op.results[0]] = self._symbol(op, trip if op.layered else 0)
+            elif isinstance(op, tensor.ValueOp):
+                self._index[op.result] = self._value(op)
+            else:
+                raise UnsupportedError(f"{op.name} is not an mpk op, so mpk cannot run it")
+
+    def _symbol(self, op: SymbolOp, layer: int) -> int:
+        if op.recipe.encoding:  # decoded when it is needed, and dropped after
+            return self._call(partial(self.state.layers(op).__getitem__, layer))
+        if (op, layer) not in self._known:
+            self._known[op, layer] = self._constant(self.state[op][layer])
+        return self._known[op, layer]
+
+    def _value(self, op: tensor.ValueOp) -> int:
+        operands = self._indices(op.operands)
+        source = op.operands[0].owner if operands else None
+        match op:
+            case tensor.AttentionOp():
+                entries = self._constant(paged_cache.by_position(self._values[operands[3]]))
+                stored = self._call(Chunk.store, self.CHUNK, entries, *operands[1:3])
+                averages = self._call(Chunk.attend, self.CHUNK, self._constant(op), entries, operands[0], stored)
+                return self._call(partial(torch_kernels.cast, dtype=_dtype(op.result)), averages)
+            case tensor.LinearOp():
+                return self._linear(op, op.result, 0)
+            case tensor.SliceOp() if isinstance(source, tensor.LinearOp) and _is_only_sliced(source):
+                # A matmul for each slice, since torch's fast kernels need contiguous operands.
+                return self._linear(source, op.result, op.start.value.data)
+            case tensor.MapOp() if (index := self._norm_with_gain(op) or self._in_place(op)) is not None:
+                return index
+        key = op, *operands
+        if key not in self._known:
+            self._known[key] = self._call(_kernel(op), *operands)
+        return self._known[key]
+
+    def _linear(self, op: tensor.LinearOp, result: SSAValue, start: int) -> int:
+        x, *parameters = self._indices(op.operands)
+        columns = slice(start, start + shape_of(result)[1])
+        parts = [
+            self._call(lambda whole: whole[columns], index)
+            if self._values[index] is None
+            else self._constant(self._values[index][columns])
+            for index in parameters
+        ]
+        plain = self.state.device.type == "cuda" and len(set(map(_dtype, (*op.operands, result)))) == 1
+        self._overwritable.add(result)
+        return self._call(F.linear if plain else _typed_kernel(op, _dtype(result)), x, *parts)
+
+    def _norm_with_gain(self, op: tensor.MapOp) -> int | None:
+        for normed, gain in (op.inputs, op.inputs[::-1]) if op.function.data == "mul" else ():
+            norm, width = normed.owner, shape_of(normed)[-1:]
+            if isinstance(norm, tensor.NormOp) and shape_of(gain) == width:
+                if len({_dtype(value) for value in (norm.input, gain, op.result)}) > 1:
+                    return None
+                function = torch.rms_norm if isinstance(norm, tensor.RmsNormOp) else torch.layer_norm
+                operands = self._index[norm.input], self._constant(width), self._index[gain]
+                return self._call(partial(function, eps=norm.eps.value.data), *operands)
+        return None
+
+    def _in_place(self, op: tensor.MapOp) -> int | None:
+        """Overwrites a product that nothing else reads."""
+        name = op.function.data
+        function = getattr(torch.ops.aten, FUNCTIONS[name].aten + "_", None)
+        for first, *others in (op.inputs, op.inputs[::-1]) if name in ("add", "mul") else (op.inputs,):
+            own = (
+                first in self._overwritable and first.has_one_use() and cast(Operation, first.owner).parent is op.parent
+            )
+            if function and own and first.type == op.result.type:
+                self._overwritable.add(op.result)
+                return self._call(function, *self._indices([first, *others]))
+        return None
+
+
+def _dtype(value: SSAValue) -> torch.dtype:
+    return dtype_of(element_of(value))
+
+
+def _is_only_sliced(op: tensor.LinearOp) -> bool:
+    return all(isinstance(user, tensor.SliceOp) for user in users_of(op))
+
+
+def _typed_kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
+    compute = torch_kernels.torch_kernel(op, dtype)
+    return lambda *inputs: torch_kernels.cast(compute(*inputs), dtype)
+
+
+def _kernel(op: tensor.ValueOp) -> Callable[..., torch.Tensor]:
+    uniform = all(element_of(value) == element_of(op.result) for value in op.operands)
+    if isinstance(op, tensor.RopeOp) and uniform and op.turned == shape_of(op.input)[-1] == shape_of(op.sin)[-1]:
+        return _rope
+    return _typed_kernel(op, _dtype(op.result))
+
+
+def _rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    turned = x * cos
+    (new_front, new_back), (front, back), sines = turned.chunk(2, -1), x.chunk(2, -1), sin.chunk(2, -1)
+    new_front.addcmul_(back, sines[0], value=-1)
+    new_back.addcmul_(front, sines[1])
+    return turned

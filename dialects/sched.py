@@ -96,6 +96,9 @@ class RepeatOp(Op):
 class RunOp(Op):
     """Deals out a grid: task n goes to worker (first + n) mod workers.
 
+    With `dynamic`, each worker's local scheduler instead claims the next task whenever it has room to
+    fetch for one, until none is left. That suits tasks whose size depends on data.
+
     mpk_sched.run @qkv first(4)
     """
 
@@ -103,6 +106,7 @@ class RunOp(Op):
     HEAD: ClassVar[str] = "grid"
     grid = prop_def(SymbolRefAttr)
     first = prop_def(IntegerAttr)
+    dynamic = opt_prop_def(UnitAttr)
     traits = traits_def(HasParent(ScheduleOp, RepeatOp))
 
     @property

@@ -10,7 +10,7 @@ import math
 from typing import ClassVar
 
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr, MemRefType, StringAttr, VectorType, bf16, f32, i32
-from xdsl.ir import Attribute, Dialect, SSAValue
+from xdsl.ir import Attribute, Dialect, Operation, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -253,16 +253,26 @@ class PadOp(TileOp):
 class MatmulOp(TileOp):
     """input @ weight^T for each weight. The weights are streamed: they may be fetched before the task starts.
 
+    The input is a tile, or, if it is too large for registers, a region. Both give the same bits.
+
     %gate, %up = mpk_tile.matmul %x, %w_gate, %w_up : vector<1x24xf32>, vector<1x24xf32>
     """
 
     name = "mpk_tile.matmul"
-    input = operand_def(VectorType)
+    input = operand_def(VectorType | MemRefType)
     weights = var_operand_def(MemRefType)
     products = var_result_def(VectorType)
 
+    @property
+    def batched(self) -> bool:
+        return isinstance(self.input.type, MemRefType)
+
+    @property
+    def terms(self) -> int:
+        return shape_of(self.input)[-1]
+
     def verify_(self) -> None:
-        rows, terms = self.expect_tile(self.input)
+        rows, terms = self.expect_view(self.input, "read", bf16) if self.batched else self.expect_tile(self.input)
         self.require(len(self.weights) == len(self.products) > 0, "needs one result for each weight")
         for weight, product in zip(self.weights, self.products, strict=True):
             columns, depth = self.expect_view(weight, "read", bf16)
@@ -280,7 +290,7 @@ class AttentionOp(TileOp):
 
     The key and value are first stored in the cache if their position lies in the stripe. The results
     are each head's average, and the base-2 logarithm of its total weight. The properties are those
-    of `mpk.attention`.
+    of `mpk.attention`. Several stripes give the same bits as each would alone, side by side.
 
     %mean, %log = mpk_tile.attention %q, %k, %v, %stripe, %position, %slot scale(0.25)
         : vector<2x16xf32>, vector<2x1xf32>
@@ -299,20 +309,24 @@ class AttentionOp(TileOp):
     average = result_def(VectorType)
     log_weight = result_def(VectorType)
 
+    @property
+    def stripes(self) -> int:
+        return shape_of(self.stripe)[-1]
+
     def verify_(self) -> None:
         self.require_positive("window", "softcap")
-        heads, size = self.expect_tile(self.average, self.expect_tile(self.queries))
+        heads, size = self.expect_tile(self.queries)
         self.expect_tile(self.key, (1, size))
         self.expect_tile(self.value, (1, size))
-        self.expect_tile(self.log_weight, (heads, 1))
         stripe = element_of(self.stripe)
         self.require(isinstance(stripe, StripeType) and stripe.size.data == size, f"needs a stripe of size {size}")
-        for view, mode, element in (
-            (self.stripe, "update", stripe),
-            (self.position, "read", i32),
-            (self.slot, "read", i32),
-        ):
-            self.require(self.expect_view(view, mode, element) == (1, 1), f"needs one element, not {view.type}")
+        self.require(
+            self.expect_view(self.stripe, "update", stripe)[0] == 1, f"needs one head's stripes, not {self.stripe.type}"
+        )
+        self.expect_tile(self.average, (heads, self.stripes * size))
+        self.expect_tile(self.log_weight, (heads, self.stripes))
+        for view in (self.position, self.slot):
+            self.require(self.expect_view(view, "read", i32) == (1, 1), f"needs one element, not {view.type}")
 
 
 @irdl_op_definition
@@ -332,6 +346,27 @@ class MergeOp(TileOp):
         stripes, size = self.expect_tile(self.averages)
         self.expect_tile(self.log_weights, (stripes, 1))
         self.expect_tile(self.result, (1, size))
+
+
+@irdl_op_definition
+class MergeHeadsOp(TileOp):
+    """`mpk_tile.merge` for several heads, from regions in which a row holds one head's stripes side by side.
+
+    %heads = mpk_tile.merge_heads %means, %logs : vector<8x16xf32>
+    """
+
+    name = "mpk_tile.merge_heads"
+    averages = operand_def(MemRefType)
+    log_weights = operand_def(MemRefType)
+    result = result_def(VectorType)
+
+    def verify_(self) -> None:
+        (heads, size), stripes = self.expect_tile(self.result), shape_of(self.log_weights)[-1]
+        for view, element, width in ((self.averages, bf16, stripes * size), (self.log_weights, f32, stripes)):
+            self.require(
+                self.expect_view(view, "read", element) == (heads, width),
+                f"needs a region of {shape_text((heads, width))}, not {view.type}",
+            )
 
 
 @irdl_op_definition
@@ -358,6 +393,15 @@ ROW_FUNCTIONS = (ConstantOp, MapOp, ReductionOp, RotateHalfOp)
 """The ops that keep a tile's shape and touch no memory."""
 
 
+def reads_in_place(op: Operation, region: SSAValue) -> bool:
+    """Whether `op` reads `region` as it works. It does so after the task's events, but looks at no tags."""
+    return isinstance(op, MergeHeadsOp) or (isinstance(op, MatmulOp) and region not in op.weights)
+
+
+def is_batched(function: Operation) -> bool:
+    return any(isinstance(op, MatmulOp) and op.batched for op in function.walk())
+
+
 def streamed_weights(grid: GridOp) -> list[SSAValue]:
     """The regions that the grid's matmuls stream."""
     return [region for op in grid.body.ops if isinstance(op, MatmulOp) for region in op.weights]
@@ -379,6 +423,7 @@ MPK_TILE = Dialect(
         MatmulOp,
         AttentionOp,
         MergeOp,
+        MergeHeadsOp,
         ArgmaxOp,
     ],
 )

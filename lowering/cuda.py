@@ -15,7 +15,7 @@ from mpk.passes import resources
 from mpk.passes.pipeline import run_passes
 from mpk.passes.verify_schedule import VerifySchedule
 
-HEADERS = ("attention", "decode", "matmul", "transfer")
+HEADERS = ("attention", "batch_attention", "batch_matmul", "decode", "matmul", "transfer")
 SHARED_PARAMETERS = "const Launch& launch, const Buffers& buffers"
 
 
@@ -70,12 +70,13 @@ class KernelPrinter:
             "kScoutBytesPerMicrosecond": rate.value.data if rate else 1,
             "kPageBytes": resources.PAGE_BYTES,
             "kScratchBytes": resources.scratch_bytes(layout.function),
-            "kControlBytes": resources.CONTROL_BYTES,
+            "kControlBytes": resources.control_bytes(layout.function),
             "kNarrowColumns": resources.NARROW_COLUMNS,
             "kGroupColumns": resources.GROUP_COLUMNS,
             "kSlice": encodings.SLICE,
             "kBlockPositions": resources.BLOCK_POSITIONS,
             "kCounterPitch": abi.COUNTER_PITCH,
+            "kWorkerBits": abi.WORKER_BITS,
             "kSiteStart": abi.SITE_START,
             "kSiteLoader": abi.SITE_LOADER,
             "kSiteMeeting": abi.SITE_MEETING,
@@ -84,31 +85,41 @@ class KernelPrinter:
         lines = [f"inline constexpr int {name} = {value};" for name, value in values.items()]
         return [*lines, f"inline constexpr bool kBulkCopy = {str(layout.target.bulk_copy).lower()};"]
 
-    def own_tasks(self, run: sched.RunOp, body: list[str]) -> list[str]:
+    def own_tasks(self, run: sched.RunOp, claim: str, body: list[str]) -> list[str]:
         grid = self.layout.grids[run.label]
-        start = f"int task = first_task({run.first.value.data}); task < {grid.count}"
         indices = []
         for axis, size in enumerate(grid.sizes):
             inner = math.prod(grid.sizes[axis + 1 :])
             index = "task" + f" / {inner}" * (inner > 1) + f" % {size}" * (inner * size < grid.count)
             indices.append(f"d{axis} = {index if size > 1 else 0}")
-        head = f"if ({start})" if grid.count <= self.layout.workers else f"for ({start}; task += kWorkers)"
+        start = f"int task = first_task({run.first.value.data})"
+        if run.dynamic:
+            head = f"for (int task, turn = 0; (task = {claim}) < {grid.count}; ++turn)"
+        elif grid.count > self.layout.workers:
+            head = f"for ({start}, turn = 0; task < {grid.count}; task += kWorkers, ++turn)"
+        else:
+            head = f"if ({start}; task < {grid.count})"
         return block(head, [f"[[maybe_unused]] const int {', '.join(indices)};", *body])
 
     def fetch(self, run: sched.RunOp) -> list[str]:
         lines = self.bodies[run.label].fetches()
-        if not lines:
+        if not (lines or run.dynamic):
             return []
-        if self.layout.schedule.wait_to_fetch:
+        if lines and self.layout.schedule.wait_to_fetch:
             lines.insert(0, "fetcher.await_inputs();")
         head = f"MPK_DEVICE void fetch_{self.names[run.label]}(Fetcher& fetcher, {SHARED_PARAMETERS}, int layer)"
-        return ["template <class Fetcher>", *block(head, self.own_tasks(run, lines))]
+        claims = f"launch.counters + (layer + {self.layout.first_claims.get(run.label)}) * kCounterPitch"
+        claim = f"fetcher.claim({claims}, {self.layout.grids[run.label].count})"
+        return ["template <class Fetcher>", *block(head, self.own_tasks(run, claim, lines))]
 
     def compute(self, run: sched.RunOp) -> list[str]:
         layout, grid, body = self.layout, self.layout.grids[run.label], self.bodies[run.label]
         lines = self.record(grid, "start")
-        waits = [line for family in layout.counted if family.ends[1] == grid.label for line in self.waits(family)]
-        lines += [*waits, "sync_compute_warps();"] if waits else []
+        families = [family for family in layout.counted if family.ends[1] == grid.label]
+        waits = [line for family in families for line in self.waits(family)]
+        waits += ["sync_compute_warps();"] if waits else []
+        alike = not any(_among(event.consumers, grid) for family in families for event in family.events)
+        lines += block("if (turn == 0)", waits) if waits and alike and grid.count > layout.workers else waits
         lines += body.requests()
         if tagged := body.tagged_loads():
             lines.append(f"await_tags(site({layout.sites.index(grid)}, layer), {', '.join(tagged)});")
@@ -120,7 +131,7 @@ class KernelPrinter:
         lines += [line for family in layout.counted if family.ends[0] == grid.label for line in self.signals(family)]
         lines += self.record(grid, "end")
         head = f"MPK_DEVICE void run_{self.names[run.label]}(Worker& worker, {SHARED_PARAMETERS}, int layer)"
-        return block(head, self.own_tasks(run, lines))
+        return block(head, self.own_tasks(run, "take_claim()", lines))
 
     def record(self, grid: task.GridOp, time: str) -> list[str]:
         if not self.layout.schedule.profile:
@@ -161,8 +172,8 @@ class KernelPrinter:
         """One role's list of work for a step."""
 
         def calls(runs: Iterable[object], layer: str) -> list[str]:
-            labels = [run.label for run in runs if isinstance(run, sched.RunOp)]
-            labels = [label for label in labels if verb == "run" or self.bodies[label].fetches()]
+            own = [run for run in runs if isinstance(run, sched.RunOp)]
+            labels = [run.label for run in own if verb == "run" or self.fetch(run)]
             return [f"{verb}_{self.names[label]}({role}, launch, buffers, {layer});" for label in labels]
 
         lines = []

@@ -24,6 +24,8 @@ MAX_BUFFERS = 480
 """Their addresses must fit the 4 KB of a kernel's parameters."""
 TIMES = ("start", "inputs", "end")
 """What a profiled task records."""
+WORKER_BITS = 10
+"""A record is a time in nanoseconds, above so many bits that name the worker."""
 SITE_START, SITE_LOADER, SITE_MEETING = 1, 2, 3
 FIXED_SITES = {
     SITE_START: "shared memory at its usual address, which this driver does not give",
@@ -114,6 +116,13 @@ class KernelLayout:
         for family in self.counted:
             self.first_counter[family] = self.counters
             self.counters += len(family.events) * self.grids[family.ends[0]].trips
+
+        self.first_claims: dict[str, int] = {}
+        """Each trip of a dynamic grid counts its claims."""
+        for run in schedule.runs:
+            if run.dynamic:
+                self.first_claims[run.label] = self.counters
+                self.counters += run.trips
 
         self.first_time: dict[task.GridOp, int] = {}
         """The timeline is [grid][trip][task][time], and holds the latest step."""

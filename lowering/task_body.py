@@ -13,7 +13,7 @@ from mpk.dialects.syntax import float_literal
 from mpk.errors import UnsupportedError
 from mpk.lowering.addresses import Address
 from mpk.lowering.layout import C_TYPES, KernelLayout
-from mpk.passes.resources import MAX_ROWS, NARROW_COLUMNS
+from mpk.passes.resources import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, WARPS, batch_group
 
 
 class TaskBodyPrinter:
@@ -119,15 +119,21 @@ class TaskBodyPrinter:
                 return f"rotate_half<{op.turned // 2}>({tiles})"
             case tile.PadOp() if columns <= NARROW_COLUMNS:
                 return f"pad<{columns}>({tiles}, {_literal(op.value.value.data)})"
-            case tile.MatmulOp() if rows <= MAX_ROWS:
+            case tile.MatmulOp() if op.batched and rows <= MAX_ROWS and columns <= NARROW_COLUMNS:
+                arguments = f"{self.in_place(op.input)}, {self.outputs(op)}{self.decoder(op)}"
+                return f"{self.matmul(op)}::run(worker.ring, {arguments})"
+            case tile.MatmulOp() if not op.batched and rows <= MAX_TILE_ROWS:
                 return f"{self.matmul(op)}::run(worker.ring, {tiles}, {self.outputs(op)}{self.decoder(op)})"
-            case tile.AttentionOp() if columns % 16 == 0 and columns <= NARROW_COLUMNS:
+            case tile.AttentionOp() if shape_of(op.key)[1] in range(16, NARROW_COLUMNS + 1, 16) and op.stripes <= WARPS:
                 return (
                     f"stripe{self.ops.index(op)}.attend(worker.ring, {tiles}, [](float dot) {{ return {_score(op)}; }})"
                 )
             case tile.MergeOp() if columns <= NARROW_COLUMNS:
                 return f"merge_stripes({tiles})"
-            case tile.ArgmaxOp() if rows <= MAX_ROWS:
+            case tile.MergeHeadsOp() if columns <= NARROW_COLUMNS and columns % tile.QUAD == 0:
+                regions = ", ".join(map(self.in_place, op.operands))
+                return f"merge_heads<{rows}, {columns}, {shape_of(op.log_weights)[-1]}>({regions})"
+            case tile.ArgmaxOp() if rows <= WARPS or shape_of(op.values)[1] <= NARROW_COLUMNS:
                 return f"argmax({tiles})"
         raise UnsupportedError(f"{op.name} has no GPU form for a tile of {rows} by {columns}")
 
@@ -145,6 +151,15 @@ class TaskBodyPrinter:
         ]
         return FUNCTIONS[op.function.data].cuda.format(*operands)
 
+    def in_place(self, region: SSAValue) -> str:
+        source, shape = self.address(region), tile.as_matrix(shape_of(region)) or ()
+        pitch, width = source.rows(shape)
+        if source.encoding or width != str(shape[1]):
+            raise UnsupportedError(
+                f"@{source.view.grid.label} reads in place from a region that is encoded or cut short"
+            )
+        return f"strided<const {C_TYPES[element_of(region)]}>({source.pointer}, {pitch})"
+
     def outputs(self, op: tile.MatmulOp) -> str:
         first, *others = dict.fromkeys(self.address(weight).extent(-2) for weight in op.weights)
         for other in others:
@@ -152,15 +167,17 @@ class TaskBodyPrinter:
         return first
 
     def matmul(self, op: tile.MatmulOp) -> str:
-        arguments = [shape_of(op.products[0])[1], shape_of(op.input)[1], len(op.weights)]
+        rows, columns = shape_of(op.products[0])
+        sizes = f"{columns}, {op.terms}, {len(op.weights)}"
+        kind = f"BatchMatmul<{rows}, {batch_group(op)}, {sizes}" if op.batched else f"Matmul<{sizes}"
         weights = [self.address(weight) for weight in op.weights]
         if not any(weight.encoding for weight in weights):
-            return f"Matmul<{', '.join(map(str, arguments))}>"
+            return f"{kind}>"
         if any(
             weight.buffer is not weights[0].buffer or weight.view.sizes[-1] != weight.shape[-1] for weight in weights
         ):
             raise UnsupportedError("a matmul takes whole rows of one encoded weight")
-        return f"Matmul<{', '.join(map(str, arguments))}, {str(weights[0].encoding).capitalize()}>"
+        return f"{kind}, {str(weights[0].encoding).capitalize()}>"
 
     def decoder(self, op: tile.MatmulOp) -> str:
         weight = self.address(op.weights[0])
@@ -174,7 +191,8 @@ class TaskBodyPrinter:
         position, slot = (f"*({self.address(region).pointer})" for region in (op.position, op.slot))
         where = ", ".join([cache.base, cache.start(0), cache.start(2), cache.start(3), position, slot])
         window = f", {op.window.value.data}" if op.window is not None else ""
-        return f"CacheStripe<{heads}, {shape_of(op.queries)[1]}, {stripes}{window}>(launch, {where})"
+        kind = f"CacheStripes<{op.stripes}, " if op.stripes > 1 else "CacheStripe<"
+        return f"{kind}{heads}, {shape_of(op.queries)[1]}, {stripes}{window}>(launch, {where})"
 
 
 def _score(op: tile.AttentionOp) -> str:

@@ -8,7 +8,7 @@ from xdsl.dialects import func
 from xdsl.ir import Block, Region
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mpk.dialects import task
+from mpk.dialects import task, tile
 from mpk.dialects.target import Target
 from mpk.errors import ScheduleError
 from mpk.passes.base import FunctionPass
@@ -23,13 +23,14 @@ class Events(FunctionPass):
     """Makes each task wait for just the tasks that it conflicts with.
 
     Tasks that need the same producers share one event, and a wait that other events imply is dropped.
-    With `coarse=true` a task waits for whole grids, to show what fine events are worth.
+    With `coarse=true` a task waits for whole grids. That is the default if tasks read their inputs in
+    place: such reads rule out tags, and fine events gain nothing as counters.
     """
 
     name = "mpk-events"
     level = "task"
 
-    coarse: bool = False
+    coarse: bool | None = None
 
     def run(self, function: func.FuncOp, target: Target) -> None:
         if task.events_in(function):
@@ -37,7 +38,8 @@ class Events(FunctionPass):
         last = function.body.block.last_op
         assert last is not None
         place = next((op for op in function.body.ops if isinstance(op, task.ResultOp)), last)
-        for (producer, consumer), pairs in self.needed_waits(TaskGraph(function, TRIPS_THAT_SHOW_ALL)).items():
+        coarse = tile.is_batched(function) if self.coarse is None else self.coarse
+        for (producer, consumer), pairs in self.needed_waits(TaskGraph(function, TRIPS_THAT_SHOW_ALL), coarse).items():
             events = [
                 task.EventOp.of(
                     count=len(producers),
@@ -49,7 +51,7 @@ class Events(FunctionPass):
             family = task.EventsOp.of(regions=[Region(Block(events))], producer=producer, consumer=consumer)
             Rewriter.insert_op(family, InsertPoint.before(place))
 
-    def needed_waits(self, graph: TaskGraph) -> dict[tuple[str, str], Mask]:
+    def needed_waits(self, graph: TaskGraph, coarse: bool) -> dict[tuple[str, str], Mask]:
         needs: dict[Run, dict[Run, Mask]] = defaultdict(dict)
         for conflict in graph.conflicts():
             earlier, later = conflict.earlier.run, conflict.later.run
@@ -77,6 +79,6 @@ class Events(FunctionPass):
                 known = np.unpackbits(ancestors[run.tasks], axis=1)[:, earlier.tasks].astype(bool)
                 if (pairs & ~known).any():
                     ends = earlier.grid.label, run.grid.label
-                    waits[ends] = pairs | waits.get(ends, self.coarse)
+                    waits[ends] = pairs | waits.get(ends, coarse)
                     follow(run, graph.latest(earlier.grid.label, run) or earlier, waits[ends])
         return waits

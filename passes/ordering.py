@@ -39,7 +39,10 @@ class Wait:
 
 
 class Ordering:
-    """Plays the schedule through with vector clocks: for each task, how far it knows each worker to have come."""
+    """Plays the schedule through with vector clocks: for each task, how far it knows each worker to have come.
+
+    A dynamic task may run on any worker, so it counts as a worker of its own, and no worker's order helps it.
+    """
 
     def __init__(self, graph: TaskGraph, schedule: sched.ScheduleOp, conflicts: list[Conflict]) -> None:
         self.graph = graph
@@ -50,6 +53,8 @@ class Ordering:
         self.turn = np.zeros(graph.task_count, np.int32)
         order = self._deal(schedule)
         self.waits = self._waits(schedule, conflicts)
+        self.dynamic = {run.label for run in schedule.runs if run.dynamic}
+        self._check_dynamic_waits(order)
         self.done = np.arange(graph.task_count + 1) == graph.task_count
         self.finished = np.zeros((graph.task_count + 1, self.workers), np.int32)
         self.published = np.zeros_like(self.finished)
@@ -67,21 +72,44 @@ class Ordering:
 
     def _deal(self, schedule: sched.ScheduleOp) -> list[Run]:
         order = []
-        last = np.full(self.workers, -1)
-        turns = np.zeros(self.workers, np.int32)
+        real = schedule.workers.value.data
+        last = np.full(real, -1)
+        turns = np.zeros(real, np.int32)
         for op in schedule.body.ops:
             members = [inner for inner in op.walk() if isinstance(inner, sched.RunOp)]
             for trip in range(members[0].trips if members else 0):
                 for member in members:
                     run = self.graph.runs_of[member.label][trip]
                     order.append(run)
-                    for start in range(0, run.count, self.workers):
-                        indices = np.arange(start, min(run.count, start + self.workers))
-                        tasks, workers = run.first + indices, (member.first.value.data + indices) % self.workers
+                    if member.dynamic:
+                        self._deal_dynamic(run)
+                        continue
+                    for start in range(0, run.count, real):
+                        indices = np.arange(start, min(run.count, start + real))
+                        tasks, workers = run.first + indices, (member.first.value.data + indices) % real
                         turns[workers] += 1
                         self.worker[tasks], self.previous[tasks] = workers, last[workers]
                         self.turn[tasks], last[workers] = turns[workers], tasks
         return order
+
+    def _deal_dynamic(self, run: Run) -> None:
+        if run.layer == 0:
+            self.worker[run.tasks] = self.workers + np.arange(run.count)
+            self.workers += run.count
+        self.worker[run.tasks] = self.worker[self.graph.runs_of[run.grid.label][0].tasks]
+        self.previous[run.tasks], self.turn[run.tasks] = -1, run.layer + 1
+
+    def _check_dynamic_waits(self, order: list[Run]) -> None:
+        """A dynamic task may land behind any earlier task and before any later one, so no wait may cross it."""
+        place = {run: index for index, run in enumerate(order)}
+        for run in order:
+            for wait in self.waits[run]:
+                for between in order[place[run] : place[wait.producer] + 1]:
+                    if between.grid.label in self.dynamic:
+                        raise ScheduleError(
+                            f"deadlock: @{run.grid.label} waits for @{wait.producer.grid.label}, but a task of the "
+                            f"dynamic @{between.grid.label} can put them on one worker in the other order"
+                        )
 
     def _waits(self, schedule: sched.ScheduleOp, conflicts: list[Conflict]) -> dict[Run, list[Wait]]:
         waits: dict[Run, list[Wait]] = defaultdict(list)
@@ -123,6 +151,8 @@ class Ordering:
             started = tasks[now]
             for clocks, known in learned:
                 clocks[started] = np.maximum(known[now], clocks[self.previous[started]])
+                if (clocks[started, self.worker[started]] < self.turn[started] - 1).any():
+                    raise ScheduleError(f"no counter orders the trips of the dynamic @{run.grid.label}")
                 clocks[started, self.worker[started]] = self.turn[started]
             self.done[started] = True
         return bool(self.done[tasks].all())

@@ -7,22 +7,28 @@ from xdsl.dialects import func
 from xdsl.ir import Operation
 
 from mpk.dialects import program, task, tile
-from mpk.dialects.shapes import round_up, shape_of
+from mpk.dialects.shapes import ceil_div, round_up, shape_of
 
 WARPS = 8
 """Compute warps. Two more fetch: the loader and the scout."""
-MAX_ROWS = 8
-"""Rows that one MMA takes."""
+MAX_ROWS = 32
+"""Rows in one task of a matmul, and so in a decode step."""
+
+MAX_TILE_ROWS = 8
+"""Rows that a matmul takes from registers."""
+
 PAGE_ROWS = 8
 PAGE_BYTES = PAGE_ROWS * (2 * 128 * WARPS + 64)
 """128 terms of each weight row for each warp, padded so that the rows fall on different banks."""
 MIN_PAGES = 2
-CONTROL_BYTES = 512
 MAX_PAGES = 13
 NARROW_COLUMNS = 256
 """The widest tile whose rows lie in one warp each."""
 GROUP_COLUMNS = 128
 """The outputs of a matmul whose partial sums are in shared memory at once."""
+BATCH_SUMS_BYTES = 64 * 1024
+"""The most that a batched matmul's partial sums take. It reads its input once for each such group of outputs."""
+
 BLOCK_POSITIONS = 16
 """The positions in one page of the KV cache."""
 SAMPLER_BYTES = 9 * 1024
@@ -38,11 +44,24 @@ def scratch_bytes(function: func.FuncOp) -> int:
 
 
 def shared_bytes(function: func.FuncOp, pages: int) -> int:
-    return pages * PAGE_BYTES + scratch_bytes(function) + CONTROL_BYTES
+    return pages * PAGE_BYTES + scratch_bytes(function) + control_bytes(function)
+
+
+def control_bytes(function: func.FuncOp) -> int:
+    return 512 if program.rows_of(function) <= MAX_TILE_ROWS else 1024
+
+
+def batch_group(op: tile.MatmulOp) -> int:
+    """How many pages' outputs a batched matmul sums at once."""
+    rows, columns = shape_of(op.products[0])
+    pages = len(op.weights) * ceil_div(columns, PAGE_ROWS)
+    return ceil_div(pages, ceil_div(pages, max(1, BATCH_SUMS_BYTES // (4 * WARPS * rows * PAGE_ROWS))))
 
 
 def _scratch_bytes(op: Operation) -> int:
     match op:
+        case tile.MatmulOp() if op.batched:
+            return batch_group(op) * 4 * PAGE_ROWS * (WARPS * shape_of(op.products[0])[0] + 1)
         case tile.MatmulOp():
             (rows, terms), columns = shape_of(op.input), shape_of(op.products[0])[1]
             group = min(round_up(columns, PAGE_ROWS), GROUP_COLUMNS)

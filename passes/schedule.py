@@ -22,7 +22,9 @@ SHORT_TASK_BYTES = 4 * resources.PAGE_BYTES
 class Schedule(FunctionPass):
     """Assigns every task to a worker, and signals every event by a counter.
 
-    All costs are known here, so no scheduler stands between a producer and its consumer. By default there
+    Where costs are known, no scheduler stands between a producer and its consumer. With `dynamic`, local
+    schedulers claim the tasks of attention, whose rows differ in length; by default they do if a batch
+    has more such tasks than workers. By default there
     are as many `workers` as the largest grid can use, and as many `pages` as shared memory holds.
     The scouts together ask for `scout_share` of the memory's peak rate: any faster, and hand-offs queue
     behind them.
@@ -38,6 +40,7 @@ class Schedule(FunctionPass):
     scout_share: float = 0.94
     run_ahead: bool = True
     profile: bool = False
+    dynamic: bool | None = None
 
     def run(self, function: func.FuncOp, target: Target) -> None:
         workers = min(target.sms, max(grid.count for grid in task.grids_in(function)))
@@ -61,6 +64,9 @@ class Schedule(FunctionPass):
             # Each grid starts where the last one ended, so that every worker gets its turn to rest.
             nonlocal dealt
             assert isinstance(grid, task.GridOp)
+            dynamic = tile.is_batched(function) and grid.count > workers if self.dynamic is None else self.dynamic
+            if dynamic and any(isinstance(op, tile.AttentionOp) for op in grid.body.ops):
+                return sched.RunOp.of(grid=grid.symbol, first=0, dynamic=True)
             first, dealt = dealt, (dealt + grid.count) % workers
             return sched.RunOp.of(grid=grid.symbol, first=first)
 

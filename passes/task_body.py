@@ -102,12 +102,13 @@ class TaskBody:
             self.tiles[value, window] = self._compute(value, window)
         return self.tiles[value, window]
 
-    def multiply(self, linear: tensor.LinearOp, windows: Sequence[Window]) -> None:
-        """Emits the products for all of `windows` at once, so that they share one pass over the input."""
+    def multiply(self, linear: tensor.LinearOp, windows: Sequence[Window], buffer: SSAValue | None = None) -> None:
+        """Emits the products for all of `windows` in one pass over the input, which `buffer` may hold."""
         terms = Span.whole(shape_of(linear.input)[1])
         if not self._is_stored(linear.weight) or element_of(linear.weight) != bf16:
             raise UnsupportedError(f"a linear's weight must be a bf16 weight or argument, not {linear.weight.type}")
-        x = self.tile_of(linear.input, Window(windows[0].rows, terms))
+        rows = windows[0].rows
+        x = self.view("read", buffer, rows, terms) if buffer else self.tile_of(linear.input, Window(rows, terms))
         weights = [self.view("read", self.buffer_of(linear.weight), window.columns, terms) for window in windows]
         products = self.emit(tile.MatmulOp, [x, *weights], *(window.tile_shape for window in windows))
         for window, product in zip(windows, products, strict=True):

@@ -141,7 +141,8 @@ def _check_written(graph: TaskGraph, buffer: SSAValue, accesses: list[Access]) -
     written = np.zeros(shape_of(buffer), bool)
     for access in accesses:
         if access.view.reads and not all(
-            isinstance(user, tile.LoadOp | tile.ColumnsOp) for user in users_of(access.view)
+            isinstance(user, tile.LoadOp | tile.ColumnsOp) or tile.reads_in_place(user, access.view.view)
+            for user in users_of(access.view)
         ):
             raise ScheduleError(
                 f"@{access.run.grid.label} streams or gathers from {_name(buffer)}, which tasks write; "
@@ -197,6 +198,9 @@ def _check_caches(graph: TaskGraph) -> None:
 
 
 def _check_tags(graph: TaskGraph, buffer: SSAValue, accesses: list[Access]) -> None:
+    for access in accesses:
+        if any(tile.reads_in_place(user, access.view.view) for user in users_of(access.view)):
+            raise ScheduleError(f"@{access.run.grid.label} reads {_name(buffer)} in place, so it cannot have tags")
     writes = [access for access in accesses if access.view.writes]
     for access in writes:
         if not graph.covers_buffer(access):

@@ -131,20 +131,25 @@ class _Task:
             case tile.PadOp():
                 return [F.pad(inputs[0], (0, shape[1] - inputs[0].shape[1]), value=op.value.value.data)]
             case tile.MatmulOp():
-                return _same_width([_rounded(inputs[0]) @ weight.flatten(0, -2).float().T for weight in inputs[1:]])
+                x = _rounded(inputs[0].flatten(0, -2))
+                return _same_width([x @ weight.flatten(0, -2).float().T for weight in inputs[1:]])
             case tile.AttentionOp():
-                return self.attend(op, *inputs)
+                first, count = self.start(op.stripe)[3], shape_of(task.view_of(op.stripe).buffer)[3]
+                parts = [self.attend(op, stripe, *inputs) for stripe in range(first, min(first + op.stripes, count))]
+                return [torch.cat(results, dim=1) for results in zip(*parts, strict=True)]
             case tile.MergeOp():
-                return [(torch.softmax(inputs[1] * math.log(2), dim=0) * inputs[0]).sum(0, keepdim=True)]
+                return [_merge(*inputs)[None]]
+            case tile.MergeHeadsOp():
+                return [_merge(inputs[0].reshape(shape[0], -1, shape[1]), inputs[1].reshape(shape[0], -1, 1))]
             case tile.ArgmaxOp():
                 values, labels = _same_width(inputs)
                 best = values.amax(-1, keepdim=True)
                 return [best.expand(shape), labels.where(values == best, math.inf).amin(-1, keepdim=True).expand(shape)]
         raise AssertionError(op.name)
 
-    def attend(self, op: tile.AttentionOp, *inputs: torch.Tensor) -> list[torch.Tensor]:
+    def attend(self, op: tile.AttentionOp, stripe: int, *inputs: torch.Tensor) -> list[torch.Tensor]:
         queries, key, value, caches, position, slot = inputs
-        layer, _, head, stripe = self.start(op.stripe)
+        layer, _, head, _ = self.start(op.stripe)
         cache, pages = caches[layer, :, head : head + 1], self.state.page_table[int(slot)].long()
         stripes = shape_of(task.view_of(op.stripe).buffer)[3]
         own = torch.arange(int(position) + 1) // BLOCK_POSITIONS % stripes == stripe
@@ -155,6 +160,10 @@ class _Task:
         keys, values = (part[0, own].float() for part in paged_cache.read(cache, pages, len(own)))
         scores = capped(_rounded(queries) @ keys.T * op.scale.value.data, op.softcap)
         return [torch.softmax(scores, dim=-1) @ values, scores.logsumexp(-1, keepdim=True) / math.log(2)]
+
+
+def _merge(averages: torch.Tensor, log_weights: torch.Tensor) -> torch.Tensor:
+    return (torch.softmax(log_weights * math.log(2), dim=-2) * averages).sum(-2)
 
 
 def _rounded(tile: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from mpk.dialects import task, tile
 from mpk.dialects.shapes import shape_of
-from mpk.lowering.layout import TIMES, KernelLayout
+from mpk.lowering.layout import TIMES, WORKER_BITS, KernelLayout
 from mpk.passes.task_graph import Run, TaskGraph
 
 CAUSES = ("waiting", "imbalance", "hand-off", "attention", "streaming", "other")
@@ -28,17 +28,16 @@ class Span:
 
 
 class Timeline:
-    def __init__(self, layout: KernelLayout, nanoseconds: NDArray[np.int64]) -> None:
+    def __init__(self, layout: KernelLayout, records: NDArray[np.int64]) -> None:
         self.layout = layout
         self.graph = TaskGraph(layout.function)
+        nanoseconds, workers = np.divmod(records, 2**WORKER_BITS)
         times = (nanoseconds - nanoseconds.min()) / 1e3
-        first_worker = {run.label: run.first.value.data for run in layout.schedule.runs}
         self.spans: dict[Run, Span] = {}
         for run in self.graph.runs:
             at = layout.first_time[run.grid] + run.layer * run.count * len(TIMES)
-            own = times[at : at + run.count * len(TIMES)].reshape(run.count, len(TIMES))
-            workers = (first_worker[run.grid.label] + np.arange(run.count)) % layout.workers
-            self.spans[run] = Span(run, workers, *own.T)
+            own = slice(at, at + run.count * len(TIMES))
+            self.spans[run] = Span(run, workers[own][:: len(TIMES)], *times[own].reshape(run.count, len(TIMES)).T)
         self.length = float(times.max())
 
     def losses(self, cache_bytes: float, bandwidth: float) -> dict[str, dict[str, float]]:

@@ -43,6 +43,8 @@ inline uint32_t as_bits(float value) {
   return bits;
 }
 
+inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
+inline int lowest_bit(uint32_t bits) { return __builtin_ffs(bits) - 1; }
 inline float rsqrt(float value) { return 1 / sqrtf(value); }
 inline float log2(float value) { return log2f(value); }
 inline float exp2(float value) { return exp2f(value); }

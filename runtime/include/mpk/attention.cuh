@@ -11,41 +11,48 @@ namespace mpk {
 
 static_assert(kBlockPositions == 16, "a block is one MMA tile");
 
-// Unnormalised softmax averages over parts of the context. Scores are in base 2.
+// Adds one part of a softmax to those before it. Scores are in base 2.
+struct Fold {
+  float peak, old_share, new_share;
+
+  MPK_DEVICE Fold(float old_peak, float new_peak)
+      : peak(fmaxf(old_peak, new_peak)), old_share(ptx::exp2(old_peak - peak)), new_share(ptx::exp2(new_peak - peak)) {}
+
+  MPK_DEVICE float operator()(float before, float added) const { return fmaf(before, old_share, added * new_share); }
+};
+
+// Unnormalised softmax averages over parts of the context.
 template <int Parts, int Heads, int Size>
 struct alignas(16) SoftmaxParts {
   float weighted[Parts][Heads][Size + 4];
   float2 peak_and_total[Parts][Heads];
 
-  // The average over the first `count` parts, and the log of its total weight.
-  MPK_DEVICE Pair<Tile<Heads, Size>, Tile<Heads, 1>> combine(int count) const {
-    Pair<Tile<Heads, Size>, Tile<Heads, 1>> result = {};
-    auto& average = result.first;
-    average.width = Size, result.second.width = 1;
-    average.each_quad([&](int r, int q) {
-      if (!average.holds(r, q, Size)) return;
-      const int head = average.row(r);
-      float peak = -INFINITY, total = 0;
-      float4 sum = {};
-#pragma unroll
-      for (int part = 0; part < Parts; ++part)
-        if (part < count) peak = fmaxf(peak, peak_and_total[part][head].x);
-#pragma unroll
-      for (int part = 0; part < Parts; ++part) {
-        if (part >= count) continue;
-        const float2 own = peak_and_total[part][head];
-        const float4 v = *reinterpret_cast<const float4*>(&weighted[part][head][average.column(q)]);
-        const float share = ptx::exp2(own.x - peak);
-        total += share * own.y;
-        sum = {sum.x + share * v.x, sum.y + share * v.y, sum.z + share * v.z, sum.w + share * v.w};
-      }
-      const float scale = count > 0 ? ptx::divide(1, total) : 0;
-      average.set_quad(r, q, {sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale});
-      if (q == 0) result.second.values[r][0][0] = peak + ptx::log2(total);
-    });
-    return result;
-  }
+  MPK_DEVICE float4& quad(int part, int head, int column) { return *reinterpret_cast<float4*>(&weighted[part][head][column]); }
 };
+
+MPK_DEVICE float4 normalised(float4 sum, float total) {
+  const float scale = ptx::divide(1, total);
+  return {sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale};
+}
+
+MPK_DEVICE float log_weight(float2 peak_and_total) { return peak_and_total.x + ptx::log2(peak_and_total.y); }
+
+// A quad of a head's attention, from its stripes' averages and log weights.
+template <int Stripes, class Average, class LogWeight>
+MPK_DEVICE float4 merge_quad(Average average, LogWeight log_weight) {
+  float peak = -INFINITY, total = 0;
+  float4 sum = {};
+#pragma unroll
+  for (int stripe = 0; stripe < Stripes; ++stripe) peak = fmaxf(peak, log_weight(stripe));
+#pragma unroll
+  for (int stripe = 0; stripe < Stripes; ++stripe) {
+    const float4 v = average(stripe);
+    const float share = ptx::exp2(log_weight(stripe) - peak);
+    total += share;
+    sum = {fmaf(share, v.x, sum.x), fmaf(share, v.y, sum.y), fmaf(share, v.z, sum.z), fmaf(share, v.w, sum.w)};
+  }
+  return normalised(sum, total);
+}
 
 // Joins the stripes' averages, one in each row, by their log weights.
 template <int Stripes, int Size>
@@ -53,11 +60,18 @@ MPK_DEVICE Tile<1, Size> merge_stripes(const Tile<Stripes, Size>& averages, cons
   auto& parts = scratch<SoftmaxParts<Stripes, 1, Size>>();
   averages.each_quad([&](int r, int q) {
     if (!averages.holds(r, q, Size)) return;
-    *reinterpret_cast<float4*>(&parts.weighted[averages.row(r)][0][averages.column(q)]) = averages.quad(r, q);
-    if (averages.column(q) == 0) parts.peak_and_total[averages.row(r)][0] = {log_weights.values[r][0][0], 1};
+    parts.quad(averages.row(r), 0, averages.column(q)) = averages.quad(r, q);
+    if (averages.column(q) == 0) parts.peak_and_total[averages.row(r)][0].x = log_weights.values[r][0][0];
   });
   sync_compute_warps();
-  return parts.combine(Stripes).first;
+  Tile<1, Size> result = {};
+  result.width = Size;
+  result.each_quad([&](int r, int q) {
+    if (!result.holds(r, q, Size)) return;
+    result.set_quad(r, q, merge_quad<Stripes>([&](int stripe) { return parts.quad(stripe, 0, result.column(q)); },
+                                              [&](int stripe) { return parts.peak_and_total[stripe][0].x; }));
+  });
+  return result;
 }
 
 // A Window of 0 is no window.
@@ -70,11 +84,11 @@ class CacheStripe {
 
   MPK_DEVICE CacheStripe(const Launch& launch, bf16* cache, int layer, int head, int stripe, int position, int slot)
       : position(position),
-        first_block(own_block_from(Window > 0 && position >= Window ? (position - Window + 1) / kBlockPositions : 0, stripe)),
-        blocks((position / kBlockPositions + Stripes - first_block) / Stripes),
         pages(launch.page_table + slot * launch.page_table_pitch),
         first(reinterpret_cast<char*>(cache) + (layer * launch.cache_pages * KvHeads + head) * kBlockBytes),
-        newest_page(pages[position / kBlockPositions]) {}
+        newest_page(pages[position / kBlockPositions]) {
+    move_to(stripe);
+  }
 
   template <class Fetcher>
   MPK_DEVICE void fetch(Fetcher& fetcher) const {
@@ -90,18 +104,7 @@ class CacheStripe {
   MPK_DEVICE Pair<Tile<Heads, Size>, Tile<Heads, 1>> attend(RingReader& ring, const Tile<Heads, Size>& queries,
                                                             const Tile<1, Size>& key, const Tile<1, Size>& value,
                                                             Score score) const {
-    auto& shared = scratch<Scratch<Heads>>();
-    queries.each_quad([&](int r, int q) {
-      if (queries.holds(r, q, Size))
-        *reinterpret_cast<uint2*>(&shared.queries[queries.row(r)][queries.column(q)]) = queries.packed_quad(r, q);
-    });
-    key.each_quad([&](int r, int q) {
-      if (!key.holds(r, q, Size)) return;
-      *reinterpret_cast<uint2*>(&shared.fresh[key.column(q)]) = key.packed_quad(r, q);
-      *reinterpret_cast<uint2*>(&shared.fresh[Size + key.column(q)]) = value.packed_quad(r, q);
-    });
-    sync_compute_warps();
-
+    auto& shared = stage(queries, key, value);
     constexpr int kOctets = (Heads + 7) / 8;
     Softmax running[kOctets];
 #pragma unroll 1
@@ -109,25 +112,18 @@ class CacheStripe {
       char* page = ring.take();
       ptx::sync_warp();
       const int piece = (warp() - n) & (kWarps - 1);
-      if (piece < kBlocksPerPage && n + piece < blocks) {
-        char* keys = page + piece * kBlockBytes;
-        const int newest = position - ((n + piece) * Stripes + first_block) * kBlockPositions;
-        if (newest < kBlockPositions) append(shared.fresh, keys, newest);
-#pragma unroll
-        for (int octet = 0; octet < kOctets; ++octet)
-          running[octet].add(keys, shared.queries[least(octet * 8 + lane() / 4, Heads - 1)], newest, score);
-      }
+      if (piece < kBlocksPerPage && n + piece < blocks) add_block(running, shared, page + piece * kBlockBytes, n + piece, score);
       ring.release();
     }
     if (warp() < blocks) {
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) running[octet].publish(shared.parts, octet * 8);
+      for (int octet = 0; octet < kOctets; ++octet) running[octet].publish(shared.parts, octet * 8, false);
     }
     sync_compute_warps();
-    return shared.parts.combine(blocks);
+    return fold_warps(shared.parts);
   }
 
- private:
+ protected:
   template <int Heads>
   struct Scratch {
     SoftmaxParts<kWarps, Heads, Size> parts;
@@ -162,7 +158,7 @@ class CacheStripe {
         for (int mask = 4; mask < 32; mask *= 2) top = fmaxf(top, ptx::shuffle_xor(top, mask));
         fade[h] = ptx::exp2(peak[h] - top);
         weights[h] = ptx::exp2(weights[h] - top), weights[h + 2] = ptx::exp2(weights[h + 2] - top);
-        peak[h] = top, total[h] = total[h] * fade[h] + weights[h] + weights[h + 2];
+        peak[h] = top, total[h] = fmaf(total[h], fade[h], weights[h]) + weights[h + 2];
       }
       const uint2 b = {ptx::transpose_matrix(ptx::pack_bf16(weights[0], weights[1])),
                        ptx::transpose_matrix(ptx::pack_bf16(weights[2], weights[3]))};
@@ -178,8 +174,9 @@ class CacheStripe {
       }
     }
 
+    // Becomes this warp's part, or with `folds` is added to it.
     template <int Heads>
-    MPK_DEVICE void publish(SoftmaxParts<kWarps, Heads, Size>& parts, int first_head) {
+    MPK_DEVICE void publish(SoftmaxParts<kWarps, Heads, Size>& parts, int first_head, bool folds) {
 #pragma unroll
       for (int h = 0; h < 2; ++h)
 #pragma unroll
@@ -187,13 +184,77 @@ class CacheStripe {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const int head = first_head + lane() % 4 * 2 + h;
+        float2& stored = parts.peak_and_total[warp()][least(head, Heads - 1)];
+        const float2 before = folds ? stored : float2{};
+        if (folds) ptx::sync_warp();
         if (head >= Heads) continue;
-        if (lane() < 4) parts.peak_and_total[warp()][head] = {peak[h], total[h]};
+        const Fold fold(before.x, peak[h]);
+        if (lane() < 4) stored = folds ? float2{fold.peak, fold(before.y, total[h])} : float2{peak[h], total[h]};
 #pragma unroll
-        for (int s = 0; s < Size / 8; ++s) parts.weighted[warp()][head][s * 8 + lane() / 4] = weighted[s / 2][s % 2 * 2 + h];
+        for (int s = 0; s < Size / 8; ++s) {
+          float& sum = parts.weighted[warp()][head][s * 8 + lane() / 4];
+          sum = folds ? fold(sum, weighted[s / 2][s % 2 * 2 + h]) : weighted[s / 2][s % 2 * 2 + h];
+        }
       }
     }
   };
+
+  template <int Heads>
+  MPK_DEVICE static Scratch<Heads>& stage(const Tile<Heads, Size>& queries, const Tile<1, Size>& key, const Tile<1, Size>& value) {
+    auto& shared = scratch<Scratch<Heads>>();
+    queries.each_quad([&](int r, int q) {
+      if (queries.holds(r, q, Size))
+        *reinterpret_cast<uint2*>(&shared.queries[queries.row(r)][queries.column(q)]) = queries.packed_quad(r, q);
+    });
+    key.each_quad([&](int r, int q) {
+      if (!key.holds(r, q, Size)) return;
+      *reinterpret_cast<uint2*>(&shared.fresh[key.column(q)]) = key.packed_quad(r, q);
+      *reinterpret_cast<uint2*>(&shared.fresh[Size + key.column(q)]) = value.packed_quad(r, q);
+    });
+    sync_compute_warps();
+    return shared;
+  }
+
+  // Attends to the stripe's block number `n`, which lies at `keys`.
+  template <int Octets, int Heads, class Score>
+  MPK_DEVICE void add_block(Softmax (&running)[Octets], const Scratch<Heads>& shared, char* keys, int n, Score score) const {
+    const int newest = position - (n * Stripes + first_block) * kBlockPositions;
+    if (newest < kBlockPositions) append(shared.fresh, keys, newest);
+#pragma unroll
+    for (int octet = 0; octet < Octets; ++octet)
+      running[octet].add(keys, shared.queries[least(octet * 8 + lane() / 4, Heads - 1)], newest, score);
+  }
+
+  // The stripe's average and the log of its total weight.
+  template <int Heads>
+  MPK_DEVICE Pair<Tile<Heads, Size>, Tile<Heads, 1>> fold_warps(SoftmaxParts<kWarps, Heads, Size>& parts) const {
+    Pair<Tile<Heads, Size>, Tile<Heads, 1>> result = {};
+    auto& average = result.first;
+    average.width = Size, result.second.width = 1;
+    average.each_quad([&](int r, int q) {
+      if (!average.holds(r, q, Size)) return;
+      const int head = average.row(r), column = average.column(q);
+      float2 all = parts.peak_and_total[0][head];
+      float4 sum = parts.quad(0, head, column);
+#pragma unroll
+      for (int part = 1; part < kWarps; ++part) {
+        if (part >= blocks) continue;
+        const float2 own = parts.peak_and_total[part][head];
+        const float4 v = parts.quad(part, head, column);
+        const Fold fold(all.x, own.x);
+        all = {fold.peak, fold(all.y, own.y)};
+        sum = {fold(sum.x, v.x), fold(sum.y, v.y), fold(sum.z, v.z), fold(sum.w, v.w)};
+      }
+      average.set_quad(r, q, blocks > 0 ? normalised(sum, all.y) : float4{});
+      if (q == 0) result.second.values[r][0][0] = blocks > 0 ? log_weight(all) : -INFINITY;
+    });
+    return result;
+  }
+
+  MPK_DEVICE void move_to(int stripe) {
+    first_block = own_block_from(Window > 0 && position >= Window ? (position - Window + 1) / kBlockPositions : 0, stripe);
+    blocks = (position / kBlockPositions + Stripes - first_block) / Stripes;
+  }
 
   MPK_DEVICE static int own_block_from(int start, int stripe) {
     return Window > 0 ? start + (stripe + Stripes - start % Stripes) % Stripes : stripe;

@@ -20,11 +20,15 @@ MPK_DEVICE int lane() { return ptx::thread_index() & 31; }
 MPK_DEVICE int warp() { return ptx::thread_index() >> 5; }
 MPK_DEVICE void sync_compute_warps() { ptx::sync_threads<1, kThreads>(); }
 
+// How many tasks a local scheduler may have claimed that the compute warps have not begun.
+constexpr int kClaims = 2;
+
 struct Control {
   uint64_t landed[kPages], released[kPages];
   Launch launch;
   int stopping;  // once set, every wait in this block returns at once
   int steps_begun, steps_fetched, tasks_ready, pages_requested;
+  int claims[kClaims], claims_made, claims_taken, claimed;
   int token[kRows], position[kRows], slot[kRows];
 };
 static_assert(sizeof(Control) <= kControlBytes);
@@ -61,6 +65,7 @@ MPK_DEVICE bool start_block(const Launch& launch) {
   if (ptx::thread_index() == 0) {
     shared.launch = launch;
     shared.stopping = shared.steps_begun = shared.steps_fetched = shared.tasks_ready = shared.pages_requested = 0;
+    shared.claims_made = shared.claims_taken = 0;
   }
   ptx::sync_threads<0, kBlockThreads>();
   return true;

@@ -6,6 +6,7 @@
 // A dot product may take its terms in any order, so 16 bytes of a weight row go into the A operand just
 // as they lie. That puts the row's even words in A's row r and its odd words in row r + 8. Column 2 n of B
 // holds the even words of x's row n and column 2 n + 1 the odd, so the sum is C[r][2 n] + C[r + 8][2 n + 1].
+// batch_matmul.cuh adds in the same order, so that a row has the same bits in any batch.
 #pragma once
 #include <mpk/encodings.cuh>
 #include <mpk/ring.cuh>
@@ -39,7 +40,35 @@ struct Matmul {
   struct Weight {
     const void* matrix;
     int row;
+
+    // The `bytes` from `at` on of row first + n, where `first` is a multiple of 8.
+    MPK_DEVICE const char* piece(int first, int n, int pitch_bytes, int at, int bytes) const {
+      // An encoding interleaves 8 rows' pieces: they are not whole cache lines, but a page of them is.
+      const int inner = kHeadersBytes ? (row + n) & 7 : 0;
+      const int64_t outer = int64_t(row + first) * pitch_bytes + (n - inner) * pitch_bytes;
+      return static_cast<const char*>(matrix) + outer + (kHeadersBytes ? 8 * at + inner * bytes : at);
+    }
   };
+
+  MPK_DEVICE static bool has_slice(int chunk) {
+    return K % (kChunk * kChunksPerPage) == 0 || chunk * kWarps + warp() < kSlices;
+  }
+
+  MPK_DEVICE static Slice<Encoding::kPlanes> read_slice(const char* stored, int chunk, int count) {
+    Slice<Encoding::kPlanes> slice = {};
+    const int offset = kHeadersBytes + warp() * kSliceBytes + lane() % 4 * 16;
+#pragma unroll
+    for (int plane = 0; plane < Encoding::kPlanes; ++plane)
+      if (K % (kChunk * kChunksPerPage) == 0 || chunk * kChunkBytes + offset + plane * 64 < kRowBytes)
+        slice.planes[plane] = *reinterpret_cast<const uint4*>(stored + offset + plane * 64);
+    // A header may hold an address, so it must not come from a row that was not fetched.
+    if constexpr (Encoding::kHeaderBytes == 4) {
+      if (lane() / 4 < count) slice.header = reinterpret_cast<const uint32_t*>(stored)[warp()];
+    } else if constexpr (Encoding::kHeaderBytes == 2) {
+      slice.header = reinterpret_cast<const uint16_t*>(stored)[warp()];
+    }
+    return slice;
+  }
 
   template <class Fetcher>
   MPK_DEVICE static void fetch(Fetcher& fetcher, const Weight (&weights)[Count], int pitch_bytes, int width) {
@@ -54,12 +83,8 @@ struct Matmul {
 #pragma unroll 1
           for (int at = 0; at < kRowBytes; at += kPieceBytes) {
             const int bytes = kRowBytes % kPieceBytes ? least(kPieceBytes, kRowBytes - at) : kPieceBytes;
-            fetcher.template fetch<8>(least(8, width - first), bytes, kWeightRowBytes, kInFlight, [&](int n) {
-              // An encoding interleaves 8 rows' pieces: they are not whole cache lines, but a page of them is.
-              const int inner = kHeadersBytes ? (weight.row + n) & 7 : 0;
-              const int64_t outer = int64_t(weight.row + first) * pitch_bytes + (n - inner) * pitch_bytes;
-              return static_cast<const char*>(weight.matrix) + outer + (kHeadersBytes ? 8 * at + inner * bytes : at);
-            });
+            fetcher.template fetch<8>(least(8, width - first), bytes, kWeightRowBytes, kInFlight,
+                                      [&](int n) { return weight.piece(first, n, pitch_bytes, at, bytes); });
           }
   }
 
@@ -119,10 +144,6 @@ struct Matmul {
     }
   };
 
-  MPK_DEVICE static bool has_slice(int chunk) {
-    return K % (kChunk * kChunksPerPage) == 0 || chunk * kWarps + warp() < kSlices;
-  }
-
   template <int Rows>
   MPK_DEVICE static void stage(const Tile<Rows, K>& x, Scratch<Rows>& shared) {
     x.each_quad([&](int r, int q) {
@@ -136,28 +157,12 @@ struct Matmul {
     else ptx::sync_warp();
   }
 
-  MPK_DEVICE static Slice<Encoding::kPlanes> read_slice(const char* stored, int chunk, int count) {
-    Slice<Encoding::kPlanes> slice = {};
-    const int offset = kHeadersBytes + warp() * kSliceBytes + lane() % 4 * 16;
-#pragma unroll
-    for (int plane = 0; plane < Encoding::kPlanes; ++plane)
-      if (K % (kChunk * kChunksPerPage) == 0 || chunk * kChunkBytes + offset + plane * 64 < kRowBytes)
-        slice.planes[plane] = *reinterpret_cast<const uint4*>(stored + offset + plane * 64);
-    // A header may hold an address, so it must not come from a row that was not fetched.
-    if constexpr (Encoding::kHeaderBytes == 4) {
-      if (lane() / 4 < count) slice.header = reinterpret_cast<const uint32_t*>(stored)[warp()];
-    } else if constexpr (Encoding::kHeaderBytes == 2) {
-      slice.header = reinterpret_cast<const uint16_t*>(stored)[warp()];
-    }
-    return slice;
-  }
-
   // This warp's share of the products with the next 8 weight rows, of which the first `count` exist.
   template <int Rows>
   MPK_DEVICE static void multiply_rows(RingReader& ring, Encoding encoding, Scratch<Rows>& shared, Terms<Rows>* terms,
                                        int weight, int first, int count) {
     constexpr int kFours = (Rows + 3) / 4;
-    float sums[kFours][2][4] = {};
+    float totals[kFours] = {};
 #pragma unroll(kResident ? kPagesPerRow : 1)
     for (int page = 0; page < kPagesPerRow; ++page) {
       if constexpr (!kResident) terms->load(shared, page * kChunksPerPage);
@@ -174,20 +179,21 @@ struct Matmul {
         if (!kResident && n > 0) b.load(shared, chunk);
         const Slice<4> a = encoding.decode(slices[n]);
 #pragma unroll
-        for (int four = 0; four < kFours; ++four)
+        for (int four = 0; four < kFours; ++four) {
+          float sums[2][4] = {};
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
             const uint4 words = b.halves[four][half];
-            ptx::mma(sums[four][0], a.planes[2 * half], {words.x, words.y});
-            ptx::mma(sums[four][1], a.planes[2 * half + 1], {words.z, words.w});
+            ptx::mma(sums[0], a.planes[2 * half], {words.x, words.y});
+            ptx::mma(sums[1], a.planes[2 * half + 1], {words.z, words.w});
           }
+          totals[four] += (sums[0][0] + sums[0][3]) + (sums[1][0] + sums[1][3]);
+        }
       }
     }
 #pragma unroll
     for (int four = 0; four < kFours; ++four)
-      if (const int row = four * 4 + lane() % 4; row < Rows)
-        shared.sums[weight][row][warp()][first + lane() / 4] =
-            (sums[four][0][0] + sums[four][0][3]) + (sums[four][1][0] + sums[four][1][3]);
+      if (const int row = four * 4 + lane() % 4; row < Rows) shared.sums[weight][row][warp()][first + lane() / 4] = totals[four];
   }
 
   template <int Rows>

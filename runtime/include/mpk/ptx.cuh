@@ -73,6 +73,8 @@ MPK_DEVICE uint64_t nanoseconds() {
 
 MPK_DEVICE float as_float(uint32_t bits) { return __uint_as_float(bits); }
 MPK_DEVICE uint32_t as_bits(float value) { return __float_as_uint(value); }
+MPK_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
+MPK_DEVICE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 MPK_DEVICE float rsqrt(float value) { return rsqrtf(value); }
 MPK_DEVICE float log2(float value) { return __log2f(value); }
 MPK_DEVICE float divide(float top, float bottom) { return __fdividef(top, bottom); }

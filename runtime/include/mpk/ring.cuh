@@ -45,7 +45,7 @@ class Loader {
 #pragma unroll
     for (int piece = 0; piece < MostPieces; ++piece) from[piece] = piece < count ? source(piece) : nullptr;
     if (!wait([&] { return ptx::barrier_passed(&control().released[next.index], next.parity ^ 1); })) return;
-    drain_to(least(in_flight, kPages) - 1);
+    drain_to(least(in_flight + (unscouted ? kUnscoutedPages : 0), kPages) - 1);
     char* page = ring_page(next.index);
     uint64_t* landed = &control().landed[next.index];
     if constexpr (kBulkCopy) {
@@ -62,7 +62,7 @@ class Loader {
       ptx::barrier_arrive_after_copies(landed);
     }
     next.advance();
-    ++pending, ++requested;
+    ++pending, requested += !unscouted;
     if constexpr (kScoutPages > 0) ptx::store_shared_relaxed(&control().pages_requested, requested);
   }
 
@@ -78,6 +78,23 @@ class Loader {
       cache_steps = step + 1;
     }
     return !stopped;
+  }
+
+  // The loader is also its worker's local scheduler, since it knows when there is room for more work.
+  // Claims the next of a grid's `count` tasks for the compute warps; `count` or more if none is left.
+  MPK_DEVICE int claim(uint32_t* counter, int count) {
+    Control& shared = control();
+    const int made = shared.claims_made;
+    if (!await_cache() || !wait([&] { return made - ptx::load_shared_acquire(&shared.claims_taken) < kClaims; })) return count;
+    if (kBulkCopy || lane() == 0) {
+      // In every step, every worker also makes one claim that fails.
+      shared.claims[made & (kClaims - 1)] = ptx::increment(counter) - uint32_t(shared.launch.epoch + step) * (count + kWorkers);
+      ptx::store_shared_release(&shared.claims_made, made + 1);
+    }
+    if constexpr (!kBulkCopy) ptx::sync_warp();
+    const int task = shared.claims[made & (kClaims - 1)];
+    unscouted = kScoutPages > 0 && task < count;
+    return task;
   }
 
   // Gives up running ahead: waits for the next announce_inputs().
@@ -112,7 +129,10 @@ class Loader {
     return !stopped;
   }
 
-  bool stopped = false;
+  // The scout cannot know what will be claimed, so such pages come from further away, and need a longer queue.
+  static constexpr int kUnscoutedPages = 2;
+
+  bool stopped = false, unscouted = false;
   RingCursor next, oldest;
   int pending = 0, tasks = 0, cache_steps = 0;
   uint32_t requested = 0;

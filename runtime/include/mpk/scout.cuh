@@ -41,6 +41,7 @@ class Scout {
   }
 
   MPK_DEVICE bool await_cache() { return await_steps(step + 1); }
+  MPK_DEVICE int claim(uint32_t*, int count) { return count; }
   MPK_DEVICE void await_inputs() {}
   MPK_DEVICE void finish_step() { ++step; }
 

@@ -194,7 +194,7 @@ template <int Rows, int Columns>
 MPK_DEVICE Pair<Tile<Rows, 4>, Tile<Rows, 4>> argmax(const Tile<Rows, Columns>& tile,
                                                     const Tile<Rows, Columns>& labels) {
   using Layout = Tile<Rows, Columns>;
-  static_assert(Rows <= kWarps);
+  static_assert(Layout::kNarrow || Rows <= kWarps);
   // Label 0 stands if every value is NaN, so the result is always a valid index.
   Candidate best[Layout::kOwnRows];
 #pragma unroll
@@ -207,7 +207,6 @@ MPK_DEVICE Pair<Tile<Rows, 4>, Tile<Rows, 4>> argmax(const Tile<Rows, Columns>& 
 #pragma unroll
     for (int mask = 16; mask > 0; mask /= 2)
       candidate.consider({ptx::shuffle_xor(candidate.value, mask), ptx::shuffle_xor(candidate.label, mask)});
-  Candidate winner = best[0];
   if constexpr (!Layout::kNarrow) {
     struct Exchange { Candidate of_warp[Rows][kWarps]; };
     auto& exchange = scratch<Exchange>();
@@ -215,15 +214,16 @@ MPK_DEVICE Pair<Tile<Rows, 4>, Tile<Rows, 4>> argmax(const Tile<Rows, Columns>& 
     for (int r = 0; r < Rows; ++r)
       if (lane() == 0) exchange.of_warp[r][warp()] = best[r];
     sync_compute_warps();
-    winner = {-INFINITY, 0};
+    best[0] = {-INFINITY, 0};
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) winner.consider(exchange.of_warp[least(warp(), Rows - 1)][w]);
+    for (int w = 0; w < kWarps; ++w) best[0].consider(exchange.of_warp[least(warp(), Rows - 1)][w]);
     sync_compute_warps();
   }
   Pair<Tile<Rows, 4>, Tile<Rows, 4>> result;
   result.first.width = result.second.width = 4;
-  result.first.set_quad(0, 0, {winner.value, winner.value, winner.value, winner.value});
-  result.second.set_quad(0, 0, {winner.label, winner.label, winner.label, winner.label});
+  result.first.each([&](int r, int q, int e) {
+    result.first.values[r][q][e] = best[r].value, result.second.values[r][q][e] = best[r].label;
+  });
   return result;
 }
 

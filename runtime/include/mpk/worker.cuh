@@ -16,6 +16,21 @@ MPK_DEVICE int first_task(int first) {
   return task < 0 ? task + kWorkers : task;
 }
 
+// The next task that the local scheduler has claimed. After a fault, one beyond every grid.
+MPK_DEVICE int take_claim() {
+  Control& shared = control();
+  if (ptx::thread_index() == 0) {
+    const int taken = shared.claims_taken;
+    wait_until(kSiteLoader, [&] { return ptx::load_shared_acquire(&shared.claims_made) != taken; });
+    shared.claimed = stopping() ? INT32_MAX : shared.claims[taken & (kClaims - 1)];
+    ptx::store_shared_release(&shared.claims_taken, taken + 1);
+  }
+  sync_compute_warps();
+  const int task = shared.claimed;
+  sync_compute_warps();
+  return task;
+}
+
 MPK_DEVICE constexpr uint32_t site(int wait, int layer) { return layer * kSitesPerLayer + wait; }
 
 MPK_DEVICE void await_count(uint32_t site, const uint32_t* counter, uint32_t target) {
@@ -41,7 +56,7 @@ MPK_DEVICE void announce_inputs() {
 }
 
 MPK_DEVICE void record_time(uint64_t* to) {
-  if (ptx::thread_index() == 0) *to = ptx::nanoseconds();
+  if (ptx::thread_index() == 0) *to = ptx::nanoseconds() << kWorkerBits | ptx::block_index();
 }
 
 // Gives `program` to the loader and the scout. False in a compute warp.

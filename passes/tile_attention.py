@@ -1,0 +1,75 @@
+"""Cuts attention over a KV cache into tasks, by row, KV head and stripe."""
+
+
+from xdsl.dialects.builtin import bf16, f32
+from xdsl.ir import SSAValue
+
+from mpk.dialects import tensor, tile
+from mpk.dialects.shapes import ceil_div, shape_of
+from mpk.errors import UnsupportedError
+from mpk.passes.grid_builder import GridBuilder
+from mpk.passes.resources import WARPS
+from mpk.passes.task_body import Span, TaskBody, Window
+
+ROW = Span.part(0, 1)
+
+
+def lower_attention(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.AttentionOp, most_stripes: int) -> None:
+    """Splits each KV head's context into stripes, so that all workers share the reading of the cache."""
+    rows, heads, size = builder.static_shape(op.query)
+    kv_heads = shape_of(op.key)[1]
+    if size % 16 or size > 256 or list(fused.yielded) != [op.result]:
+        raise UnsupportedError(f"attention needs a head size that is a multiple of 16 up to 256, not {size}")
+    # The split does not depend on the rows, so a row's result is the same in any batch.
+    stripes = max(1, min(most_stripes, builder.workers // kv_heads))
+    own = Span.part(2, min(stripes, WARPS) if builder.batched else 1)
+    kv_head, group, columns = Span.part(1, 1), Span.part(1, heads // kv_heads), Span.whole(size)
+
+    body = TaskBody((rows, kv_heads, ceil_div(stripes, own.size)), builder.buffer_of, fused)
+    operands = [
+        body.tile_of(op.query, Window(ROW, columns, group)),
+        body.tile_of(op.key, Window(ROW, columns, kv_head)),
+        body.tile_of(op.value, Window(ROW, columns, kv_head)),
+        body.view("update", builder.cache_buffer(op.cache, rows, stripes), ROW, kv_head, own),
+        body.view("read", builder.buffer_of(op.positions), ROW),
+        body.view("read", builder.buffer_of(op.slots), ROW),
+    ]
+    shapes = (group.size, own.size * size), (group.size, own.size)
+    average, log_weight = body.emit(tile.AttentionOp, operands, *shapes, **op.properties)
+    output = builder.buffers[fused.outputs[0]]
+    if stripes == 1:
+        body.store(average, output, ROW, Span.part(1, group.size * size))
+        return builder.add_grid(body, "attention")
+
+    parts = []
+    for value, width, element, name in ((average, size, bf16, "averages"), (log_weight, 1, f32, "weights")):
+        shape = (stripes * width,) if builder.batched else (stripes, width)
+        spans = [Span.part(2, own.size * width)] if builder.batched else [own, Span.whole(width)]
+        parts.append(builder.allocate((rows, heads, *shape), element, f"stripe_{name}"))
+        body.store(value, parts[-1], ROW, group, *spans)
+    builder.add_grid(body, "attention")
+    (_merge_heads if builder.batched else _merge)(builder, parts, output)
+
+
+def _merge(builder: GridBuilder, parts: list[SSAValue], output: SSAValue) -> None:
+    rows, heads, _, size = shape_of(parts[0])
+    body = TaskBody((rows, heads), builder.buffer_of, None)
+    tiles = [
+        body.load(
+            body.view("read", part, ROW, Span.part(1, 1), *map(Span.whole, shape_of(part)[2:])), shape_of(part)[2:]
+        )
+        for part in parts
+    ]
+    body.store(body.emit(tile.MergeOp, tiles, (1, size))[0], output, ROW, Span.part(1, size))
+    builder.add_grid(body, "merge")
+
+
+def _merge_heads(builder: GridBuilder, parts: list[SSAValue], output: SSAValue) -> None:
+    """A warp takes a head."""
+    rows, heads, stripes = shape_of(parts[1])
+    size = shape_of(parts[0])[2] // stripes
+    own = Span.part(1, max(count for count in range(1, WARPS + 1) if heads % count == 0))
+    body = TaskBody((rows, heads // own.size), builder.buffer_of, None)
+    regions = [body.view("read", part, ROW, own, Span.whole(shape_of(part)[2])) for part in parts]
+    body.store(body.emit(tile.MergeHeadsOp, regions, (own.size, size))[0], output, ROW, Span.part(1, own.size * size))
+    builder.add_grid(body, "merge")

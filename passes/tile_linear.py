@@ -1,0 +1,129 @@
+"""Cuts a linear, with its prologue, epilogue and argmax, into tasks by columns."""
+
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import bf16, f32
+from xdsl.ir import Attribute, SSAValue
+from xdsl.ir.affine import AffineExpr
+
+from mpk.dialects import program, tensor, tile
+from mpk.dialects.shapes import DYNAMIC, Shape, ceil_div, element_of, round_up, shape_of
+from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.tile import QUAD
+from mpk.errors import UnsupportedError
+from mpk.passes.base import users_of
+from mpk.passes.grid_builder import GridBuilder, path_of
+from mpk.passes.resources import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, PAGE_ROWS
+from mpk.passes.task_body import ONE, Span, TaskBody, Window, shifted
+
+MAX_TILE_ELEMENTS = 24576
+"""A larger input of several rows would spill, or crowd the ring out of shared memory."""
+
+
+def fits_registers(function: func.FuncOp) -> bool:
+    inputs = [shape_of(op.input) for op in function.walk() if isinstance(op, tensor.LinearOp)]
+    sizes = [(program.rows_of(function) if rows == DYNAMIC else rows, terms) for rows, terms in inputs]
+    return all(rows == 1 or (rows <= MAX_TILE_ROWS and rows * terms <= MAX_TILE_ELEMENTS) for rows, terms in sizes)
+
+
+def lower_by_columns(builder: GridBuilder, fused: tensor.FusedOp, linear: tensor.LinearOp | None) -> None:
+    _ColumnCut(builder, fused, linear).run()
+
+
+class _ColumnCut:
+    """Every worker streams an equal share of the weight, so that they finish together."""
+
+    def __init__(self, builder: GridBuilder, fused: tensor.FusedOp, linear: tensor.LinearOp | None) -> None:
+        self.builder = builder
+        self.fused = fused
+        self.linear = linear
+        self.choice = next((op for op in fused.body.ops if isinstance(op, tensor.ArgmaxOp)), None)
+        self.outputs = {
+            value: builder.buffers[output] for value, output in zip(fused.yielded, fused.outputs, strict=True)
+        }
+        self.rows, width = builder.static_shape(self.choice.input if self.choice else fused.yielded[0])
+        self.batched = builder.batched or self.rows > MAX_TILE_ROWS
+        shares = max(1, builder.workers // ceil_div(self.rows, MAX_ROWS))
+        if self.batched:
+            shares *= ceil_div(width, shares * NARROW_COLUMNS)
+        self.size = round_up(max(ceil_div(width, shares), min(width, PAGE_ROWS)), QUAD)
+        self.tasks = ceil_div(width, self.size)
+        self.input: SSAValue | None = None
+        """The buffer that holds the linear's input, if tasks read it in place."""
+        self.partial: list[SSAValue] = []
+
+    def run(self) -> None:
+        if self.linear and self.batched:
+            self.input = self.in_memory(self.linear.input, bf16)
+        if self.choice:
+            if self.linear and self.choice.input not in self.outputs:
+                raise UnsupportedError("an argmax after a linear needs its values in memory; yield them too")
+            if not self.linear:
+                self.builder.buffers[self.choice.input] = self.in_memory(
+                    self.choice.input, element_of(self.choice.input)
+                )
+            shape = (self.rows, QUAD * self.tasks)
+            self.partial = [self.builder.allocate(shape, f32, f"best_{kind}") for kind in ("values", "columns")]
+        groups, rest = divmod(self.rows, MAX_ROWS)
+        if groups:
+            self.add_grid((self.tasks, groups), Span.part(1, MAX_ROWS))
+        if rest:
+            self.add_grid((self.tasks,), Span(AffineExpr.constant(self.rows - rest), rest))
+        if self.choice:
+            self.choose(self.outputs[self.choice.result])
+
+    def in_memory(self, value: SSAValue, element: Attribute) -> SSAValue:
+        """A buffer of just `value`. A prologue is then computed once for each row, and not by every task."""
+        source = value
+        while isinstance(source.owner, tensor.ReshapeOp):
+            source = source.owner.input
+        stored = source.owner not in self.fused.body.ops and not isinstance(source.owner, SymbolOp)
+        if stored and element_of(source) == element:
+            return self.builder.buffer_of(source)
+        buffer = self.builder.allocate(self.builder.static_shape(value), element, None)
+        self.builder.lower_by_rows("prologue" if self.linear else "rowwise", value, buffer, self.fused)
+        return buffer
+
+    def add_grid(self, sizes: Shape, rows: Span) -> None:
+        body = TaskBody(sizes, self.builder.buffer_of, self.fused)
+        window = Window(rows, Span.part(0, self.size))
+        if self.linear:
+            users = list(users_of(self.linear))
+            starts = sorted({user.start.value.data if isinstance(user, tensor.SliceOp) else 0 for user in users})
+            body.multiply(self.linear, [shifted(window, start) for start in starts], self.input)
+        stored = {
+            value: body.store(body.tile_of(value, window), buffer, rows, window.columns)
+            for value, buffer in self.outputs.items()
+            if value.owner is not self.choice
+        }
+        if self.choice:
+            # A region of the values' own buffer numbers the columns, and ends where the values do.
+            if self.choice.input in stored:
+                values, region = body.tile_of(self.choice.input, window), stored[self.choice.input]
+            else:
+                region = body.view("read", self.builder.buffer_of(self.choice.input), rows, window.columns)
+                values = body.load(region, window.tile_shape)
+            (labels,) = body.emit(tile.ColumnsOp, [region], window.tile_shape)
+            bests = body.emit(tile.ArgmaxOp, [values, labels], (rows.size, QUAD), (rows.size, QUAD))
+            for best, buffer in zip(bests, self.partial, strict=True):
+                body.store(best, buffer, rows, Span.part(0, QUAD))
+        self.builder.add_grid(body, _name_after_weight(self.linear.weight) if self.linear else "argmax")
+
+    def choose(self, output: SSAValue) -> None:
+        """The best of the tasks' candidates."""
+        rows = Span.part(0, 1) if self.batched else Span.whole(self.rows)
+        body = TaskBody((self.rows // rows.size,), self.builder.buffer_of, self.fused)
+        columns = Span.whole(QUAD * self.tasks)
+        tiles = [body.load(body.view("read", b, rows, columns), (rows.size, columns.size)) for b in self.partial]
+        _, label = body.emit(tile.ArgmaxOp, tiles, (rows.size, QUAD), (rows.size, QUAD))
+        body.store(label, output, rows, ONE)
+        self.builder.add_grid(body, "argmax")
+
+
+def _name_after_weight(weight: SSAValue) -> str:
+    """Such as "o_proj" for the weight "layers.{}.o_proj.weight"."""
+    names = weight.owner.names if isinstance(weight.owner, SymbolOp) else ["linear"]
+    parts = [path_of(name)[-2:][0].split("_") for name in names]
+    if len({tuple(part[1:]) for part in parts}) == 1:  # q_proj, k_proj and v_proj give q_k_v_proj
+        parts = [*(part[:1] for part in parts), parts[0][1:]]
+    return program.identifier("_".join(word for part in parts for word in part))

@@ -1,0 +1,150 @@
+// Matmul's products, bit for bit, for an x too large for registers: it is read in place, a chunk at a time.
+//
+// Each warp holds its slice of a chunk of x as A operands, and multiplies it with Group pages of weight rows
+// before it reads the next. Its running sums are in shared memory.
+#pragma once
+#include <mpk/matmul.cuh>
+#include <mpk/transfer.cuh>
+
+namespace mpk {
+
+template <int Rows, int Group, int Columns, int K, int Count, class Encoding = Plain>
+class BatchMatmul {
+  using Format = Matmul<Columns, K, Count, Encoding>;
+
+ public:
+  using Products = typename Format::template Products<Rows>;
+  static_assert(Tile<Rows, Columns>::kNarrow);
+
+  template <class Fetcher>
+  MPK_DEVICE static void fetch(Fetcher& fetcher, const typename Format::Weight (&weights)[Count], int pitch_bytes, int width) {
+    constexpr int kInFlight = (kPagesInFlight * Format::kChunks * 2 * kChunk + Format::kRowBytes / 2) / Format::kRowBytes;
+#pragma unroll 1
+    for (int group = 0; group < kOctets; group += Group)
+#pragma unroll 1
+      for (int chunk = 0; chunk < Format::kChunks; ++chunk) {
+        const int at = chunk * Format::kChunkBytes, inside = at % Format::kPieceBytes;
+        const int piece_bytes = least(Format::kPieceBytes, Format::kRowBytes - (at - inside));
+        each_octet(group, width, [&](int octet, int first) {
+          auto weight = weights[0];
+#pragma unroll
+          for (int other = 1; other < Count; ++other)
+            if (octet / kOctetsPerWeight == other) weight = weights[other];
+          fetcher.template fetch<8>(least(8, width - first), least(Format::kChunkBytes, Format::kRowBytes - at),
+                                    kWeightRowBytes, kInFlight,
+                                    [&](int n) { return weight.piece(first, n, pitch_bytes, at - inside, piece_bytes) + inside; });
+        });
+      }
+  }
+
+  MPK_DEVICE static Products run(RingReader& ring, Strided<const bf16> x, int width, Encoding encoding = {}) {
+    auto& shared = scratch<Scratch>();
+    Products products = {};
+#pragma unroll 1
+    for (int group = 0; group < kOctets; group += Group) {
+#pragma unroll 1
+      for (int chunk = 0; chunk < Format::kChunks; ++chunk) {
+        const Terms terms(x, chunk);
+        each_octet(group, width, [&](int octet, int first) {
+          const auto slice = Format::read_slice(ring.take() + lane() / 4 * kWeightRowBytes, chunk, width - first);
+          ring.release();
+          Sums& sums = shared.octets[octet - group];
+          if (Format::has_slice(chunk)) terms.multiply(encoding.decode(slice), sums, chunk == 0);
+          else if (chunk == 0) terms.multiply({}, sums, true);
+        });
+      }
+      sync_compute_warps();
+      add_warps(shared, products, group, width);
+      if constexpr (kOctets > Group) sync_compute_warps();
+    }
+    return products;
+  }
+
+ private:
+  // An octet is 8 outputs. They are numbered through all of the weights.
+  static constexpr int kOctetsPerWeight = (Columns + 7) / 8, kOctets = Count * kOctetsPerWeight;
+  static constexpr int kSixteens = (Rows + 15) / 16;
+
+  struct alignas(16) Sums {
+    float of_warp[kWarps][Rows][8];
+    float padding[8];  // neighbouring octets fall on different banks
+  };
+  struct Scratch { Sums octets[Group]; };
+
+  template <class Visit>
+  MPK_DEVICE static void each_octet(int group, int width, Visit visit) {
+#pragma unroll 1
+    for (int octet = group; octet < least(group + Group, kOctets); ++octet)
+      if (const int first = octet % kOctetsPerWeight * 8; first < width) visit(octet, first);
+  }
+
+  struct Terms {
+    uint4 even[kSixteens][4], odd[kSixteens][4];
+
+    MPK_DEVICE Terms(Strided<const bf16> x, int chunk) {
+#pragma unroll
+      for (int m = 0; m < kSixteens; ++m)
+#pragma unroll
+        for (int plane = 0; plane < 4; ++plane) {
+          const int term = chunk * kChunk + warp() * kSlice + plane * 32 + lane() % 4 * 8;
+          const uint4 upper = eight_terms(x, m * 16, term), lower = eight_terms(x, m * 16 + 8, term);
+          even[m][plane] = {upper.x, lower.x, upper.z, lower.z};
+          odd[m][plane] = {upper.y, lower.y, upper.w, lower.w};
+        }
+    }
+
+    MPK_DEVICE void multiply(const Slice<4>& weights, Sums& sums, bool first_chunk) const {
+#pragma unroll
+      for (int m = 0; m < kSixteens; ++m) {
+        float of_even[2][4] = {}, of_odd[2][4] = {};
+#pragma unroll
+        for (int plane = 0; plane < 4; ++plane) {
+          const uint4 words = weights.planes[plane];
+          ptx::mma(of_even[plane % 2], even[m][plane], {words.x, words.z});
+          ptx::mma(of_odd[plane % 2], odd[m][plane], {words.y, words.w});
+        }
+        const auto sum = [&](int i) { return (of_even[0][i] + of_odd[0][i]) + (of_even[1][i] + of_odd[1][i]); };
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          if (!has_row(m * 16 + half * 8)) continue;
+          float2& total = *reinterpret_cast<float2*>(&sums.of_warp[warp()][m * 16 + half * 8 + lane() / 4][lane() % 4 * 2]);
+          const float2 before = first_chunk ? float2{} : total;
+          total = {before.x + sum(2 * half), before.y + sum(2 * half + 1)};
+        }
+      }
+    }
+  };
+
+  // Whether this thread's row among the 8 from `first` exists.
+  MPK_DEVICE static bool has_row(int first) { return first + 8 <= Rows || (first < Rows && first + lane() / 4 < Rows); }
+
+  // Zeros stand for what lies past the ends: a row's padding may hold anything.
+  MPK_DEVICE static uint4 eight_terms(Strided<const bf16> x, int first_row, int term) {
+    if (!has_row(first_row) || (K % kChunk && term >= K)) return {};
+    const uint4 words = *reinterpret_cast<const uint4*>(x(first_row + lane() / 4) + term);
+    if constexpr (K % 8 == 0) return words;
+    const auto keep = [&](int at) { return (term + at < K ? 0xffffu : 0) | (term + at + 1 < K ? 0xffff0000u : 0); };
+    return {words.x & keep(0), words.y & keep(2), words.z & keep(4), words.w & keep(6)};
+  }
+
+  MPK_DEVICE static void add_warps(const Scratch& shared, Products& products, int group, int width) {
+#pragma unroll
+    for (int weight = 0; weight < Count; ++weight) {
+      auto& product = products.of[weight];
+      product.width = width;
+      product.each_quad([&](int r, int q) {
+        const int column = product.column(q), octet = weight * kOctetsPerWeight + column / 8 - group;
+        if (!product.holds(r, q, width) || octet < 0 || octet >= Group) return;
+        float4 sum = {};
+#pragma unroll
+        for (int w = 0; w < kWarps; ++w) {
+          const float4 part = *reinterpret_cast<const float4*>(&shared.octets[octet].of_warp[w][product.row(r)][column % 8]);
+          sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+        }
+        product.set_quad(r, q, sum);
+      });
+    }
+  }
+};
+
+}  // namespace mpk

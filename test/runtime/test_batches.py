@@ -1,0 +1,107 @@
+"""A row's bits depend on neither the batch, nor how it is tiled, nor how its tasks are dispatched."""
+
+import pytest
+import torch
+
+from mpk.dialects import program, sched, task, tile
+from mpk.dialects.target import Target
+from mpk.errors import KernelError
+from mpk.importer.causal_lm import import_decode_step
+from mpk.importer.checkpoint import Checkpoint
+from mpk.passes import pipeline
+from mpk.passes.encode_weights import EncodeWeights
+from mpk.passes.schedule import Schedule
+from mpk.passes.tile import Tile
+from mpk.runtime.decoding import Row
+from mpk.runtime.state import State, is_cache, symbols_in
+from mpk.runtime.task_interpreter import TaskInterpreter
+from mpk.runtime.token_loop import DecodeKernel
+from support import FEW_SMS, random_model, relative_error, tiny_config
+
+CONTEXT = 640
+NO_BULK_COPY = Target(80, 3, 163 * 1024)
+SCOUTING = Target(90, 4, 227 * 1024, 3352)
+
+
+class Batches:
+    """One model's kernels for any number of rows, on one cache of random keys and values."""
+
+    def __init__(self, config, slots, target=FEW_SMS, options=()):
+        checkpoint = Checkpoint(random_model(config))
+        weights = dict(checkpoint.weights())
+        self.imported, rope = import_decode_step(checkpoint.config)
+        target.attach(self.imported)
+        self.options = options
+        self.state = State(weights | rope.compute(CONTEXT), torch.device("cpu"), slots, CONTEXT)
+        self.state.page_table.copy_(torch.randperm(self.state.pages).view(slots, -1))
+        for op in filter(is_cache, symbols_in(program.entry_of(self.module(1)))):
+            self.state[op].normal_()
+
+    def module(self, rows, *options):
+        module = self.imported.clone()
+        program.entry_of(module).attributes[task.ROWS] = task.IntegerAttr(rows, 64)
+        passes = pipeline.with_options(pipeline.passes_up_to("sched"), [*self.options, *options])
+        return pipeline.run_passes(module, passes)
+
+    def kernel(self, rows, *options):
+        return DecodeKernel(self.module(rows, *options), self.state)
+
+
+def arguments(positions):
+    slots = torch.arange(len(positions), dtype=torch.int32)
+    return torch.stack([7 * slots + 1, torch.tensor(positions, dtype=torch.int32), slots])
+
+
+def is_dynamic(module):
+    return any(run.dynamic for run in sched.schedule_of(program.entry_of(module)).runs)
+
+
+CASES = {
+    # Several chunks of terms with a ragged end, several groups of outputs, and shares of several blocks.
+    "wide": (tiny_config("qwen3", intermediate_size=1100), FEW_SMS, Tile(stripes=2), "bf16", 19),
+    "eleven stripes": (tiny_config("llama", num_key_value_heads=1), NO_BULK_COPY, Tile(workers=11), "bf16", 5),
+    "window": (tiny_config("mistral", sliding_window=70), SCOUTING, Tile(workers=20), "bf16", 5),
+    "one stripe": (tiny_config("gpt2", n_inner=2100, n_positions=CONTEXT), FEW_SMS, Tile(stripes=1), "fp8", 3),
+}
+
+
+@pytest.mark.parametrize(("config", "target", "cut", "weights", "rows"), CASES.values(), ids=CASES)
+def test_a_row_has_the_same_bits_alone_and_in_a_ragged_batch(config, target, cut, weights, rows):
+    batches = Batches(config, rows, target, [cut, EncodeWeights(weights)])
+    given = arguments([(600, 0, 79, 16, 300)[row % 5] + row // 5 for row in range(rows)])
+    module = batches.module(rows, Tile(cut.workers, cut.stripes, batched=True))
+    assert tile.is_batched(module) and is_dynamic(module)
+    logits, chosen = DecodeKernel(module, batches.state)(*given)
+    assert torch.equal(chosen.long(), logits.argmax(-1))
+
+    alone = batches.kernel(1)
+    for row in {0, 1, 2, rows - 2, rows - 1}:
+        assert torch.equal(alone(*given[:, row : row + 1])[0][0], logits[row])
+    meaning, _ = TaskInterpreter(program.entry_of(module), batches.state, seed=0)(*given)
+    assert relative_error(logits, meaning) < 0.01
+
+
+@pytest.fixture(scope="module")
+def batches():
+    return Batches(tiny_config("llama"), 3, options=[Tile(batched=True)])
+
+
+ROWS = [Row(5, 100, 0, 3), Row(6, 0, 1, 1), Row(7, 15, 2, 2)]
+
+
+def test_dispatch_changes_no_bit_over_several_steps_and_launches(batches):
+    static, dynamic = (batches.kernel(3, Schedule(dynamic=choice)) for choice in (False, True))
+    expected = static.generate(ROWS, ())
+    assert [len(tokens) for tokens in expected] == [3, 1, 2]
+    assert [dynamic.generate(ROWS, ()) for _ in range(2)] == [expected] * 2
+    given = arguments([103, 1, 17])
+    assert torch.equal(dynamic(*given)[0], static(*given)[0])
+
+
+def test_a_lost_signal_ends_a_dynamic_kernel_and_the_next_request_works(batches):
+    kernel = batches.kernel(3, Schedule(dynamic=True))
+    expected = kernel.generate(ROWS, ())
+    kernel.counters[0] -= 1
+    with pytest.raises(KernelError, match="waited for the event @gather"):
+        kernel.generate(ROWS, ())
+    assert kernel.generate(ROWS, ()) == expected

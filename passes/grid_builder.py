@@ -1,6 +1,5 @@
 """The buffers and grids of a function that is being tiled."""
 
-
 from xdsl.dialects import func
 from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import Attribute, Operation, SSAValue

@@ -1,6 +1,5 @@
 """Cuts attention over a KV cache into tasks, by row, KV head and stripe."""
 
-
 from xdsl.dialects.builtin import bf16, f32
 from xdsl.ir import SSAValue
 

@@ -1,6 +1,5 @@
 """Cuts a linear, with its prologue, epilogue and argmax, into tasks by columns."""
 
-
 from xdsl.dialects import func
 from xdsl.dialects.builtin import bf16, f32
 from xdsl.ir import Attribute, SSAValue

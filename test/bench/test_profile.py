@@ -14,7 +14,7 @@ from mpk.bench import floor, trace
 from mpk.bench.timeline import Timeline
 from mpk.dialects import program
 from mpk.lowering.cuda import emit_cuda
-from mpk.lowering.layout import KernelLayout
+from mpk.lowering.layout import WORKER_BITS, KernelLayout
 from mpk.passes import pipeline
 from mpk.passes.schedule import Schedule
 from mpk.passes.tile import Tile
@@ -39,7 +39,8 @@ def scheduled(**options):
 @pytest.fixture
 def made_up():
     microseconds = [[0, 0, 4], [0, 0, 8], [4, 9, 12], [8, 9, 12]]
-    return Timeline(KernelLayout(scheduled(profile=True)), 10**18 + 1000 * np.array(microseconds).flatten())
+    records = (10**15 + 1000 * np.array(microseconds)) << WORKER_BITS | np.array([[0], [1], [0], [1]])
+    return Timeline(KernelLayout(scheduled(profile=True)), records.flatten())
 
 
 def test_losses_name_each_cause(made_up):

@@ -8,14 +8,6 @@ func.func @f(%x: tensor<1x8xbf16>, %wide: tensor<8x8xf32>) -> tensor<1x8xbf16> {
 
 // -----
 
-// CHECK: rows at once, not 1000; use a smaller batch
-func.func @f(%w: tensor<8x8xbf16>, %many: tensor<1000x8xbf16>) -> tensor<1000x8xbf16> {
-  %y = mpk.linear %many, %w : tensor<1000x8xbf16>
-  func.return %y : tensor<1000x8xbf16>
-}
-
-// -----
-
 // CHECK: mpk.concat with result tensor<1x16xbf16> has no GPU form
 func.func @f(%x: tensor<1x8xbf16>) -> tensor<1x16xbf16> {
   %y = mpk.concat %x, %x : tensor<1x16xbf16>

@@ -25,15 +25,15 @@ class BatchMatmul {
       for (int chunk = 0; chunk < Format::kChunks; ++chunk) {
         const int at = chunk * Format::kChunkBytes, inside = at % Format::kPieceBytes;
         const int piece_bytes = least(Format::kPieceBytes, Format::kRowBytes - (at - inside));
-        each_octet(group, width, [&](int octet, int first) {
-          auto weight = weights[0];
 #pragma unroll
-          for (int other = 1; other < Count; ++other)
-            if (octet / kOctetsPerWeight == other) weight = weights[other];
-          fetcher.template fetch<8>(least(8, width - first), least(Format::kChunkBytes, Format::kRowBytes - at),
-                                    kWeightRowBytes, kInFlight,
-                                    [&](int n) { return weight.piece(first, n, pitch_bytes, at - inside, piece_bytes) + inside; });
-        });
+        for (int weight = 0; weight < Count; ++weight) {
+          const int start = 8 * (group - weight * kOctetsPerWeight);
+#pragma unroll 1
+          for (int first = start < 0 ? 0 : start; first < least(width, start + 8 * Group); first += 8)
+            fetcher.template fetch<8>(
+                least(8, width - first), least(Format::kChunkBytes, Format::kRowBytes - at), kWeightRowBytes, kInFlight,
+                [&](int n) { return weights[weight].piece(first, n, pitch_bytes, at - inside, piece_bytes) + inside; });
+        }
       }
   }
 
@@ -45,13 +45,16 @@ class BatchMatmul {
 #pragma unroll 1
       for (int chunk = 0; chunk < Format::kChunks; ++chunk) {
         const Terms terms(x, chunk);
-        each_octet(group, width, [&](int octet, int first) {
-          const auto slice = Format::read_slice(ring.take() + lane() / 4 * kWeightRowBytes, chunk, width - first);
+#pragma unroll 1
+        for (int octet = group; octet < least(group + Group, kOctets); ++octet) {
+          const int left = width - octet % kOctetsPerWeight * 8;
+          if (left <= 0) continue;
+          const auto slice = Format::read_slice(ring.take() + lane() / 4 * kWeightRowBytes, chunk, left);
           ring.release();
           Sums& sums = shared.octets[octet - group];
           if (Format::has_slice(chunk)) terms.multiply(encoding.decode(slice), sums, chunk == 0);
           else if (chunk == 0) terms.multiply({}, sums, true);
-        });
+        }
       }
       sync_compute_warps();
       add_warps(shared, products, group, width);
@@ -70,13 +73,6 @@ class BatchMatmul {
     float padding[8];  // neighbouring octets fall on different banks
   };
   struct Scratch { Sums octets[Group]; };
-
-  template <class Visit>
-  MPK_DEVICE static void each_octet(int group, int width, Visit visit) {
-#pragma unroll 1
-    for (int octet = group; octet < least(group + Group, kOctets); ++octet)
-      if (const int first = octet % kOctetsPerWeight * 8; first < width) visit(octet, first);
-  }
 
   struct Terms {
     uint4 even[kSixteens][4], odd[kSixteens][4];

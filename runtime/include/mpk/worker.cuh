@@ -56,7 +56,7 @@ MPK_DEVICE void announce_inputs() {
 }
 
 MPK_DEVICE void record_time(uint64_t* to) {
-  if (ptx::thread_index() == 0) *to = ptx::nanoseconds() << kWorkerBits | ptx::block_index();
+  if (ptx::thread_index() == 0) *to = (ptx::nanoseconds() << kWorkerBits & INT64_MAX) | ptx::block_index();
 }
 
 // Gives `program` to the loader and the scout. False in a compute warp.

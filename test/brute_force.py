@@ -25,16 +25,16 @@ class Unsafe(Exception):
     pass
 
 
-def fault_in(function):
-    """The kind of the first fault found, or None if the schedule is safe."""
+def fault_in(function, claimer=None):
+    """The kind of the first fault found, or None if the schedule is safe. `claimer()` takes each dynamic task."""
     try:
-        _check(function)
+        _check(function, claimer)
     except Unsafe as fault:
         return str(fault)
     return None
 
 
-def _check(function):
+def _check(function, claimer):
     (schedule,) = (op for op in function.walk() if isinstance(op, sched.ScheduleOp))
     tagged = {op.buffer for op in schedule.walk() if isinstance(op, sched.TagOp)}
     runs = _unroll(function, task.GridOp)
@@ -44,7 +44,7 @@ def _check(function):
             raise Unsafe("unwritten")
 
     # `strong` edges publish writes. `every` has the tags too, which show only that reads are over.
-    strong = _worker_edges(schedule, runs) | _counter_edges(function, schedule, runs)
+    strong = _worker_edges(schedule, runs, claimer) | _counter_edges(function, schedule, runs)
     every = strong | {
         (_latest_write(touches, index).task, touch.task)
         for (buffer, _), touches in history.items()
@@ -137,12 +137,13 @@ def _history(runs, tagged):
     return history
 
 
-def _worker_edges(schedule, runs):
+def _worker_edges(schedule, runs, claimer):
     counts = {grid.label: len(_indices(grid)) for grid, _ in runs}
     lists = defaultdict(list)
     for run, trip in _unroll(schedule, sched.RunOp):
         for number in range(counts[run.label]):
-            lists[(run.first.value.data + number) % schedule.workers.value.data].append(Task(run.label, trip, number))
+            worker = claimer() if run.dynamic else run.first.value.data + number
+            lists[worker % schedule.workers.value.data].append(Task(run.label, trip, number))
     return {pair for tasks in lists.values() for pair in itertools.pairwise(tasks)}
 
 

@@ -2,11 +2,12 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 from brute_force import fault_in
 from small_programs import compiled
-from xdsl.dialects.builtin import AffineMapAttr, IntegerAttr, StringAttr, i64
+from xdsl.dialects.builtin import AffineMapAttr, IntegerAttr, StringAttr, UnitAttr, i64
 from xdsl.ir import Block, Region
 from xdsl.ir.affine import AffineMap
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -202,3 +203,18 @@ def test_the_verdict_on_mutants_is_that_of_brute_force(schedules):
     assert len(kinds) == 4 and min(kinds.values()) >= 100, "valid and invalid, with counters and with tags"
     assert faults.keys() == {None, "race", "deadlock", "count", "unwritten", "bounds", "tags"}
     assert refused >= {"drop_event", "miscount", "swap_order", "alias_buffer", "untag"}
+
+
+def test_an_accepted_dynamic_schedule_is_safe_whoever_claims_its_tasks(schedules):
+    verdicts = Counter()
+    for seed in range(4 * len(schedules)):
+        rng = random.Random(seed)
+        mutant, mutations = mutant_of(schedules[seed % len(schedules)], rng)
+        function = program.entry_of(mutant)
+        static = complaint_about(mutant) is None
+        for run in sched.schedule_of(function).runs:
+            run.dynamic = UnitAttr() if rng.random() < 0.4 else None
+        verdicts[static, accepted := complaint_about(mutant) is None] += 1
+        for spread in (1, 2, 7, 7) if accepted else ():
+            assert fault_in(function, partial(rng.randrange, spread)) is None, f"seed {seed}, {mutations}\n{mutant}"
+    assert verdicts[True, True] >= 50 and verdicts[True, False] >= 5, verdicts

@@ -21,6 +21,7 @@ from xdsl.ir import Block, Region, SSAValue
 from mpk.dialects import program, task, tensor
 from mpk.dialects.shapes import DYNAMIC, shape_of, tensor_type
 from mpk.errors import Error, UnsupportedError, first_line
+from mpk.importer import replacements
 from mpk.importer.graph import GraphImporter, Parameter
 from mpk.importer.rope import RopeTables
 
@@ -111,6 +112,7 @@ def build_on_meta(config: PreTrainedConfig) -> PreTrainedModel:
             f"transformers cannot build '{config.model_type}' as a causal language model with its attention "
             f"interface: {first_line(error)}"
         ) from None
+    replacements.graft(model, config)
     model.eval()
     return model
 

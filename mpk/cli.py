@@ -37,6 +37,22 @@ def build_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
     sub.add_argument("--raw", action="store_true", help="skip the model's chat template")
+    sub.add_argument(
+        "--chat-template-kwargs",
+        metavar="JSON",
+        help="the template's variables, such as '{\"enable_thinking\": false}'",
+    )
+    add_sampling(sub)
+
+    sub = command("serve", "mpk.server:serve", "serve a model over HTTP, with OpenAI's API")
+    add_model_options(sub, max_batch=8)
+    sub.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    sub.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    sub.add_argument("--api-key", metavar="KEY", help="what clients must send (default: $MPK_API_KEY, or none)")
+    sub.add_argument("--served-model-name", metavar="NAME", help="what clients call the model (default: MODEL)")
+    sub.add_argument(
+        "--max-queue", type=int, default=256, metavar="N", help="requests beyond --max-batch that wait (default: 256)"
+    )
 
     sub = command("compile", "mpk.commands:compile_model", "print a model's IR or CUDA; needs only its config.json")
     add_model(sub)
@@ -68,6 +84,18 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def add_sampling(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling and stopping")
+    group.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    group.add_argument("--top-k", type=int, default=0, metavar="K", help="keep the K likeliest tokens (default: all)")
+    group.add_argument("--top-p", type=float, default=1.0, metavar="P", help="keep the likeliest that add up to P")
+    group.add_argument("--seed", type=int, metavar="S", help="repeats a sampled text (default: a fresh one)")
+    group.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    group.add_argument(
+        "--stop-token-id", type=int, action="append", metavar="ID", help="also end at this token; may be repeated"
+    )
+
+
 def add_workload(parser: argparse.ArgumentParser) -> None:
     """The options of every sub-command that times a model."""
     add_model(parser)
@@ -79,7 +107,7 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
     add_gpu_memory(parser)
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
+def add_model_options(parser: argparse.ArgumentParser, max_batch: int = 1) -> None:
     """The options of every sub-command that loads a model."""
     add_model(parser)
     add_device(parser)
@@ -89,7 +117,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="tokens in a prompt and its continuation together (default: the model's limit, up to 8192, if it fits)",
     )
-    add_max_batch(parser)
+    add_max_batch(parser, max_batch)
     add_gpu_memory(parser)
 
 
@@ -108,8 +136,10 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("cuda", "cpu", "emulator"), help="default: cuda if it can run, else cpu")
 
 
-def add_max_batch(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--max-batch", type=int, default=1, metavar="N", help="prompts that run at once (default: 1)")
+def add_max_batch(parser: argparse.ArgumentParser, default: int = 1) -> None:
+    parser.add_argument(
+        "--max-batch", type=int, default=default, metavar="N", help="prompts that run at once (default: %(default)s)"
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -5,16 +5,18 @@ from argparse import Namespace
 from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 
 from mpk import text
+from mpk.batching.request import FinishReason
+from mpk.batching.service import Service, Settings
 from mpk.dialects import program
 from mpk.dialects.target import Target
 from mpk.errors import Error, expect_integer
 from mpk.importer.causal_lm import import_decode_step
 from mpk.importer.checkpoint import Checkpoint, read_safetensors
-from mpk.llm import LLM, FinishReason
 from mpk.loader import load
 from mpk.lowering.cuda import emit_cuda
 from mpk.notices import notice
@@ -30,27 +32,34 @@ CUT_SHORT = {
 
 def generate(options: Namespace) -> None:
     expect_integer("--max-new-tokens", options.max_new_tokens, 0)
+    sampling = options.temperature, options.top_k, options.top_p, options.seed
+    settings = Settings(*sampling, options.stop, options.stop_token_id)
+    variables = _template_variables(options.chat_template_kwargs)
     prompts = _read_prompts(options.prompts) if options.prompts else [options.prompt]
     checkpoint = Checkpoint(options.model)
-    if options.raw or not checkpoint.tokenizer().chat_template:
-        encoded = [text.encode(checkpoint, prompt) for prompt in prompts]
+    if checkpoint.tokenizer().chat_template and not options.raw:
+        encoded = [text.encode_chat(checkpoint, [{"role": "user", "content": each}], variables) for each in prompts]
+    elif variables:
+        reason = "--raw skips it" if options.raw else f"{checkpoint.title} has none"
+        raise Error(f"--chat-template-kwargs needs a chat template, but {reason}")
     else:
-        encoded = [text.encode_chat(checkpoint, [{"role": "user", "content": prompt}]) for prompt in prompts]
-    settings = {"max_batch": options.max_batch, "gpu_memory": options.gpu_memory, "weights": options.weights}
-    with LLM(checkpoint, options.device, options.max_context, **settings) as llm:
+        encoded = [text.encode(checkpoint, prompt) for prompt in prompts]
+    with closing(load_service(checkpoint, options)) as service:
         if not options.prompts:
-            return _print_stream(llm.stream(encoded[0], options.max_new_tokens))
+            return _print_stream(service.stream(service.request(encoded[0], options.max_new_tokens, settings)))
         for number, tokens in enumerate(encoded, 1):
-            try:  # asking for no tokens checks a prompt, so that a bad one stops the run before it starts
-                llm.generate([tokens], 0)
+            try:
+                service.encode(tokens)
             except Error as error:
                 raise Error(f"prompt {number} of {options.prompts}: {error}") from None
-        for start in range(0, len(prompts), options.max_batch):
-            group = slice(start, start + options.max_batch)
-            for prompt, made in zip(prompts[group], llm.generate(encoded[group], options.max_new_tokens), strict=True):
-                print(
-                    json.dumps({"prompt": prompt, "text": made.text, "finish_reason": made.finish_reason}), flush=True
-                )
+        requests = [service.request(tokens, options.max_new_tokens, settings) for tokens in encoded]
+        for prompt, made in zip(prompts, service.complete(requests), strict=True):
+            print(json.dumps({"prompt": prompt, "text": made.text, "finish_reason": made.finish_reason}), flush=True)
+
+
+def load_service(checkpoint: Checkpoint, options: Namespace) -> Service:
+    sizes = options.max_context, options.max_batch, options.gpu_memory
+    return Service.load(checkpoint, options.device, *sizes, options.weights)
 
 
 def compile_model(options: Namespace) -> None:
@@ -88,6 +97,16 @@ def _print_stream(pieces: Generator[str, None, FinishReason]) -> None:
             print(flush=True)
             if end.value in CUT_SHORT:
                 notice(CUT_SHORT[end.value])
+
+
+def _template_variables(given: str | None) -> dict[str, Any]:
+    try:
+        variables = {} if given is None else json.loads(given)
+    except (ValueError, RecursionError):
+        variables = None
+    if not isinstance(variables, dict):
+        raise Error(f"""--chat-template-kwargs takes a JSON object such as '{{"name": false}}', not {given!r:.80}""")
+    return variables
 
 
 def _read_prompts(path: Path) -> list[str]:

@@ -65,6 +65,22 @@ def test_generate_uses_the_chat_template_unless_raw(command, generate, llm):
     assert "context 128, batch 1" in err and "--max-new-tokens" in err
 
 
+def test_generate_takes_sampling_stops_and_template_variables(command, generate, llm):
+    flags = "--temperature", 1.5, "--top-k", 9, "--top-p", 0.8, "--seed", 3
+    flags += "--chat-template-kwargs", '{"opening": "elf:"}'
+    settings = {"temperature": 1.5, "top_k": 9, "top_p": 0.8, "seed": 3}
+    (whole,) = llm.generate(["user: Hi<end>elf:"], 12, **settings)
+    assert command(*generate, "Hi", *flags)[:2] == (0, f"{whole.text}\n")
+    assert command(*generate, "Hi", *flags, f"--stop={whole.text[:2]}", "--stop", "other")[:2] == (0, "\n")
+    assert command(*generate, "Hi", *flags, "--stop-token-id", whole.token_ids[0])[:2] == (0, "\n")
+
+
+def test_bad_settings_stop_generate_before_it_loads(error_of, generate):
+    assert "temperature must be" in error_of("generate", "--model", "./absent", "Hi", "--temperature", "nan")
+    assert "takes a JSON object" in error_of(*generate, "Hi", "--chat-template-kwargs", "a=1")
+    assert "--raw skips it" in error_of(*generate, "Hi", "--raw", "--chat-template-kwargs", '{"a": 1}')
+
+
 def test_generate_says_when_the_context_fills(command, generate):
     assert "the context is full" in command(*generate, "Hi", "--raw", "--max-context", 5)[2]
 

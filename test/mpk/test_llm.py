@@ -1,9 +1,11 @@
 import gc
 import itertools
+import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -146,6 +148,70 @@ def test_stream_joins_to_the_text(llm, prompt):
     pieces = list(llm.stream(prompt, 40))
     assert len(pieces) > 1 and all(pieces)
     assert "".join(pieces) == llm.generate([prompt], 40)[0].text
+
+
+def test_a_seed_repeats_its_text_and_no_seed_is_a_fresh_one(llm):
+    def sampled(**settings):
+        return [made.token_ids for made in llm.generate(["a", "a"], 12, temperature=1.5, **settings)]
+
+    first, second = sampled(seed=7)
+    assert first == second == sampled(seed=7)[0]
+    greedy = llm.generate(["a"], 12)[0].token_ids
+    assert len({tuple(each) for each in [first, greedy, sampled(seed=8)[0], *sampled(), *sampled()]}) == 7
+    assert sampled(top_k=1) == sampled(top_p=1e-6) == [greedy, greedy]
+
+
+def test_chat_and_stream_take_the_same_settings(llm):
+    settings = {"temperature": 0.9, "top_k": 20, "top_p": 0.9, "seed": 1}
+    (whole,) = llm.generate(["user: Hi<end>elf:"], 30, **settings)
+    for stops in ({}, {"stop": whole.text[5:7]}, {"stop_token_ids": whole.token_ids[4:5]}):
+        (expected,) = llm.generate(["user: Hi<end>elf:"], 30, **settings, **stops)
+        assert (expected == whole) == (not stops)
+        assert llm.chat(HELLO, {"opening": "elf:"}, max_new_tokens=30, **settings, **stops) == expected
+        pieces = llm.stream(HELLO, 30, chat_template_kwargs={"opening": "elf:"}, **settings, **stops)
+        assert "".join(pieces) == expected.text
+
+
+def test_stop_strings_and_tokens(llm):
+    sample = partial(llm.generate, ["a"], temperature=2, seed=0)
+    (whole,) = sample(40)
+    stop = re.search("[ -~]{2}", whole.text[3:])[0]
+    (made,) = sample(40, stop=["never said", stop])
+    assert (made.text, made.finish_reason) == (whole.text.partition(stop)[0], "stop")
+    count = len(made.token_ids)
+    assert sample(count)[0].text.endswith(stop) and made.token_ids == whole.token_ids[:count]
+    assert sample(count, stop=stop) == [made]
+    (made,) = sample(40, stop_token_ids=[whole.token_ids[5]])
+    assert (made.token_ids, made.text, made.finish_reason) == (whole.token_ids[:6], sample(5)[0].text, "stop")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"temperature": -1}, "temperature .* not -1"),
+        ({"top_p": 2}, "top_p .* not 2"),
+        ({"seed": "1"}, "seed .* not '1'"),
+        ({"stop": ""}, "stop must be .* but got ''"),
+        ({"stop": [5]}, "stop must be .* but got 5"),
+        ({"stop": ["x"] * 17}, "at most 16"),
+        ({"stop_token_ids": [257]}, "stop_token_ids .* from 0 to 256, not 257"),
+        ({"stop_token_ids": 3}, "stop_token_ids must be a list"),
+        ({"chat_template_kwargs": {"a": 1}}, "need a list of messages"),
+    ],
+)
+def test_bad_settings_are_refused_at_once(llm, settings, message):
+    with pytest.raises(mpk.Error, match=message):
+        llm.stream("a", **settings)
+
+
+def test_an_llm_that_is_dropped_ends_its_thread(tiny_folder):
+    with torch.inference_mode():
+        llm = mpk.LLM(tiny_folder, "cpu")
+    assert len(llm.generate(["ab"], 2)[0].token_ids) == 2
+    thread = llm._service.scheduler._thread
+    del llm
+    thread.join(60)
+    assert not thread.is_alive()
 
 
 def test_dropping_a_stream_cancels_its_request(llm, steps):

@@ -5,7 +5,7 @@ import torch
 
 import mpk
 from mpk.dialects import program
-from mpk.engine import GB, fitting_context
+from mpk.engine import GB, cache_room, fitting_context
 from mpk.importer.causal_lm import import_decode_step
 from mpk.runtime.state import State
 from support import published_config
@@ -36,6 +36,12 @@ def test_the_default_context_shrinks_to_fit(function, rows, limit):
 def test_a_context_that_was_asked_for_does_not_shrink(function):
     with pytest.raises(mpk.Error, match=r"a context of 40960 needs 12\.1 GB .* at most 22\d\d\d"):
         fitting_context(function, 2, 40960, True, None)
+
+
+@pytest.mark.parametrize("limit", [None, 18])
+def test_a_pool_can_take_what_the_weights_leave(function, limit):
+    room = cache_room(function, "cuda", limit)
+    assert WEIGHTS + room * PER_POSITION + GB == pytest.approx((limit or 24) * GB, rel=0.002)
 
 
 def test_a_model_too_large_is_refused(function):

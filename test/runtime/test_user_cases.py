@@ -8,7 +8,7 @@ import mpk
 from mpk.dialects.target import Target
 from mpk.passes.schedule import Schedule
 from mpk.passes.tile import Tile
-from mpk.runtime import decoding
+from mpk.runtime import prefill
 from support import (
     ERROR_RATIO,
     FEW_SMS,
@@ -104,27 +104,20 @@ def test_nothing_is_left_over_from_the_last_request(model, engine):
     assert torch.equal(engine.logits(short, 3), first)
 
 
-@pytest.mark.parametrize("prefilled", [15, 16, 17, *(decoding.PREFILL_CHUNK + more for more in (-1, 0, 1, 2))])
+@pytest.mark.parametrize("prefilled", [15, 16, 17, *(prefill.CHUNK + more for more in (-1, 0, 1, 2))])
 def test_prompts_that_end_near_a_page_or_a_chunk(model, engine, prefilled):
     sequences = random_tokens(model, 1, prefilled + 4)
     assert_follows(model, sequences, engine.logits(sequences, prefilled))
 
 
 def test_a_long_prompt_takes_no_decode_steps_and_can_be_cancelled(model, engine, monkeypatch):
-    chunks, prefiller = [], engine.prefiller
-
-    def counted(tokens, *others):
-        chunks.append(len(tokens))
-        prefiller(tokens, *others)
-
-    counted.state, counted.widest = prefiller.state, prefiller.widest
-    monkeypatch.setattr(engine, "prefiller", counted)
+    chunks = []
+    monkeypatch.setattr(engine.prefiller, "run_chunk", lambda tokens, *_: chunks.append(len(tokens)))
     assert engine.start(random_tokens(model, 1, 1000), [1])[0].position == 999 and chunks == [999]
     assert engine.generate(random_tokens(model, 1, 2000), [1], listener=lambda _: len(chunks) < 2) == [[]]
-    assert chunks == [999, decoding.PREFILL_CHUNK]
-    counted.widest = decoding.WIDEST_FOR_FULL_CHUNK + 1
-    engine.start(random_tokens(model, 1, 1000), [1])
-    assert chunks[2:] == [512, 487]
+    assert chunks == [999, prefill.CHUNK]
+    monkeypatch.setattr(prefill, "WIDEST_FOR_FULL_CHUNK", 1)
+    assert prefill.Prefiller(engine.prefiller.interpreter.function, engine.state).chunk == 512
 
 
 ORIGINAL = {"original_max_position_embeddings": 64}

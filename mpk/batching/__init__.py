@@ -1,0 +1,1 @@
+"""Continuous batching: requests join and leave while others decode, in one pool of cache pages."""

@@ -1,0 +1,178 @@
+"""The routes, and the limits that guard them."""
+
+import asyncio
+import hashlib
+import hmac
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from mpk import text
+from mpk.batching.service import Service
+from mpk.errors import Error
+from mpk.server.answers import Answer, ChatAnswer, Json
+from mpk.server.bodies import Body, ChatBody, CompletionBody
+from mpk.server.exchange import Exchange
+from mpk.server.metrics import Metrics
+from mpk.server.refusals import Refusal
+
+BODY_BYTES = 256 * 1024
+BODY_BYTES_PER_TOKEN = 32
+"""A body may take this much more for each token of the context. That also bounds the tokenizer's time."""
+BODY_SECONDS = 30
+
+
+def create_app(service: Service, name: str, api_key: str | None, max_queue: int) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    metrics = Metrics(service.scheduler)
+    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "mpk"}
+    _warm_up(service)
+
+    @app.get("/health")
+    async def health() -> Json:
+        if service.scheduler.closed:
+            raise Refusal(503, "the scheduler has stopped; restart the server")
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def report() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/{asked:path}")
+    async def one_model(asked: str) -> Json:
+        _expect_model(asked, name)
+        return model
+
+    generate = partial(Generate, service, name, Places(service.engine.rows + max_queue), metrics)
+    app.router.routes += [
+        Route("/v1/completions", generate(CompletionBody, Answer), methods=["POST"]),
+        Route("/v1/chat/completions", generate(ChatBody, ChatAnswer), methods=["POST"]),
+    ]
+    for kind in (Refusal, HTTPException, Exception):
+        app.add_exception_handler(kind, _as_response)
+    if api_key is not None:
+        app.add_middleware(RequireKey, api_key)
+    return app
+
+
+class RequireKey:
+    """Guards everything but /health."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self.app = app
+        self.digest = hashlib.sha256(key.encode()).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        # Digests, so that the time taken does not tell the key's length either.
+        right = hmac.compare_digest(hashlib.sha256(key.strip().encode()).digest(), self.digest)
+        if (right and scheme.lower() == "bearer") or scope["path"] == "/health":
+            return await self.app(scope, receive, send)
+        message = "the API key is wrong or missing; send it in the header 'Authorization: Bearer KEY'"
+        await Refusal(401, message, code="invalid_api_key").response()(scope, receive, send)
+
+
+@dataclass
+class Places:
+    """How many prompts may be in the server at once, running or waiting."""
+
+    size: int
+    taken: int = 0
+
+    @contextmanager
+    def take(self, count: int) -> Iterator[None]:
+        if count > self.size:
+            raise Refusal(400, f"this server takes at most {self.size} prompts at once, not {count}", param="prompt")
+        if self.taken + count > self.size:
+            raise Refusal(429, "the server's queue is full; try again shortly", code="rate_limit_exceeded")
+        self.taken += count
+        try:
+            yield
+        finally:
+            self.taken -= count
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Plain ASGI, so that one call spans a request from its first byte to its last, however it ends."""
+
+    service: Service
+    name: str
+    places: Places
+    metrics: Metrics
+    body: type[Body]
+    answer: type[Answer]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        outcome = "failed"
+        try:
+            raw = await self._read(Request(scope, receive))
+            with self.places.take(1):
+                answer, stream = await asyncio.to_thread(self._prepare, raw)
+            with self.places.take(len(answer.requests)):
+                outcome = await Exchange(self.service.scheduler, answer, self.metrics).run(scope, receive, send, stream)
+        except ClientDisconnect:
+            outcome = "cancelled"
+        except Refusal:
+            outcome = "refused"
+            raise
+        finally:
+            self.metrics.outcomes[outcome].inc()
+
+    async def _read(self, request: Request) -> bytes:
+        limit, raw = BODY_BYTES + BODY_BYTES_PER_TOKEN * self.service.engine.context, bytearray()
+        too_large = Refusal(413, f"the body is larger than {limit} bytes; shorten the prompt")
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise too_large
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for piece in request.stream():
+                    raw += piece
+                    if len(raw) > limit:
+                        raise too_large
+        except TimeoutError:
+            raise Refusal(408, f"the body did not arrive within {BODY_SECONDS} s") from None
+        return bytes(raw)
+
+    def _prepare(self, raw: bytes) -> tuple[Answer, bool]:
+        """Off the event loop, since a long prompt is slow to tokenize."""
+        body = self.body.parse(raw)
+        _expect_model(body.model, self.name)
+        return self.answer(self.name, body.requests(self.service), body.stream_options.include_usage), body.stream
+
+
+def _expect_model(asked: str | None, name: str) -> None:
+    if asked not in (None, name):
+        message = f"there is no model {asked!r:.100}; this server has '{name}'"
+        raise Refusal(404, message, param="model", code="model_not_found")
+
+
+def _warm_up(service: Service) -> None:
+    """A tokenizer sets itself up on first use, which is not safe in several threads, and a template compiles."""
+    text.encode(service.checkpoint, "a")
+    with suppress(Error):
+        text.encode_chat(service.checkpoint, [{"role": "user", "content": "a"}])
+
+
+async def _as_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        response = Refusal(
+            error.status_code, f"{error.detail}: {request.method} {request.scope['path']:.100}"
+        ).response()
+        response.headers.update(error.headers or {})
+        return response
+    return (error if isinstance(error, Refusal) else Refusal.of_failure(error)).response()

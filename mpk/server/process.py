@@ -1,0 +1,59 @@
+"""The server's process: its socket, its start and its end."""
+
+import os
+import re
+import signal
+import socket
+from argparse import Namespace
+from contextlib import closing
+from ipaddress import ip_address
+
+import uvicorn
+from fastapi import FastAPI
+
+from mpk.commands import load_service
+from mpk.errors import Error, expect_integer, first_line
+from mpk.importer.checkpoint import Checkpoint
+from mpk.notices import notice
+from mpk.server.app import create_app
+
+KEEP_ALIVE_SECONDS = 75
+"""Longer than clients and proxies keep a connection, so that none sends on one that is just closing."""
+
+
+def run(options: Namespace) -> None:
+    max_queue = expect_integer("--max-queue", options.max_queue, 0)
+    api_key = os.environ.get("MPK_API_KEY") if options.api_key is None else options.api_key
+    if api_key is not None and not re.fullmatch("[!-~]+", api_key):
+        raise Error("the API key must be ASCII with no spaces, and not empty; check --api-key or MPK_API_KEY")
+    with bind(options.host, expect_integer("--port", options.port, 0, 65535)) as bound:
+        checkpoint = Checkpoint(options.model)
+        checkpoint.tokenizer()  # raises if there is none
+        with closing(load_service(checkpoint, options)) as service:
+            name = options.served_model_name or options.model
+            server = server_for(create_app(service, name, api_key, max_queue))
+            # Uvicorn drains, and then raises the signal again. With this handler that is a clean exit.
+            signal.signal(signal.SIGTERM, server.handle_exit)
+            bound.listen()
+            host, port = bound.getsockname()[:2]
+            if api_key is None and not ip_address(host).is_loopback:
+                notice("anyone who can reach this port can use the model; --api-key restricts it")
+            notice("serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)
+            server.run([bound])
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Not listening yet: a port that is taken shows before the model loads, and clients are refused until then."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        bound = socket.socket(family, kind, protocol)  # asyncio sends small writes at once only if this says TCP
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise Error(f"cannot listen on {host}:{port} ({first_line(error)}); choose another --host or --port") from None
+    return bound
+
+
+def server_for(app: FastAPI) -> uvicorn.Server:
+    config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_keep_alive=KEEP_ALIVE_SECONDS)
+    return uvicorn.Server(config)

@@ -1,0 +1,55 @@
+import random
+from contextlib import closing
+
+import pytest
+import torch
+from traffic import alone, requests_for, run
+
+from mpk.batching.request import Request
+from mpk.batching.scheduler import Scheduler
+from mpk.engine import BATCH_SIZES
+from support import engine_for, random_model, random_tokens, tiny_config
+
+pytestmark = pytest.mark.gpu
+CONTEXT = 4096
+
+
+@pytest.fixture(scope="module")
+def model():
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64, "max_position_embeddings": 32768}
+    return random_model(tiny_config("qwen3", vocab_size=5003, **sizes), device="cuda")
+
+
+def test_requests_that_join_and_leave_a_batch_of_32_get_the_same_tokens_as_alone(model):
+    chance = random.Random(0)
+    lengths = [chance.choice([1, 2, 16, 17, chance.randint(3, 300), chance.randint(300, 2500)]) for _ in range(64)]
+    prompts = [random_tokens(model, length, seed=seed) for seed, length in enumerate(lengths)]
+    # Long enough for the batch to fill, since a launch makes a few steps before the host has ended it.
+    requests = requests_for(
+        prompts, [chance.randint(1000, 1500) if n < 40 else chance.randint(1, 50) for n in range(64)]
+    )
+    expected, batches = alone(engine_for(model, "cuda", context=CONTEXT), requests), []
+    with closing(Scheduler(engine_for(model, "cuda", context=CONTEXT, rows=32, batching=True))) as scheduler:
+        assert run(scheduler, requests, lambda rows: batches.append(len(rows))) == expected
+        assert scheduler.pool.available == scheduler.pool.size
+    assert {min(size for size in BATCH_SIZES if size >= batch) for batch in batches} == set(BATCH_SIZES)
+
+
+def test_a_reused_prefix_gives_the_same_tokens(model):
+    single = engine_for(model, "cuda", context=CONTEXT)
+    common = random_tokens(model, 2 * single.prefiller.chunk)
+    prompts = [common + random_tokens(model, more, seed=more) for more in (100, 100, 1, 2, 700)]
+    requests = requests_for(prompts, [64] * len(prompts))
+    with closing(Scheduler(engine_for(model, "cuda", context=CONTEXT, rows=2, batching=True))) as scheduler:
+        assert run(scheduler, requests) == alone(single, requests)
+    assert [request.reused for request in requests] == [0, *[len(common)] * 4]
+
+
+def test_a_context_of_32768_fills_to_its_last_position(model):
+    request = Request(random_tokens(model, 32760), 8)
+    with closing(Scheduler(engine_for(model, "cuda", context=32768, batching=True))) as scheduler:
+        (made,) = run(scheduler, [request])
+    with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):  # in float32, all scores would be in memory
+        logits = model(torch.tensor([request.prompt + made[:-1]], device="cuda"), logits_to_keep=8).logits[0].float()
+    # Two roundings can order a near tie differently. The logits' spread is 1.
+    assert len(made) == 8 and (logits.max(-1).values - logits[range(8), made]).max() < 0.2

@@ -1,0 +1,180 @@
+"""Load, hang-ups, failures, and the start and end of the process."""
+
+import json
+import os
+import random
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+
+import openai
+import pytest
+
+import mpk
+from mpk import cli
+from mpk.errors import KernelError
+from mpk.runtime.decoding import InterpretedDecoder
+from mpk.server import app, bodies
+from support import ROOT
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client calls /v1/completions so
+LONG = {"prompt": "a", "max_tokens": 120, "temperature": 0}
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Decode steps wait until `steps.gate` is set."""
+    step = InterpretedDecoder.__call__
+
+    def gated(*arguments):
+        assert gated.gate.wait(60)
+        gated.count += 1
+        return step(*arguments)
+
+    gated.count, gated.gate = 0, threading.Event()
+    monkeypatch.setattr(InterpretedDecoder, "__call__", gated)
+    yield gated
+    gated.gate.set()
+
+
+def events_of(response):
+    return (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
+
+
+def clear_cases(llm, count):
+    """Prompts with common prefixes, each with a length and its answer when it runs alone.
+
+    Torch's sums on the CPU depend on the batch, so only answers that are never close to a tie are of use.
+    """
+    chance, cases = random.Random(0), []
+    prefixes = [[], *([chance.randrange(256) for _ in range(size)] for size in (16, 16, 32, 32, 48))]
+    while len(cases) < count:
+        prompt = chance.choice(prefixes) + [chance.randrange(256) for _ in range(chance.randint(1, 4))]
+        (made,) = llm.generate([prompt], 6)
+        best, second = llm.logits(prompt + made.token_ids[:-1])[len(prompt) - 1 :].topk(2).values.T
+        if (length := int((best - second > 0.1).cumprod(0).sum())) >= 2:
+            cases.append((prompt, length, llm.generate([prompt], length)[0].text))
+    return cases
+
+
+def test_2000_requests_from_64_clients_with_hang_ups_and_too_little_cache(serving, tiny_folder):
+    with mpk.LLM(tiny_folder, "cpu") as llm:
+        cases = clear_cases(llm, 24)
+    waited_for_pages = []
+
+    def ask(number):
+        prompt, length, expected = cases[number % len(cases)]
+        hangs_up, stream = number % 5 == 0, number % 5 < 3
+        body = {"prompt": prompt, "max_tokens": 64 if hangs_up else length, "temperature": 0, "stream": stream}
+        with closing(server.send("POST", "/v1/completions", json.dumps(body))) as connection:
+            response = connection.getresponse()
+            assert response.status == 200
+            if hangs_up:
+                assert next(events_of(response))["choices"][0]["finish_reason"] is None
+                return
+            choices = [event["choices"][0] for event in (events_of(response) if stream else [json.load(response)])]
+        assert ("".join(choice["text"] for choice in choices), choices[-1]["finish_reason"]) == (expected, "length")
+
+    with serving(rows=8, cache_tokens=24 * 16) as server, ThreadPoolExecutor(64) as clients:
+        scheduler, fits = server.service.scheduler, server.service.scheduler.pool.fits
+        scheduler.pool.fits = lambda lease: fits(lease) or waited_for_pages.append(lease)
+        list(clients.map(ask, range(2000)))
+        server.wait_for(requests_running=0, requests_waiting=0, kv_pages=24, kv_pages_free=24, refused=0, failed=0)
+        metrics = server.metrics()
+    assert metrics["finished"] + metrics["cancelled"] == 2000 and metrics["finished"] >= 1600
+    assert metrics["cancelled"] and metrics["cached_tokens_total"] and waited_for_pages
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_gets_429_and_hanging_up_cancels(serving, steps, stream):
+    with serving(rows=1, max_queue=1) as server:
+        running = server.send("POST", "/v1/completions", json.dumps(LONG | {"stream": stream}))
+        server.wait_for(requests_running=1)
+        waiting = server.send("POST", "/v1/completions", json.dumps(LONG | {"stream": stream}))
+        while server.service.scheduler._inbox.empty():
+            time.sleep(0.01)
+        with pytest.raises(openai.RateLimitError, match="queue is full") as refused:
+            server.client.completions.create(model="tiny", **LONG)
+        assert refused.value.response.headers["retry-after"] == "1"
+        running.close()
+        waiting.close()
+        server.wait_for(cancelled=2, refused=1)
+        steps.gate.set()
+        server.wait_for(requests_running=0, requests_waiting=0, kv_pages_free=8)
+        assert steps.count == 1
+        server.client.completions.create(model="tiny", prompt="abc", max_tokens=2)
+        server.wait_for(finished=1, prompt_tokens_total=5, generated_tokens_total=2, request_seconds_count=1)
+
+
+def test_a_slow_prompt_or_client_holds_up_no_other(serving, monkeypatch):
+    entered, gate, encode = threading.Event(), threading.Event(), bodies.text.encode
+
+    def slow(*arguments):
+        entered.set()
+        assert gate.wait(60)
+        return encode(*arguments)
+
+    with serving() as server:
+        monkeypatch.setattr(bodies.text, "encode", slow)
+        with closing(server.send("POST", "/v1/completions", json.dumps({"prompt": "a"}))) as connection:
+            assert entered.wait(60) and server.client.completions.create(model="tiny", prompt=[1]).choices
+            gate.set()
+            assert connection.getresponse().status == 200
+        monkeypatch.setattr(app, "BODY_SECONDS", 0.01)
+        assert server.fetch("POST", "/v1/completions", headers={"Content-Length": "9"})[0] == 408
+
+
+def test_a_failed_launch_is_an_error_in_openais_shape_and_the_server_goes_on(serving, monkeypatch):
+    def fail(*_):
+        raise KernelError("the kernel gave up")
+
+    with serving() as server:
+        with monkeypatch.context() as patch:
+            patch.setattr(InterpretedDecoder, "__call__", fail)
+            with pytest.raises(openai.InternalServerError, match="the kernel gave up"):
+                server.client.completions.create(model="tiny", prompt="a")
+            with pytest.raises(openai.APIError, match="the kernel gave up"):
+                list(server.client.completions.create(model="tiny", prompt="a", stream=True))
+        assert server.client.completions.create(model="tiny", prompt="a").usage.completion_tokens == 16
+        server.wait_for(failed=2, finished=1, kv_pages_free=8)
+
+
+def test_sigterm_drains(tiny_folder):
+    arguments = ["serve", "--model", tiny_folder, "--device", "cpu", "--port", "0", "--max-batch", "1"]
+    options = {"cwd": ROOT, "stderr": subprocess.PIPE, "text": True, "env": os.environ | {"MPK_API_KEY": "secret"}}
+    with subprocess.Popen([sys.executable, "-m", "mpk", *arguments], **options) as process:
+        try:
+            assert "KV cache for 128 tokens" in process.stderr.readline()
+            port = int(re.search(r"at http://127\.0\.0\.1:(\d+)/v1", process.stderr.readline())[1])
+            body = json.dumps(LONG | {"stream": True, "stream_options": {"include_usage": True}})
+            connections, responses = [HTTPConnection("127.0.0.1", port, timeout=60) for _ in range(6)], []
+            for connection, key in zip(connections, ["wrong", *["secret"] * 5], strict=True):
+                connection.request("POST", "/v1/completions", body, {"Authorization": f"Bearer {key}"})
+                responses.append(connection.getresponse())
+            process.send_signal(signal.SIGTERM)
+            assert [response.status for response in responses] == [401, *[200] * 5]
+            assert [list(events_of(each))[-1]["usage"]["completion_tokens"] for each in responses[1:]] == [120] * 5
+            assert (process.wait(60), process.stderr.read()) == (0, "")
+        finally:
+            process.kill()
+
+
+def test_what_stops_the_server_from_starting(tiny_folder, capsys, monkeypatch):
+    def error_of(*flags):
+        assert cli.main(["serve", "--model", str(tiny_folder), "--port", "0", *flags]) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "choose another --host or --port" in error_of("--port", str(taken.getsockname()[1]))
+    assert "--port must be" in error_of("--port", "70000")
+    assert "not empty" in error_of("--api-key", "")
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert 'needs uvicorn; install what it needs with: pip install ".[serve]"' in error_of()

@@ -1,0 +1,48 @@
+"""Requests that join and leave at known moments, for the scheduler's tests on every device."""
+
+import queue
+
+from mpk.batching.request import Request
+from mpk.batching.scheduler import Scheduler
+from mpk.runtime.sampling import GREEDY, Sampling
+
+
+def run(scheduler: Scheduler, requests, on_launch=lambda rows: None):
+    """Their tokens or errors. Each launch lets one more request in, so that it joins those already decoding."""
+    outcomes = {request: queue.SimpleQueue() for request in requests}
+    unsent, decode = list(requests), scheduler.engine.decode
+
+    def send_one():
+        if unsent:
+            request = unsent.pop(0)
+            scheduler.submit(request, outcomes[request].put)
+
+    def watched(rows, *others):
+        send_one()
+        on_launch(rows)
+        return decode(rows, *others)
+
+    scheduler.engine.decode = watched
+    try:
+        send_one()
+        ended = [None if request.cancelled else outcomes[request].get(timeout=300) for request in requests]
+    finally:
+        del scheduler.engine.decode
+    return [getattr(outcome, "token_ids", outcome) for outcome in ended]
+
+
+def requests_for(prompts, counts):
+    """Every other one is sampled."""
+    return [
+        Request(prompt, count, Sampling(0.8, 50, 0.9, seed=index) if index % 2 else GREEDY)
+        for index, (prompt, count) in enumerate(zip(prompts, counts, strict=True))
+    ]
+
+
+def alone(engine, requests):
+    """Their tokens from an engine with one row, with no scheduler, pool or reuse."""
+    made = []
+    for request in requests:
+        (row,) = engine.start([request.prompt], [request.wanted])
+        made += engine.decoder.generate([row._replace(sampling=request.sampling)], sorted(request.stop_tokens))
+    return made

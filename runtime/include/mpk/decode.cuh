@@ -65,8 +65,7 @@ class TokenLoop {
     if (warp() == 0) {
       // Owners wait for each other's words, so each gives all of its own first.
       const bool owned = lane() < kRows && owns_row(launch, lane());
-      uint32_t word = 0;
-      if (owned) ptx::store_release(decision(), word = decide(worker.epoch) | worker.epoch << 31);
+      const uint32_t word = owned ? decide(worker.epoch) : 0;
       ptx::sync_warp();
       const bool goes_on = lane() < kRows && advance_row(worker.epoch, owned, word);
       if (!ptx::any(goes_on)) stop_block();
@@ -92,13 +91,16 @@ class TokenLoop {
     const bool cancelled = ptx::load_host(launch.cancel);
     await_count(kSiteMeeting, launch.meeting, epoch * kWorkers);
     // A worker that gave up still arrives, with meaningless results.
-    if (steps > wanted || ptx::load_acquire(launch.faults)) return 0;
+    const bool made = steps <= wanted && !ptx::load_acquire(launch.faults);
     const int token = *next_tokens(lane());
-    ptx::store_host(launch.new_tokens + (steps - 1) * kRows + lane(), token);
-    for (int n = 0; n < launch.stop_count; ++n)
-      if (token == launch.stop_tokens[n]) wanted = steps;
-    if (cancelled) wanted = steps;  // for good: another owner may see the request a step later
-    return steps < wanted ? token | kGoesOn : 0;
+    bool ends = !made || cancelled;
+    for (int n = 0; n < launch.stop_count; ++n) ends |= token == launch.stop_tokens[n];
+    if (ends) wanted = least(wanted, steps);  // for good: another owner may see a cancellation a step later
+    const uint32_t word = (steps < wanted ? token | kGoesOn : 0) | epoch << 31;
+    ptx::store_release(decision(), word);
+    // Second, or the release would wait for this trip to the host.
+    if (made) ptx::store_host(launch.new_tokens + (steps - 1) * kRows + lane(), token);
+    return word;
   }
 
   MPK_DEVICE bool begin_step() {

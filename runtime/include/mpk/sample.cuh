@@ -18,10 +18,17 @@ MPK_DEVICE uint32_t scramble(uint32_t word) {
   return word ^ word >> 15;
 }
 
+// Winners have small arguments, for which the hardware's logarithm is too coarse.
+MPK_DEVICE float log_of_one_minus(float x) {
+  const float series = -x * (1 + x * (1 / 2.f + x * (1 / 3.f + x * (1 / 4.f))));
+  const float direct = 0.69314718f * ptx::log2(1 - x);
+  return x < 1 / 16.f ? series : direct;
+}
+
 constexpr int kBinBits = 11, kBins = 1 << kBinBits, kOwnBins = kBins / kThreads;
 
 struct SamplerScratch {
-  uint32_t bins[kBins];
+  uint32_t bins[kBins + 32];  // each lane has a spare one, for tokens that do not count
   float warp_masses[kWarps];
   Candidate warp_winners[kWarps];
   bool wants_token[kRows];
@@ -61,9 +68,10 @@ class Sampler {
 
   MPK_DEVICE static SamplerScratch& shared() { return scratch<SamplerScratch>(); }
 
-  // Visits (token, gap to the largest logit, distance) for this thread's tokens at distances in [from, to).
+  // Visits (token, gap to the largest logit, distance) for this thread's tokens nearer than `limit`, and some others.
+  // With only two warps to a scheduler, a visit must not branch: 16 of them then hide each other's latency.
   template <class Visit>
-  MPK_DEVICE void each_token(float from, float to, Visit visit) const {
+  MPK_DEVICE void each_token(float limit, Visit visit) const {
     constexpr int kStride = 4 * kThreads, kBatch = kQuadsAtOnce * kStride;
     decltype(read_quad(logits)) ahead[kQuadsAtOnce];
     const auto request = [&](int first) {
@@ -74,22 +82,23 @@ class Sampler {
     request(4 * ptx::thread_index());
 #pragma unroll 1
     for (int first = 4 * ptx::thread_index(); first < Vocabulary; first += kBatch) {
-      float4 quads[kQuadsAtOnce];
-#pragma unroll
-      for (int q = 0; q < kQuadsAtOnce; ++q) quads[q] = widen(ahead[q]);
-      request(first + kBatch);
+      float gaps[kQuadsAtOnce][4], nearest = INFINITY;
 #pragma unroll
       for (int q = 0; q < kQuadsAtOnce; ++q) {
-        const float values[] = {quads[q].x, quads[q].y, quads[q].z, quads[q].w};
-        const float top = fmaxf(fmaxf(values[0], values[1]), fmaxf(values[2], values[3]));
-        if (fmaf(largest - top, stretch, kNear) >= to) continue;
+        const float4 quad = widen(ahead[q]);
+        const float values[] = {quad.x, quad.y, quad.z, quad.w};
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
-          const int token = first + q * kStride + e;
-          const float gap = largest - values[e], distance = fmaf(gap, stretch, kNear);
-          if (token < Vocabulary && distance >= from && distance < to) visit(token, gap, distance);
+          const bool exists = first + q * kStride + (Vocabulary % 4 ? e : 0) < Vocabulary;
+          nearest = fminf(nearest, gaps[q][e] = exists ? largest - values[e] : INFINITY);
         }
       }
+      request(first + kBatch);
+      if (fmaf(nearest, stretch, kNear) >= limit) continue;
+#pragma unroll
+      for (int q = 0; q < kQuadsAtOnce; ++q)
+#pragma unroll
+        for (int e = 0; e < 4; ++e) visit(first + q * kStride + e, gaps[q][e], fmaf(gaps[q][e], stretch, kNear));
     }
   }
 
@@ -99,12 +108,14 @@ class Sampler {
     float from = kNear, wanted = settings.top_k;
 #pragma unroll 1
     for (int shift = kCoarseShift; shift >= kFineShift; shift -= kBinBits) {
-      const auto edge = [&](int bin) { return ptx::as_float(ptx::as_bits(from) + (bin << shift)); };
+      const auto edge = [&](uint32_t bin) { return ptx::as_float(ptx::as_bits(from) + (bin << shift)); };
       for (int bin = ptx::thread_index(); bin < kBins; bin += kThreads) shared().bins[bin] = 0;
       sync_compute_warps();
-      each_token(from, limit, [&](int, float, float distance) {
-        const int bin = (ptx::as_bits(distance) - ptx::as_bits(from)) >> shift;
-        ptx::add_shared(&shared().bins[bin], uint32_t(fmaf(ptx::exp2(decay * (edge(bin) - distance)), kUnit, 0.5f)));
+      each_token(limit, [&](int, float, float distance) {
+        const uint32_t bin = (ptx::as_bits(distance) - ptx::as_bits(from)) >> shift;
+        const float mass = fmaf(ptx::exp2(decay * (edge(bin) - distance)), kUnit, 0.5f);
+        const bool counts = distance >= from && distance < limit;
+        ptx::add_shared(&shared().bins[counts ? bin : kBins + lane()], uint32_t(mass));
       });
       sync_compute_warps();
 
@@ -131,15 +142,17 @@ class Sampler {
   MPK_DEVICE int race(float limit, int position) const {
     const uint32_t first_key = scramble(scramble(settings.seed_low) ^ position);
     const uint32_t second_key = scramble(scramble(settings.seed_high ^ 0x9e3779b9u) ^ first_key);
-    const auto uniform = [&](int token) { return (scramble(scramble(token ^ second_key) ^ first_key) + 0.5f) * 0x1p-32f; };
     const float decay = settings.sharpness * kLog2OfE;
-    Candidate best = {log1pf(-uniform(likeliest)), float(likeliest)};  // the value is minus the time
-    each_token(kNear, limit, [&](int token, float gap, float) {
-      const float chance = uniform(token), slowness = ptx::exp2(gap * decay);
-      // The time is at least this product, so few tokens need the logarithm.
-      if (chance * slowness < -best.value) best.consider({log1pf(-chance) * slowness, float(token)});
+    float best = -INFINITY;  // minus the time
+    int winner = likeliest;
+    each_token(limit, [&](int token, float gap, float distance) {
+      const float uniform = fmaf(scramble(scramble(token ^ second_key) ^ first_key), 0x1p-32f, 0x1p-33f);
+      const float value = log_of_one_minus(uniform) * ptx::exp2(gap * decay);
+      const bool leads = (distance < limit) & (value > best);
+      best = leads ? value : best;
+      winner = leads ? token : winner;
     });
-    return int(best_of_all(best).label);
+    return int(best_of_all({best, float(winner)}).label);
   }
 
   MPK_DEVICE static float sum_of_earlier_threads(float own, float& total) {

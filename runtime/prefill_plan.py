@@ -119,9 +119,14 @@ class Plan:
                 return self._linear(source, op.result, op.start.value.data)
             case tensor.MapOp() if (index := self._norm_with_gain(op) or self._in_place(op)) is not None:
                 return index
-        key = op, *operands
-        if key not in self._known:
-            self._known[key] = self._call(_kernel(op), *operands)
+            case tensor.RopeOp() if _turns_whole_heads(op):
+                tables = self._once(_rope_tables, _rope_tables, *operands[1:])
+                return self._call(_rope, operands[0], tables)
+        return self._once(op, _typed_kernel(op, _dtype(op.result)), *operands)
+
+    def _once(self, meaning: object, function: Callable[..., Any], *operands: int) -> int:
+        if (key := (meaning, *operands)) not in self._known:
+            self._known[key] = self._call(function, *operands)
         return self._known[key]
 
     def _linear(self, op: tensor.LinearOp, result: SSAValue, start: int) -> int:
@@ -151,7 +156,8 @@ class Plan:
     def _in_place(self, op: tensor.MapOp) -> int | None:
         """Overwrites a product that nothing else reads."""
         name = op.function.data
-        function = getattr(torch.ops.aten, FUNCTIONS[name].aten + "_", None)
+        method = FUNCTIONS[name].aten + "_"
+        function = getattr(torch.Tensor, method, None) or getattr(torch.ops.aten, method, None)  # the quicker first
         for first, *others in (op.inputs, op.inputs[::-1]) if name in ("add", "mul") else (op.inputs,):
             own = (
                 first in self._overwritable and first.has_one_use() and cast(Operation, first.owner).parent is op.parent
@@ -175,16 +181,17 @@ def _typed_kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch
     return lambda *inputs: torch_kernels.cast(compute(*inputs), dtype)
 
 
-def _kernel(op: tensor.ValueOp) -> Callable[..., torch.Tensor]:
-    uniform = all(element_of(value) == element_of(op.result) for value in op.operands)
-    if isinstance(op, tensor.RopeOp) and uniform and op.turned == shape_of(op.input)[-1] == shape_of(op.sin)[-1]:
-        return _rope
-    return _typed_kernel(op, _dtype(op.result))
+def _turns_whole_heads(op: tensor.RopeOp) -> bool:
+    uniform = {(_dtype(value), shape_of(value)[-1:]) for value in (*op.operands, op.result)}
+    return uniform == {(_dtype(op.result), (op.turned,))}
 
 
-def _rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    turned = x * cos
-    (new_front, new_back), (front, back), sines = turned.chunk(2, -1), x.chunk(2, -1), sin.chunk(2, -1)
-    new_front.addcmul_(back, sines[0], value=-1)
-    new_back.addcmul_(front, sines[1])
-    return turned
+def _rope_tables(cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """What the front and the back half of a head add to each half of the result, as [..., half, column]."""
+    (cos_front, cos_back), (sin_front, sin_back) = (x.chunk(2, -1) for x in torch.broadcast_tensors(cos, sin))
+    return torch.stack([cos_front, sin_back], -2), torch.stack([-sin_front, cos_back], -2)
+
+
+def _rope(x: torch.Tensor, tables: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+    front, back = x.unsqueeze(-2).chunk(2, -1)
+    return (front * tables[0]).addcmul_(back, tables[1]).flatten(-2)

@@ -17,11 +17,10 @@ from mpk.runtime.sampling import GREEDY, Sampling, sample
 from mpk.runtime.state import State
 from mpk.runtime.token_loop import DecodeKernel
 
-ROWS = 8
 SMALL, REAL = 4203, 151936
 PROGRAM = """
 func.func @main(%tokens: tensor<?xi32>, %positions: tensor<?xi32>, %slots: tensor<?xi32>)
-    -> (tensor<?xVxf32>, tensor<?xi32>) attributes {mpk.decode, mpk.rows = 8} {
+    -> (tensor<?xVxf32>, tensor<?xi32>) attributes {mpk.decode, mpk.rows = ROWS} {
   %picks = mpk.weight ["picks"] : tensor<Vx32xbf16>
   %pick = mpk.gather %picks, %tokens : tensor<?x32xbf16>
   %parts = mpk.weight ["parts"] : tensor<Vx32xbf16>
@@ -43,10 +42,11 @@ class Fixed:
     """A decoder whose logits are `logits`, whatever the token."""
 
     def __init__(self, device, vocabulary):
-        module = program.parse(PROGRAM.replace("V", str(vocabulary)))
+        self.rows = 32 if device == "cuda" else len(MIXED)
+        module = program.parse(PROGRAM.replace("V", str(vocabulary)).replace("ROWS", str(self.rows)))
         zeros = torch.zeros(vocabulary, 32)
         weights = {"picks": zeros, "parts": zeros, "bias": zeros[:, 0]}
-        state = State(weights, devices.memory_of(device), ROWS, 4096)
+        state = State(weights, devices.memory_of(device), self.rows, 4096)
         state.load(program.entry_of(module))
         (self.logits,) = (memory[0] for memory in state.tensors.values() if memory.dtype == torch.float32)
         if device == "cpu":
@@ -58,7 +58,7 @@ class Fixed:
     def draw(self, logits, samplings, steps, position=0, **options):
         self.logits.copy_(logits)
         rows = [Row(0, position, slot, steps, sampling) for slot, sampling in enumerate(samplings)]
-        rows += [Row(0, 0, slot, 0) for slot in range(len(rows), ROWS)]
+        rows += [Row(0, 0, slot, 0) for slot in range(len(rows), self.rows)]
         return self.decoder.generate(rows, **{"stop_tokens": ()} | options)[: len(samplings)]
 
 
@@ -92,7 +92,7 @@ def assert_distributed(tokens, chances):
 
 def assert_follows_transformers(fixed, settings, steps):
     logits = spread_logits(fixed)
-    made = fixed.draw(logits, [Sampling(**settings, seed=seed) for seed in range(ROWS)], steps)
+    made = fixed.draw(logits, [Sampling(**settings, seed=seed) for seed in range(fixed.rows)], steps)
     assert_distributed([token for tokens in made for token in tokens], reference(logits, **settings))
 
 

@@ -1,0 +1,217 @@
+"""`mpk.PersistentKernel`: its options, and its life from `compile` to `finalize`."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import torch
+from xdsl.passes import ModulePass
+
+from mpk import stages, tuning
+from mpk.bench import trace
+from mpk.bench.timeline import Timeline
+from mpk.commands import write_file
+from mpk.dialects import program
+from mpk.dialects.shapes import ceil_div
+from mpk.dialects.target import Target
+from mpk.errors import Error, UnsupportedError, expect_integer
+from mpk.layers.builder import Builder
+from mpk.layers.graph import Graph, Program
+from mpk.layers.loaded import Loaded
+from mpk.notices import notice
+from mpk.passes import pipeline
+from mpk.passes.schedule import Schedule
+from mpk.runtime import devices, gpu
+from mpk.runtime.kernel import Kernel
+
+SCHEDULERS_PER_SM = 4
+TRACE = "mpk_trace.json"
+FIRST_RELEASE = "mpk has the layer API of Mirage MPK's first release, which docs/layers.md lists"
+FINALIZED = "this kernel is finalized; make a new one"
+
+
+class _NoSuchLayer(UnsupportedError, AttributeError):
+    pass
+
+
+class PersistentKernel(Builder):
+    """Add tensors and layers, `compile`, and call it to decode from `step` on. See docs/layers.md.
+
+    `meta_tensors` is [step, tokens]. `device` is "cuda", "cpu" or "emulator"; by default the GPU if it can be used.
+    """
+
+    def __init__(
+        self,
+        world_size: int = 1,
+        mpi_rank: int = 0,
+        num_workers: int | None = None,
+        num_local_schedulers: int = 0,
+        num_remote_schedulers: int = 0,
+        meta_tensors: Sequence[torch.Tensor] = (),
+        profiler_tensor: torch.Tensor | None = None,
+        *,
+        eos_token_id: int | Sequence[int] | None = None,
+        max_seq_length: int | None = None,
+        device: str | None = None,
+        **later: object,
+    ) -> None:
+        if later or isinstance(world_size, str):
+            raise UnsupportedError(f"PersistentKernel takes no {', '.join(later) or 'mode'}; {FIRST_RELEASE}")
+        remote = expect_integer("num_remote_schedulers", num_remote_schedulers, 0)
+        if expect_integer("world_size", world_size, 1) > 1 or remote:
+            raise UnsupportedError("a kernel runs on one GPU, so world_size must be 1 and num_remote_schedulers 0")
+        expect_integer("with one GPU, mpi_rank", mpi_rank, 0, 0)
+        self._step, self._tokens = _step_and_tokens(meta_tensors)
+        super().__init__(len(self._tokens))
+        self._length = self._tokens.shape[1]
+        if max_seq_length is not None:
+            self._length = min(self._length, expect_integer("max_seq_length", max_seq_length, 1))
+        ends: Sequence[Any] = eos_token_id if isinstance(eos_token_id, list | tuple) else [eos_token_id]
+        self._stop_tokens = [expect_integer("eos_token_id", end, -1, 2**31 - 1) for end in ends if end is not None]
+        self._device = devices.choose(device)
+        self._card = gpu.target_of(devices.memory_of("cuda")) if self._device == "cuda" else Target.named("h100")
+        self._target = replace(self._card, sms=_workers(num_workers, num_local_schedulers, self._card.sms))
+        self._times = _as_times(profiler_tensor)
+        if self._times is not None and self._device == "cpu":
+            notice("profiler_tensor has no effect on the cpu")
+            self._times = None
+        self._built: tuple[Graph, Program] | None = None
+        self._loaded: Loaded | None = None
+        self._folder = Path()
+        self._turn = threading.Lock()
+
+    def compile(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """Builds the kernel and loads its weights. `output_dir` gets kernel.mlir, kernel.cu and any trace."""
+        with self._turn:
+            graph, built = self._finish()
+            if output_dir is not None:
+                self._folder = _make_folder(output_dir)
+                for name, text in zip(("kernel.mlir", "kernel.cu"), self._texts(), strict=True):
+                    write_file(self._folder / name, text.encode())
+            if self._loaded is not None:
+                return
+            if graph.rounds:
+                notice("some weights are not bfloat16; mpk rounds them to it")
+            with devices.out_of_memory_as_error(), torch.inference_mode(False):
+                loaded = Loaded(graph, built, self._device, self._length, self._options())
+            if self._times is not None and isinstance(loaded.executor, Kernel):
+                needed = loaded.executor.layout.times
+                if len(self._times) < needed:
+                    raise Error(f"profiler_tensor has {len(self._times)} elements, but this kernel records {needed}")
+            self._loaded = loaded
+
+    def __call__(self) -> None:
+        """Decodes until `eos_token_id` or the end of the room for tokens, in one launch."""
+        with self._turn, torch.inference_mode(), devices.out_of_memory_as_error():
+            if self._loaded is None:
+                raise Error("call compile() before running the kernel" if self._open or self._built else FINALIZED)
+            self._loaded(self._step, self._tokens, self._stop_tokens)
+            if self._times is not None and isinstance(kernel := self._loaded.executor, Kernel):
+                self._times[: len(kernel.timeline)] = kernel.timeline
+                timeline = Timeline(kernel.layout, kernel.timeline.cpu().numpy())
+                write_file(self._folder / TRACE, trace.perfetto(timeline).encode())
+                notice(f"wrote the last step's timeline to {self._folder / TRACE}, for Perfetto")
+
+    def finalize(self) -> None:
+        """Frees the kernel and lets go of the attached tensors, which keep their values."""
+        with self._turn:
+            self._open = self._built = self._loaded = None
+            self._attached.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    @property
+    def kn_graph(self) -> Self:
+        """Where Mirage's programs look for `generate_task_graph`."""
+        return self
+
+    def generate_task_graph(self, num_gpus: int = 1, my_gpu_id: int = 0) -> dict[str, str]:
+        """The kernel's "cuda_code", and as "json_file" a JSON object whose "mlir" is the scheduled task IR."""
+        if (num_gpus, my_gpu_id) != (1, 0):
+            raise UnsupportedError("a kernel runs on one GPU, so num_gpus must be 1 and my_gpu_id 0")
+        ir, source = self._texts()
+        return {"json_file": json.dumps({"mlir": ir}), "cuda_code": source}
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise _NoSuchLayer(f"PersistentKernel has no {name}; {FIRST_RELEASE}")
+
+    def _finish(self) -> tuple[Graph, Program]:
+        if self._built is None:
+            if self._open is None:
+                raise Error(FINALIZED)
+            graph, built = self._open, self._open.finish(self._rows or 1)
+            self._open = None
+            self._target.attach(built.module)
+            pipeline.run_passes(built.module, pipeline.STAGES["fused"])
+            self._built = graph, built
+        return self._built
+
+    def _texts(self) -> tuple[str, str]:
+        module, source = stages.scheduled(self._finish()[1].module, self._options())
+        return f"{module!s}\n", source
+
+    def _options(self) -> list[ModulePass]:
+        """As for an imported model of the same shape, those of a tuning record."""
+        graph, built = self._finish()
+        options = []
+        if self._device == "cuda" and self._target == self._card:
+            record = tuning.record_path(program.entry_of(built.module), torch.cuda.get_device_name())
+            options = tuning.load(record, min([self._length, *graph.lengths]))
+        schedule = next((option for option in options if isinstance(option, Schedule)), Schedule())
+        return [*options, replace(schedule, profile=self._times is not None)]
+
+
+def _step_and_tokens(meta_tensors: object) -> tuple[torch.Tensor, torch.Tensor]:
+    if not isinstance(meta_tensors, list | tuple) or len(meta_tensors) != 2:
+        given = (
+            f"{len(meta_tensors)} tensors" if isinstance(meta_tensors, list | tuple) else type(meta_tensors).__name__
+        )
+        raise Error(f"meta_tensors must be the list [step, tokens], but got {given}; {FIRST_RELEASE}")
+    step, tokens = meta_tensors
+    if not all(isinstance(x, torch.Tensor) and x.dtype in (torch.int32, torch.int64) for x in meta_tensors):
+        raise Error("step and tokens must be torch tensors of int32 or int64")
+    if tokens.ndim != 2 or not tokens.numel() or step.numel() not in (1, len(tokens)):
+        raise Error(
+            "tokens must be [requests, length], and step one number or one for each request, "
+            f"but their shapes are {list(tokens.shape)} and {list(step.shape)}"
+        )
+    return step, tokens
+
+
+def _workers(workers: int | None, schedulers: int, sms: int) -> int:
+    reserved = ceil_div(expect_integer("num_local_schedulers", schedulers, 0), SCHEDULERS_PER_SM)
+    if workers is None:
+        return sms
+    if expect_integer("num_workers", workers, 1) + reserved > sms:
+        raise Error(
+            f"{workers} workers and {schedulers} schedulers need {workers + reserved} SMs, but there are {sms}; "
+            f"num_workers={sms} and num_local_schedulers=0 fit, and are the default"
+        )
+    if workers < sms:
+        notice(f"{sms - workers} of {sms} SMs are idle, as schedulers need none here; leave out num_workers to use all")
+    return int(workers)
+
+
+def _as_times(given: object) -> torch.Tensor | None:
+    if given is None:
+        return None
+    if not isinstance(given, torch.Tensor) or given.dtype not in (torch.int64, torch.uint64) or given.ndim != 1:
+        raise Error("profiler_tensor must be None, or a tensor of int64 or uint64 with one axis")
+    return given.view(torch.int64)
+
+
+def _make_folder(path: str | os.PathLike[str]) -> Path:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except (OSError, TypeError) as error:
+        raise Error(f"cannot make the output_dir {path}: {error}") from None
+    return Path(path)

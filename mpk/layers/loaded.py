@@ -1,0 +1,87 @@
+"""A kernel's layers, compiled and loaded: what one call does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from xdsl.passes import ModulePass
+
+from mpk import stages
+from mpk.dialects import program
+from mpk.errors import Error
+from mpk.layers.caches import Caches
+from mpk.layers.graph import Graph, Program
+from mpk.runtime import devices
+from mpk.runtime.decoding import InterpretedDecoder, Row
+from mpk.runtime.kernel import Kernel
+from mpk.runtime.state import State
+from mpk.runtime.token_loop import DecodeKernel
+
+
+class Loaded:
+    def __init__(self, graph: Graph, built: Program, device: str, length: int, options: Sequence[ModulePass]) -> None:
+        """`built` is fused already, and `length` bounds the sequences."""
+        function = program.entry_of(built.module)
+        self.built = built
+        self.vocabulary = graph.vocabulary
+        self.rows = program.rows_of(function)
+        self.loops = program.DECODE in function.attributes
+        # A token loop never embeds the last token of a sequence.
+        self.context = min([length - self.loops, *graph.lengths])
+        self.state = state = State(graph.weights, devices.memory_of(device), self.rows, max(self.context, 1))
+        self.executor: InterpretedDecoder | Kernel
+        # The schedule comes first: if it is refused, no attached tensor has moved.
+        scheduled = None if device == "cpu" else stages.scheduled(built.module, options)
+        graph.weights.load(function, state)
+        if scheduled is None:
+            self.executor = InterpretedDecoder(function, state)
+        else:
+            self.executor = (DecodeKernel if self.loops else Kernel)(scheduled[0], state, scheduled[1])
+        attached = {name: [handle.memory for handle in pair] for name, pair in graph.caches.items()}
+        self.caches = Caches(function, state, attached)
+
+    def __call__(self, step: torch.Tensor, tokens: torch.Tensor, stop_tokens: Sequence[int]) -> None:
+        if self.vocabulary is None and not self.caches.blocks:
+            return self._run_once([Row(0, 0, slot, 1) for slot in range(self.rows)])
+        rows = self._rows_at(step.flatten().expand(self.rows).tolist(), tokens)
+        for row in rows:
+            self.caches.copy_in(row.slot, row.position)
+        if not self.loops:
+            return self._run_once(rows)
+        assert isinstance(self.executor, InterpretedDecoder | DecodeKernel)
+        made = self.executor.generate(rows, stop_tokens) if any(row.wanted for row in rows) else [[] for _ in rows]
+        for row, new in zip(rows, made, strict=True):
+            if new:
+                self.caches.copy_out(row.slot, row.position, row.position + len(new))
+                tokens[row.slot, row.position + 1 : row.position + 1 + len(new)] = torch.tensor(new)
+                for output in self.built.outputs:
+                    output.memory[torch.unravel_index(torch.tensor(row.slot), output.dims)] = new[-1]
+        counts = [len(new) for new in made]
+        step += max(counts) if step.numel() == 1 else torch.tensor(counts).to(step).view_as(step)
+
+    def _rows_at(self, positions: list[int], tokens: torch.Tensor) -> list[Row]:
+        rows = []
+        last = self.context - (not self.loops)
+        for slot, position in enumerate(positions):
+            if not 0 <= position <= last:
+                raise Error(
+                    f"step is {position}, but tokens, max_seq_length, the caches and the RoPE tables allow 0 to {last}"
+                )
+            if position == self.context:
+                rows.append(Row(0, 0, slot, 0))
+                continue
+            token = int(tokens[slot, position])
+            if self.vocabulary is not None and not 0 <= token < self.vocabulary:
+                raise Error(f"tokens[{slot}, {position}] is {token}, but the embedding has {self.vocabulary} rows")
+            rows.append(Row(token if self.vocabulary else 0, position, slot, self.context - position))
+        return rows
+
+    def _run_once(self, rows: list[Row]) -> None:
+        device = self.state.device
+        indices = torch.tensor([row[:3] for row in rows], dtype=torch.int32, device=device).T
+        inputs = [handle.memory[:, order].to(device, torch.bfloat16) for handle, order in self.built.inputs]
+        for output, result in zip(self.built.outputs, self.executor(*indices, *inputs), strict=True):
+            output.memory.copy_(result.view(output.dims))
+        for row in rows:
+            self.caches.copy_out(row.slot, row.position, row.position + 1)

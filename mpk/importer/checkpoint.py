@@ -20,7 +20,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
 from mpk.errors import Error, UnsupportedError, first_line, is_integer
-from mpk.importer import adapters
+from mpk.importer import adapters, replacements
 from mpk.importer.causal_lm import build_on_meta
 from mpk.notices import notice
 
@@ -76,6 +76,8 @@ class Checkpoint:
         self.config: PreTrainedConfig = copy.deepcopy(self.module.config) if self.module else self._read_config()
         if getattr(self.config, "quantization_config", None):
             raise UnsupportedError(f"'{self.name}' is quantised, which mpk cannot read; use its unquantised weights")
+        if self.module:
+            replacements.record(self.config, self.module, build_on_meta(self.config))
 
     def _read_config(self) -> PreTrainedConfig:
         remedy = "give a Hub id, or a folder that holds config.json"
@@ -134,7 +136,7 @@ class Checkpoint:
     def weights(self) -> Mapping[str, torch.Tensor]:
         """The parameters by their names in the module. Call it before importing: it may untie the config."""
         twin = build_on_meta(self.config)
-        stored = self._module_readers(twin) if self.module else _renamed(self._file_readers(), twin)
+        stored = self._module_readers() if self.module else _renamed(self._file_readers(), twin)
         aliases: dict[int, list[str]] = defaultdict(list)
         for name, parameter in twin.named_parameters(remove_duplicate=False):
             aliases[id(parameter)].append(name)
@@ -153,15 +155,8 @@ class Checkpoint:
             notice(f"the weights are {str(dtype).removeprefix('torch.')}; mpk rounds them to bfloat16")
         return LazyWeights(readers)
 
-    def _module_readers(self, twin: PreTrainedModel) -> dict[str, Reader]:
+    def _module_readers(self) -> dict[str, Reader]:
         assert self.module is not None
-        ours, theirs = ({name: type(part) for name, part in model.named_modules()} for model in (twin, self.module))
-        for name in sorted(ours.keys() | theirs.keys()):
-            if ours.get(name) is not theirs.get(name):
-                raise UnsupportedError(
-                    f"the module '{name or type(self.module).__name__}' is not what the model's config builds; "
-                    "mpk compiles unmodified causal language models, so merge any adapter first"
-                )
         return {name: weight.detach for name, weight in self.module.named_parameters(remove_duplicate=False)}
 
     def _file_readers(self) -> dict[str, Reader]:

@@ -13,6 +13,7 @@ from xdsl.ir import Block, Region, SSAValue
 from mpk.dialects import tensor, tile
 from mpk.dialects.shapes import FLOATS, broadcast, element_of, shape_of, shape_text, tensor_type
 from mpk.dialects.syntax import Op
+from mpk.errors import Error
 from mpk.language.parser import Definition, Step, parse
 
 MAX_EXPONENT = 8
@@ -56,8 +57,12 @@ class _Builder:
         self.inputs: dict[SSAValue, _Row] = {}
         self.work: list[_Row] = []
         self.values: dict[Step, _Row | float] = {}
-        for step in definition.steps:
-            self.values[step] = self.evaluate(step)
+        self.step = definition.result
+        for self.step in definition.steps:
+            self.values[self.step] = self.evaluate(self.step)
+
+    def error(self, problem: str) -> Error:
+        return self.definition.error(self.step.token, problem)
 
     def finish(self) -> list[Op]:
         result = self.row(self.definition.result)
@@ -80,45 +85,45 @@ class _Builder:
         known = [self.values.get(argument) for argument in step.arguments]
         match step.kind, step.arguments:
             case "number", _:
-                return self.checked(step, step.number)
+                return self.checked(step.number)
             case "width", [x]:
                 return float(_width(self.operands[x]) if x in self.operands else self.row(x).width)
             case "slice", [operand, start, stop]:
-                return self.slice(step, operand, self.whole(start), self.whole(stop))
+                return self.slice(operand, self.whole(start), self.whole(stop))
             case kind, _ if kind in FOLDED and all(isinstance(value, float) for value in known):
                 with np.errstate(all="ignore"):
-                    return self.checked(step, float(FOLDED[kind](*np.array(known))))
+                    return self.checked(float(FOLDED[kind](*np.array(known))))
             case "**", [x, exponent]:
-                return self.power(step, self.row(x), self.whole(exponent))
+                return self.power(self.row(x), self.whole(exponent))
             case "sum" | "mean" | "max", [x]:
                 return self.reduce(step.kind, self.row(x))
             case "rotate_half", [x]:
                 row = self.row(x)
                 if row.width % 2:
-                    raise self.definition.error(step.token, f"rotate_half needs an even width, not {row.width}")
+                    raise self.error(f"rotate_half needs an even width, not {row.width}")
                 return self.emit(row.width, tile.RotateHalfOp, row)
         return self.map(step.kind, *map(self.row, step.arguments))
 
-    def slice(self, step: Step, operand: Step, start: int, stop: int) -> _Row:
+    def slice(self, operand: Step, start: int, stop: int) -> _Row:
         value = self.operands[operand]
         width = _width(value)
         first, last = (bound + width * (bound < 0) for bound in (start, stop))
         if not 0 <= first < last <= width:
-            raise self.definition.error(step.token, f"[{start}:{stop}] is empty or outside its {width} columns")
+            raise self.error(f"[{start}:{stop}] is empty or outside its {width} columns")
         if last - first == width:
-            return self.read(step, value)
+            return self.read(operand, value)
         if len(shape_of(value)) < 2:
-            raise self.definition.error(step.token, f"'{step.token}' has no rows, so pass its parts as operands")
+            raise self.error(f"'{operand.token}' has no rows, so pass its parts as operands")
         if (operand, first, last) not in self.slices:
             kind = tensor_type((*shape_of(value)[:-1], last - first), element_of(value))
             self.slices[operand, first, last] = tensor.SliceOp.of([value], [kind], start=first)
-        return self.read(step, self.slices[operand, first, last].results[0])
+        return self.read(operand, self.slices[operand, first, last].results[0])
 
-    def power(self, step: Step, base: _Row, exponent: int) -> _Row:
+    def power(self, base: _Row, exponent: int) -> _Row:
         if not 1 <= exponent <= MAX_EXPONENT:
-            problem = f"the exponent must be from 1 to {MAX_EXPONENT}, not {exponent}; there are also / and sqrt"
-            raise self.definition.error(step.token, problem)
-        return base if exponent == 1 else self.map("mul", self.power(step, base, exponent - 1), base)
+            problem = f"the exponent must be from 1 to {MAX_EXPONENT}, not {exponent}; use pow for others"
+            raise self.error(problem)
+        return base if exponent == 1 else self.map("mul", self.power(base, exponent - 1), base)
 
     def reduce(self, kind: str, row: _Row) -> _Row:
         if row.width == 1:
@@ -130,7 +135,7 @@ class _Builder:
         shapes = [shape_of(other) for other in self.inputs]
         if broadcast(shape_of(value), *shapes) is None:
             problem = f"'{step.token}' has shape {shape_text(shape_of(value))} here, which does not broadcast with"
-            raise self.definition.error(step.token, f"{problem} {shape_text(broadcast(*shapes) or ())}")
+            raise self.error(f"{problem} {shape_text(broadcast(*shapes) or ())}")
         return self.inputs.setdefault(value, _Row(_width(value)))
 
     def row(self, step: Step) -> _Row:
@@ -143,13 +148,13 @@ class _Builder:
         value = self.values.get(step)
         if not isinstance(value, float) or not value.is_integer():
             found = value if isinstance(value, float) else "a tensor"
-            raise self.definition.error(step.token, f"this must be a whole number, not {found}")
+            raise self.error(f"a slice's bound or an exponent must be a whole number, not {found}")
         return int(value)
 
-    def checked(self, step: Step, number: float) -> float:
+    def checked(self, number: float) -> float:
         limits = np.finfo(np.float32)
         if number != 0 and not float(limits.tiny) <= abs(number) <= float(limits.max):
-            raise self.definition.error(step.token, f"this gives {number}, which is outside float32's range")
+            raise self.error(f"this gives {number}, which is outside float32's range")
         return number
 
     def constant(self, number: float) -> _Row:

@@ -59,7 +59,8 @@ def _run(source: str, *inputs: torch.Tensor) -> torch.Tensor:
     for op in ops:
         assert isinstance(op, tensor.ValueOp)
         values[op.result] = torch_kernel(op, torch.float32)(*(values[value] for value in op.operands))
-    return values[ops[-1].results[0]].to(inputs[0].dtype, copy=True, memory_format=torch.contiguous_format)
+    result: torch.Tensor = values[ops[-1].results[0]]
+    return result.to(inputs[0].dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _forward(inputs: list[torch.Tensor], source: str) -> torch.Tensor:

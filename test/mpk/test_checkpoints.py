@@ -98,8 +98,10 @@ def test_a_folder_that_cannot_be_run_is_refused(folder, message):
         mpk.LLM(folder, "cpu")
 
 
-def test_a_module_with_an_adapter_in_it_is_refused():
-    model = random_model(tiny_config("llama"))
-    model.lm_head = torch.nn.Sequential(model.lm_head)
-    with pytest.raises(mpk.Error, match=r"'lm_head' .* merge any adapter"):
-        mpk.LLM(model, "cpu")
+def test_a_wrapped_module_compiles_but_a_model_of_another_class_is_refused():
+    model = random_model(tiny_config("llama", tie_word_embeddings=True))
+    plain = mpk.LLM(model, "cpu").logits([1, 2, 3])
+    model.lm_head = torch.nn.Sequential(model.lm_head, torch.nn.Tanh())
+    torch.testing.assert_close(mpk.LLM(model, "cpu").logits([1, 2, 3]), plain.tanh())
+    with pytest.raises(mpk.Error, match="'LlamaModel' is not what the model's config builds"):
+        mpk.LLM(model.model, "cpu")

@@ -1,0 +1,68 @@
+"""Custom ops, and other modules, that take the place of a model's own."""
+
+import pytest
+import torch
+from transformers.activations import ACT2FN
+
+import mpk
+from mpk import stages
+from mpk.importer.checkpoint import Checkpoint
+from support import ERROR_RATIO, FEW_SMS, engine_for, random_model, reference_logits, relative_error, tiny_config
+
+TOKENS = [[5, 77, 3, 120, 9, 200]]
+
+
+class SoftGate(torch.nn.Module):
+    """A gated MLP from one projection's halves, with a parameter of its own and a reduction."""
+
+    gate = mpk.custom_op("def gate(x): half = width(x) / 2 return tanh(x[:half]) * x[half:]")
+    centre = mpk.custom_op("def centre(x, gain): return (x - mean(x)) * gain")
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(64, 96), torch.nn.Linear(48, 64)
+        self.gain = torch.nn.Parameter(torch.randn(48))
+
+    def forward(self, x):
+        return self.down(self.centre(self.gate(self.up(x)), self.gain))
+
+
+def fused_text(config):
+    return str(stages.fused(config, 1, FEW_SMS, [])[0])
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+def test_replaced_modules_are_compiled_and_rolled(device):
+    model = random_model(tiny_config("llama"))
+    for layer in model.model.layers:
+        layer.mlp = SoftGate().bfloat16().float()
+    engine = engine_for(model, device, target=FEW_SMS)
+    assert str(engine.fused).count("mpk.custom") == 2
+    exact = reference_logits(model, TOKENS, 2)
+    theirs = relative_error(reference_logits(model.bfloat16(), TOKENS, 2), exact)
+    assert relative_error(engine.logits(TOKENS, prefilled=2), exact) <= ERROR_RATIO * theirs
+
+
+def test_the_cache_never_gives_ir_of_other_modules_or_another_source(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(stages, "_is_installed", lambda _: True)  # as when the ops come from a package
+    model = random_model(tiny_config("llama", num_hidden_layers=1))
+    mlp = model.model.layers[0].mlp
+
+    def scaled(factor):
+        return mpk.custom_op(f"def scaled(x): return x * {factor}")
+
+    assert "silu" in fused_text(Checkpoint(model).config)
+    for module, mark in ((scaled(0.375), "0.375"), (scaled(0.625), "0.625"), (torch.nn.Tanh(), "tanh")):
+        mlp.act_fn = module
+        assert mark in fused_text(Checkpoint(model).config)
+    for factor in (0.875, 1.125):
+        monkeypatch.setitem(ACT2FN, "scaled", lambda factor=factor: scaled(factor))
+        assert str(factor) in fused_text(tiny_config("llama", num_hidden_layers=1, hidden_act="scaled"))
+
+
+def test_a_replacement_that_holds_a_buffer_is_refused():
+    model = random_model(tiny_config("llama"))
+    model.model.norm = torch.nn.BatchNorm1d(64)
+    with pytest.raises(mpk.Error, match=r"'model\.norm' .* 'running_mean' is not one"):
+        Checkpoint(model)

@@ -8,11 +8,6 @@ import torch
 from mpk.runtime.sampling import GREEDY, Sampling, sample
 from mpk.runtime.tensor_interpreter import TensorInterpreter
 
-PREFILL_CHUNK = 1024
-"""Tokens in one pass of prefill: whole pages of the cache, and enough to keep the tensor cores busy."""
-WIDEST_FOR_FULL_CHUNK = 16384
-"""A model with a wider linear takes half as many, so that its activations stay within the working memory."""
-
 
 class Row(NamedTuple):
     """Where one request stands."""
@@ -55,19 +50,3 @@ class InterpretedDecoder(TensorInterpreter):
             if listener and not listener(made):
                 break
         return made
-
-
-def prefill(
-    interpreter: TensorInterpreter, tokens: Sequence[int], slot: int, goes_on: Callable[[], bool] = lambda: True
-) -> bool:
-    """Writes the keys and values of `tokens` into a slot of the cache. False if it was told to stop."""
-    device = interpreter.state.device
-    ids = torch.tensor(tokens, dtype=torch.int32, device=device)
-    positions = torch.arange(len(tokens), dtype=torch.int32, device=device)
-    size = PREFILL_CHUNK if interpreter.widest <= WIDEST_FOR_FULL_CHUNK else PREFILL_CHUNK // 2
-    for start in range(0, len(tokens), size):
-        if not goes_on():
-            return False
-        chunk = slice(start, start + size)
-        interpreter(ids[chunk], positions[chunk], torch.full_like(ids[chunk], slot))
-    return True

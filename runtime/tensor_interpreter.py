@@ -1,4 +1,4 @@
-"""Runs the tensor dialect with torch's own kernels: the CPU executor, and prefill on any device."""
+"""Runs the tensor dialect with torch's own kernels: the CPU executor."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
 from mpk.dialects import program, tensor
-from mpk.dialects.shapes import element_of, shape_of
+from mpk.dialects.shapes import element_of
 from mpk.dialects.symbols import SymbolOp
 from mpk.errors import UnsupportedError
 from mpk.runtime.state import State, dtype_of
@@ -26,13 +26,10 @@ Step = Callable[["_Call"], None]
 
 
 class TensorInterpreter:
-    def __init__(self, function: func.FuncOp, state: State, *, results: bool = True) -> None:
-        """Without `results`, it runs only what the KV cache depends on."""
+    def __init__(self, function: func.FuncOp, state: State) -> None:
         self.function = function
         self.state = state
-        self.returned = program.returned_by(function) if results else []
-        self.widest = 0
-        """The most columns that any of its linears makes."""
+        self.returned = program.returned_by(function)
         self.steps = self._plan(function.body.block, set(self.returned))
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
@@ -81,10 +78,8 @@ class TensorInterpreter:
             return lambda call: call.values.__setitem__(symbol, layers[call.trip if layered else 0])
         if not isinstance(op, tensor.ValueOp):
             raise UnsupportedError(f"{op.name} is not an mpk op, so mpk cannot run it")
-        if isinstance(op, tensor.LinearOp):
-            self.widest = max(self.widest, shape_of(op.result)[1])
         operands, result, dtype = tuple(op.operands), op.result, dtype_of(element_of(op.result))
-        # As a kernel does. On a GPU this is only prefill, where wider values would cost time and memory.
+        # As a kernel does. On a GPU, wider values would cost time and memory.
         if self.state.device.type == "cpu" and isinstance(op.parent_op(), tensor.FusedOp) and dtype.is_floating_point:
             dtype = torch.float32
         compute = None if isinstance(op, tensor.AttentionOp) else torch_kernel(op, dtype)

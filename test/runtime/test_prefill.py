@@ -3,9 +3,7 @@
 import pytest
 import torch
 
-from mpk.dialects import program
 from mpk.runtime import paged_cache, prefill_attention, torch_attention
-from mpk.runtime.prefill import Prefiller
 from support import assert_follows, engine_for, random_model, random_tokens, tiny_config
 
 CHUNK = 32
@@ -25,9 +23,7 @@ def device(request):
 
 def loaded(family, device):
     model = random_model(tiny_config(family, **FAMILIES[family]), eager=True)
-    engine = engine_for(model, device)
-    engine.prefiller = Prefiller(program.entry_of(engine.fused), engine.state, CHUNK)
-    return model, engine
+    return model, engine_for(model, device, chunk=CHUNK)
 
 
 def caches(engine):
@@ -56,9 +52,7 @@ def test_chunks_follow_the_model_however_little_of_the_past_fits(family, device,
         monkeypatch.setattr(prefill_attention, "PAST_BYTES", past_bytes)
         engine.prefiller.past = prefill_attention.Past(engine.state)
         deal_afresh(engine, seed)
-        engine.prefiller.run(sequences[0][:101], 0)
-        steps = [torch.tensor([[token], [position], [0]]).int() for position, token in enumerate(sequences[0])]
-        assert_follows(model, sequences, torch.stack([engine.decoder(*step)[0].cpu() for step in steps[101:]], 1))
+        assert_follows(model, sequences, engine.logits(sequences, prefilled=101))
         assert 0 < engine.prefiller.past.cells.nbytes <= past_bytes
 
 

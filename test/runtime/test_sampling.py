@@ -127,6 +127,15 @@ def test_the_kernel_draws_what_the_cpu_executor_draws(kernel, deviation):
     assert kernel.draw(logits, MIXED, 6, 50) == Fixed("cpu", len(logits)).draw(logits, MIXED, 6, 50)
 
 
+@pytest.mark.parametrize("cuts", [{"top_k": 4}, {"top_p": 0.55}, {"top_k": 6, "top_p": 0.7}], ids=str)
+def test_a_cut_falls_between_close_logits(kernel, cuts):
+    logits = torch.full((len(kernel.logits),), -30.0)
+    logits[::601][:7] = torch.tensor([0, -0.3, -0.5, -0.5002, -0.5004, -0.5006, -0.5008])
+    made = kernel.draw(logits, [Sampling(1.0, **cuts, seed=seed) for seed in range(8)], 5)
+    kept = reference(logits, 1.0, **cuts).nonzero().flatten().tolist()
+    assert sorted({token for tokens in made for token in tokens}) == kept == [0, 601, 1202, 1803]
+
+
 def test_a_seed_repeats_alone_in_any_row_and_across_launches(kernel):
     logits, own = spread_logits(kernel), Sampling(1.5, 500, 0.95, seed=7)
     (alone,) = kernel.draw(logits, [own], 6)

@@ -5,6 +5,7 @@ import torch
 from transformers import DynamicCache
 
 import mpk
+from mpk.dialects import program
 from mpk.dialects.target import Target
 from mpk.passes.schedule import Schedule
 from mpk.passes.tile import Tile
@@ -117,7 +118,7 @@ def test_a_long_prompt_takes_no_decode_steps_and_can_be_cancelled(model, engine,
     assert engine.generate(random_tokens(model, 1, 2000), [1], listener=lambda _: len(chunks) < 2) == [[]]
     assert chunks == [999, prefill.CHUNK]
     monkeypatch.setattr(prefill, "WIDEST_FOR_FULL_CHUNK", 1)
-    assert prefill.Prefiller(engine.prefiller.interpreter.function, engine.state).chunk == 512
+    assert prefill.Prefiller(program.entry_of(engine.fused), engine.state).chunk == 512
 
 
 ORIGINAL = {"original_max_position_embeddings": 64}

@@ -1,9 +1,11 @@
 """The server's process: its socket, its start and its end."""
 
+import logging
 import os
 import re
 import signal
 import socket
+import sys
 from argparse import Namespace
 from contextlib import closing
 from ipaddress import ip_address
@@ -19,6 +21,8 @@ from mpk.server.app import create_app
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep a connection, so that none sends on one that is just closing."""
+STALLED_MS = 60_000
+"""A client that takes no bytes for this long is cut off. It would keep its place in the queue, and hold up a drain."""
 
 
 def run(options: Namespace) -> None:
@@ -34,6 +38,8 @@ def run(options: Namespace) -> None:
             server = server_for(create_app(service, name, api_key, max_queue))
             # Uvicorn drains, and then raises the signal again. With this handler that is a clean exit.
             signal.signal(signal.SIGTERM, server.handle_exit)
+            # A second Ctrl-C cuts the requests off, and uvicorn would log a traceback for each.
+            logging.getLogger("uvicorn.error").addFilter(lambda _: not server.force_exit)
             bound.listen()
             host, port = bound.getsockname()[:2]
             if api_key is None and not ip_address(host).is_loopback:
@@ -48,6 +54,8 @@ def bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)  # asyncio sends small writes at once only if this says TCP
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform == "linux":
+            bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_MS)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
         raise Error(f"cannot listen on {host}:{port} ({first_line(error)}); choose another --host or --port") from None

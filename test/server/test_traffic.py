@@ -34,11 +34,12 @@ def steps(monkeypatch):
     step = InterpretedDecoder.__call__
 
     def gated(*arguments):
+        gated.held.set()
         assert gated.gate.wait(60)
         gated.count += 1
         return step(*arguments)
 
-    gated.count, gated.gate = 0, threading.Event()
+    gated.count, gated.held, gated.gate = 0, threading.Event(), threading.Event()
     monkeypatch.setattr(InterpretedDecoder, "__call__", gated)
     yield gated
     gated.gate.set()
@@ -96,6 +97,7 @@ def test_2000_requests_from_64_clients_with_hang_ups_and_too_little_cache(servin
 def test_a_full_queue_gets_429_and_hanging_up_cancels(serving, steps, stream):
     with serving(rows=1, max_queue=1) as server:
         running = server.send("POST", "/v1/completions", json.dumps(LONG | {"stream": stream}))
+        assert steps.held.wait(60)
         server.wait_for(requests_running=1)
         waiting = server.send("POST", "/v1/completions", json.dumps(LONG | {"stream": stream}))
         while server.service.scheduler._inbox.empty():

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 
-from xdsl.dialects.builtin import DYNAMIC_INDEX, ContainerType, ShapedType, TensorType, bf16, f32
+from xdsl.dialects.builtin import DYNAMIC_INDEX, ContainerType, ShapedType, TensorType, bf16, f16, f32, i1, i32, i64
 from xdsl.ir import Attribute, SSAValue
 
 DYNAMIC = DYNAMIC_INDEX
-FLOATS = (bf16, f32)
+FLOATS = (bf16, f16, f32)
+NUMBERS = (*FLOATS, i1)
+"""What maps work on. A truth value counts as 1 or 0."""
+INDICES = (i32, i64)
 
 Shape = tuple[int, ...]
 

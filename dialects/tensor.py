@@ -1,7 +1,8 @@
 """The `mpk` dialect: values, with no word of buffers or SMs.
 
-The first axis of an activation counts rows, one for each token in flight, and may be `?`. No op mixes
-rows, except through the KV cache. An op may be computed more precisely than its type says.
+The first axis of an activation counts rows, one for each token in flight, and may be `?`. Rows mix only
+through the KV cache, or in `mpk.strided` and `mpk.matmul`, which need known sizes.
+An op may be computed more precisely than its type says.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar
 
-from xdsl.dialects.builtin import FloatAttr, IntAttr, IntegerAttr, StringAttr, TensorType, f32, i32
+from xdsl.dialects.builtin import DenseArrayBase, FloatAttr, IntAttr, IntegerAttr, StringAttr, TensorType, f32, i32
 from xdsl.ir import Attribute, Dialect, Operation, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import (
     irdl_attr_definition,
@@ -31,7 +32,19 @@ from xdsl.traits import IsTerminator, Pure
 
 from mpk.dialects import tile
 from mpk.dialects.functions import complaint
-from mpk.dialects.shapes import DYNAMIC, FLOATS, Shape, broadcast, element_of, shape_of, shape_text, tensor_type
+from mpk.dialects.layouts import Layout
+from mpk.dialects.shapes import (
+    DYNAMIC,
+    FLOATS,
+    INDICES,
+    NUMBERS,
+    Shape,
+    broadcast,
+    element_of,
+    shape_of,
+    shape_text,
+    tensor_type,
+)
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.syntax import Op
 
@@ -71,7 +84,7 @@ class ValueOp(Op):
 
     def expect_floats(self, *values: SSAValue) -> None:
         for value in (*values, self.result):
-            self.require(element_of(value) in FLOATS, f"works on bf16 and f32, not {element_of(value)}")
+            self.require(element_of(value) in NUMBERS, f"works on bf16, f16, f32 and i1, not {element_of(value)}")
 
     def expect_rows(self, value: SSAValue) -> Shape:
         shape = shape_of(value)
@@ -161,19 +174,111 @@ class MapOp(ValueOp):
         self.expect_shape(common or ())
 
 
+class ReductionOp(ValueOp):
+    input = operand_def(TensorType)
+
+    def verify_(self) -> None:
+        self.expect_shape((*self.expect_rows(self.input)[:-1], 1))
+
+
 @irdl_op_definition
-class MeanOp(ValueOp):
+class MeanOp(ReductionOp):
     """The mean along the last axis, which keeps size 1.
 
     %m = mpk.mean %x : tensor<?x1xf32>
     """
 
     name = "mpk.mean"
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class SumOp(ReductionOp):
+    """The sum along the last axis, which keeps size 1.
+
+    %s = mpk.sum %x : tensor<?x1xf32>
+    """
+
+    name = "mpk.sum"
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class MaxOp(ReductionOp):
+    """The largest value along the last axis, which keeps size 1.
+
+    %m = mpk.max %x : tensor<?x1xf32>
+    """
+
+    name = "mpk.max"
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class StridedOp(ValueOp):
+    """Any reshape, transpose, slice or broadcast: torch's `as_strided` of the elements in order, in a new shape.
+
+    %transposed = mpk.strided %x sizes([64, 2]) strides([1, 64]) offset(0) : tensor<64x2xbf16>
+    """
+
+    name = "mpk.strided"
     input = operand_def(TensorType)
+    sizes = prop_def(DenseArrayBase)
+    strides = prop_def(DenseArrayBase)
+    offset = prop_def(IntegerAttr)
+    traits = traits_def(Pure())
+
+    @classmethod
+    def through(cls, value: SSAValue, layout: Layout, shape: Shape) -> StridedOp:
+        sizes, strides = [walk.size for walk in layout.walks], [walk.stride for walk in layout.walks]
+        kind = tensor_type(shape, element_of(value))
+        return cls.of([value], [kind], sizes=sizes, strides=strides, offset=layout.offset)
+
+    @property
+    def walks(self) -> tuple[list[int], list[int], int]:
+        return (
+            list(map(int, self.sizes.get_values())),
+            list(map(int, self.strides.get_values())),
+            self.offset.value.data,
+        )
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.flat(*self.walks)
+
+    def verify_(self) -> None:
+        (sizes, strides, offset), before, after = self.walks, shape_of(self.input), shape_of(self.result)
+        self.expect_floats(self.input)
+        self.require(
+            before and after and min(*before, *after, *sizes) > 0, "needs shapes whose sizes are known and positive"
+        )
+        self.require(element_of(self.input) == element_of(self.result), "cannot change the element type")
+        self.require(len(sizes) == len(strides), f"has {len(sizes)} sizes, but {len(strides)} strides")
+        self.require(math.prod(sizes) == math.prod(after), f"the sizes {sizes} do not fill {shape_text(after)}")
+        last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+        self.require(min([offset, *strides]) >= 0, "the strides and the offset must not be negative")
+        self.require(last < math.prod(before), f"reaches element {last}, outside {shape_text(before)}")
+
+
+@irdl_op_definition
+class MatmulOp(ValueOp):
+    """left[b] @ right[b]^T in float32, for [B, M, K] and [B, N, K]. The result has B * M rows.
+
+    %scores = mpk.matmul %queries, %keys : tensor<32x8xf32>
+    """
+
+    name = "mpk.matmul"
+    left = operand_def(TensorType)
+    right = operand_def(TensorType)
     traits = traits_def(Pure())
 
     def verify_(self) -> None:
-        self.expect_shape((*self.expect_rows(self.input)[:-1], 1))
+        left, right = self.expect_rows(self.left), self.expect_rows(self.right)
+        self.require(
+            len(left) == len(right) == 3 and left[::2] == right[::2] and min(*left, *right) > 0,
+            f"needs [B, M, K] and [B, N, K] of known sizes, but got {shape_text(left)} and {shape_text(right)}",
+        )
+        self.expect_shape((left[0] * left[1], right[1]))
 
 
 @irdl_op_definition
@@ -233,7 +338,7 @@ class ConcatOp(ValueOp):
 
 @irdl_op_definition
 class GatherOp(ValueOp):
-    """One row of a table for each index.
+    """One row of a table for each index. Indices of known shape may have several axes.
 
     %x = mpk.gather %embeddings, %tokens : tensor<?x64xbf16>
     """
@@ -246,7 +351,8 @@ class GatherOp(ValueOp):
     def verify_(self) -> None:
         table, rows = self.expect_rows(self.table), self.expect_rows(self.result)[0]
         self.require(len(table) == 2, f"the table must be a matrix, not {shape_text(table)}")
-        self.expect_indices(self.indices, rows)
+        if element_of(self.indices) not in INDICES or math.prod(shape_of(self.indices)) != rows:
+            self.expect_indices(self.indices, rows)
         self.expect_shape((rows, table[1]))
 
 
@@ -539,6 +645,10 @@ MPK = Dialect(
         ConstantOp,
         MapOp,
         MeanOp,
+        SumOp,
+        MaxOp,
+        StridedOp,
+        MatmulOp,
         ReshapeOp,
         SliceOp,
         ConcatOp,

@@ -9,7 +9,17 @@ from __future__ import annotations
 import math
 from typing import ClassVar
 
-from xdsl.dialects.builtin import FloatAttr, IntegerAttr, MemRefType, StringAttr, VectorType, bf16, f32, i32
+from xdsl.dialects.builtin import (
+    AffineMapAttr,
+    FloatAttr,
+    IntegerAttr,
+    MemRefType,
+    StringAttr,
+    VectorType,
+    bf16,
+    f32,
+    i32,
+)
 from xdsl.ir import Attribute, Dialect, Operation, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
@@ -24,7 +34,8 @@ from xdsl.irdl import (
 from xdsl.traits import Pure
 
 from mpk.dialects.functions import complaint
-from mpk.dialects.shapes import FLOATS, Shape, element_of, shape_of, shape_text
+from mpk.dialects.layouts import largest_index
+from mpk.dialects.shapes import FLOATS, INDICES, NUMBERS, Shape, element_of, shape_of, shape_text
 from mpk.dialects.syntax import Op
 from mpk.dialects.task import GridOp, StripeType, ViewOp
 
@@ -78,7 +89,7 @@ class LoadOp(TileOp):
     result = result_def(VectorType)
 
     def verify_(self) -> None:
-        region, tile = self.expect_view(self.region, "read", *FLOATS), self.expect_tile(self.result)
+        region, tile = self.expect_view(self.region, "read", *NUMBERS), self.expect_tile(self.result)
         if region != (1, tile[1]):
             self.expect_fit(region, tile)
 
@@ -97,9 +108,85 @@ class GatherOp(TileOp):
 
     def verify_(self) -> None:
         rows, columns = self.expect_tile(self.result)
-        table, indices = self.expect_view(self.table, "read", *FLOATS), self.expect_view(self.indices, "read", i32)
+        table, indices = self.expect_view(self.table, "read", *FLOATS), self.expect_view(self.indices, "read", *INDICES)
         self.require(table[1] == columns, f"the table has {table[1]} columns, but the tile has {columns}")
         self.require(indices in ((1, 1), (1, rows)), f"needs 1 or {rows} indices, but got {shape_text(indices)}")
+
+
+class IndexedOp(TileOp):
+    """Finds elements by number, counting each region row by row.
+
+    The map `at` takes the task's indices, then a row and a column of the tile. It may add, and multiply, divide
+    and take remainders by constants.
+    """
+
+    at = prop_def(AffineMapAttr)
+    result = result_def(VectorType)
+
+    def verify_indices(self, limits: Shape, *more: int) -> None:
+        grid, at = self.parent_op(), self.at.data
+        self.require(isinstance(grid, GridOp), "needs an mpk_task.grid around it")
+        assert isinstance(grid, GridOp)
+        sizes = (*grid.sizes, *self.expect_tile(self.result), *more)
+        self.require(
+            (at.num_dims, at.num_symbols, len(at.results)) == (len(sizes), 0, len(limits)),
+            f"the map needs {len(sizes)} dimensions, no symbol and {len(limits)} results, but is {at}",
+        )
+        for index, limit in zip(at.results, limits, strict=True):
+            largest = largest_index(index, sizes)
+            self.require(largest is not None and largest < limit, f"{index} may lie outside 0 to {limit - 1}")
+
+    def verify_reads(self, *more: int) -> None:
+        for region in self.operands:
+            owner = region.owner
+            self.require(isinstance(owner, ViewOp) and not owner.writes, "needs an mpk_task.view read")
+            self.require(element_of(region) in NUMBERS, f"cannot read {element_of(region)}")
+        self.verify_indices(tuple(math.prod(shape_of(region)) for region in self.operands), *more)
+
+
+@irdl_op_definition
+class PickOp(IndexedOp):
+    """A tile of any elements of a region. Here task d0 takes four columns of a matrix of 8 by 64, as rows.
+
+    %x = mpk_tile.pick %region at((d0, d1, d2) -> (d0 * 4 + d1 + d2 * 64)) : vector<4x8xf32>
+    """
+
+    name = "mpk_tile.pick"
+    region = operand_def(MemRefType)
+
+    def verify_(self) -> None:
+        self.verify_reads()
+
+
+@irdl_op_definition
+class DotOp(IndexedOp):
+    """Each element is a sum of `terms` products of two regions' elements, in float32. The map's last `d` counts them.
+
+    %y = mpk_tile.dot %a, %b at((d0, d1, d2, d3) -> (d1 * 16 + d3, d2 * 16 + d3)) terms(16) : vector<4x8xf32>
+    """
+
+    name = "mpk_tile.dot"
+    left = operand_def(MemRefType)
+    right = operand_def(MemRefType)
+    terms = prop_def(IntegerAttr)
+
+    def verify_(self) -> None:
+        self.require_positive("terms")
+        self.verify_reads(self.terms.value.data)
+
+
+@irdl_op_definition
+class IndexOp(IndexedOp):
+    """The values of the map itself, which must be exact in float32.
+
+    %columns = mpk_tile.index at((d0, d1, d2) -> (d0 * 64 + d2)) : vector<1x64xf32>
+    """
+
+    name = "mpk_tile.index"
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        self.verify_indices((2**24,))
 
 
 @irdl_op_definition
@@ -114,8 +201,8 @@ class StoreOp(TileOp):
     region = operand_def(MemRefType)
 
     def verify_(self) -> None:
-        region, tile = self.expect_view(self.region, "write", *FLOATS, i32), self.expect_tile(self.value)
-        if (region, tile[1]) != ((tile[0], 1), QUAD):  # one column of an argmax's result
+        region, tile = self.expect_view(self.region, "write", *NUMBERS, i32), self.expect_tile(self.value)
+        if region != (tile[0], 1):  # one column of a reduction's result
             self.expect_fit(region, tile)
 
 
@@ -395,7 +482,7 @@ ROW_FUNCTIONS = (ConstantOp, MapOp, ReductionOp, RotateHalfOp)
 
 def reads_in_place(op: Operation, region: SSAValue) -> bool:
     """Whether `op` reads `region` as it works. It does so after the task's events, but looks at no tags."""
-    return isinstance(op, MergeHeadsOp) or (isinstance(op, MatmulOp) and region not in op.weights)
+    return isinstance(op, MergeHeadsOp | PickOp | DotOp) or (isinstance(op, MatmulOp) and region not in op.weights)
 
 
 def is_batched(function: Operation) -> bool:
@@ -412,6 +499,9 @@ MPK_TILE = Dialect(
     [
         LoadOp,
         GatherOp,
+        PickOp,
+        DotOp,
+        IndexOp,
         StoreOp,
         ConstantOp,
         ColumnsOp,

@@ -4,17 +4,57 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineConstantExpr, AffineDimExpr, AffineExpr
 
 from mpk.dialects import task
+from mpk.dialects.layouts import Layout
 from mpk.dialects.shapes import DYNAMIC, Shape, shape_of, shape_text
 from mpk.dialects.tile import QUAD, as_matrix
 from mpk.errors import UnsupportedError
 from mpk.lowering.layout import DECODE_ARGUMENTS, KernelLayout
 
+OPERATORS = {
+    AffineBinaryOpKind.Add: "+",
+    AffineBinaryOpKind.Mul: "*",
+    AffineBinaryOpKind.FloorDiv: "/",
+    AffineBinaryOpKind.Mod: "%",
+}
+
 
 def linear(terms: Sequence[tuple[int, str]], constant: int = 0, suffix: str = "") -> str:
     parts = [name if factor == 1 else f"{name} * {factor}{suffix}" for factor, name in terms if factor]
     return " + ".join([*parts, str(constant)] if constant or not parts else parts)
+
+
+def index_text(index: AffineExpr, names: Sequence[str]) -> str:
+    """An index that is never negative, so that C++ divides it as MLIR does."""
+    if isinstance(index, AffineBinaryOpExpr):
+        return f"({index_text(index.lhs, names)} {OPERATORS[index.kind]} {index_text(index.rhs, names)})"
+    return names[index.position] if isinstance(index, AffineDimExpr) else str(index)
+
+
+def moves_in_quads(index: AffineExpr, dimension: int) -> bool:
+    """Whether each aligned quad of `dimension` reaches an aligned quad of elements, in order."""
+    return _within_quad(index, dimension) == (0, 1)
+
+
+def _within_quad(index: AffineExpr, dimension: int) -> tuple[int | None, int] | None:
+    """At the start of any quad of `dimension`, the index modulo 4 if that is known, and its step from there on."""
+    if not isinstance(index, AffineBinaryOpExpr):
+        if isinstance(index, AffineConstantExpr):
+            return index.value % QUAD, 0
+        return (0, 1) if index == AffineExpr.dimension(dimension) else (None, 0)
+    left, right = _within_quad(index.lhs, dimension), _within_quad(index.rhs, dimension)
+    if left is None or right is None:
+        return None
+    (start, step), (other, other_step) = left, right
+    if index.kind == AffineBinaryOpKind.Add:
+        return None if start is None or other is None else (start + other) % QUAD, step + other_step
+    if index.kind == AffineBinaryOpKind.Mul:
+        return None if step else (0 if 0 in (start, other) else None, 0)
+    if step and (left, other) != ((0, 1), 0):
+        return None
+    return left if index.kind == AffineBinaryOpKind.Mod and other == 0 else (None, 0)
 
 
 class Address:
@@ -66,6 +106,15 @@ class Address:
         terms = list(zip((self.steps @ strides).tolist(), self.variables, strict=True))
         offset = linear(terms, int(self.origin @ strides), suffix)
         return self.base if offset == "0" else f"{self.base} + ({offset})"
+
+    def offset_of(self, number: AffineExpr) -> AffineExpr:
+        """How far from `pointer` the region's element of that number lies."""
+        if self.encoding or (self.origin[-1] % QUAD or (self.steps[:, -1] % QUAD).any()):
+            raise UnsupportedError(
+                f"@{self.view.grid.label} picks from a region that is encoded or starts inside a quad"
+            )
+        layout = Layout.flat(self.view.sizes, self.strides, 0)
+        return number if layout.is_all_of(self.view.sizes) else layout.index(number)
 
     def start(self, axis: int) -> str:
         return linear(list(zip(self.steps[:, axis].tolist(), self.variables, strict=True)), int(self.origin[axis]))

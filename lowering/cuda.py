@@ -15,7 +15,7 @@ from mpk.passes import resources
 from mpk.passes.pipeline import run_passes
 from mpk.passes.verify_schedule import VerifySchedule
 
-HEADERS = ("attention", "batch_attention", "batch_matmul", "decode", "matmul", "transfer")
+HEADERS = ("attention", "batch_attention", "batch_matmul", "decode", "indexed", "matmul", "transfer")
 SHARED_PARAMETERS = "const Launch& launch, const Buffers& buffers"
 
 

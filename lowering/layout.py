@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp, bf16, f32, i32
+from xdsl.dialects.builtin import ModuleOp, bf16, f16, f32, i1, i32, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mpk.dialects import program, sched, task
@@ -51,7 +51,7 @@ LAUNCH_FIELDS = {
 }
 """The kernel's first parameter, 8 bytes a field. The second holds the address of each buffer."""
 
-C_TYPES: dict[Attribute, str] = {bf16: "bf16", f32: "float", i32: "int"}
+C_TYPES: dict[Attribute, str] = {bf16: "bf16", f16: "f16", f32: "float", i1: "bool", i32: "int", i64: "int64_t"}
 DECODE_ARGUMENTS = ("token", "position", "slot")
 
 
@@ -145,7 +145,9 @@ class KernelLayout:
             raise UnsupportedError(f"the kernel has {len(values)} buffers and weights; the limit is {MAX_BUFFERS}")
         for value in values:
             if not isinstance(value.owner, task.CacheOp) and element_of(value) not in C_TYPES:
-                raise UnsupportedError(f"a kernel's buffers hold bf16, f32 or i32, not {element_of(value)}")
+                raise UnsupportedError(
+                    f"a kernel's buffers hold bf16, f16, f32, i1, i32 or i64, not {element_of(value)}"
+                )
         tagged = self.schedule.tagged
         return {
             value: Buffer(value, f"{program.identifier(value.name_hint or 'buffer')}_{index}", value in tagged)

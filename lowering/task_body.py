@@ -2,7 +2,7 @@
 
 import math
 
-from xdsl.dialects.builtin import bf16
+from xdsl.dialects.builtin import bf16, i64
 from xdsl.ir import Operation, SSAValue
 
 from mpk.dialects import task, tile
@@ -11,7 +11,7 @@ from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.shapes import element_of, shape_of
 from mpk.dialects.syntax import float_literal
 from mpk.errors import UnsupportedError
-from mpk.lowering.addresses import Address
+from mpk.lowering.addresses import Address, index_text, moves_in_quads
 from mpk.lowering.layout import C_TYPES, KernelLayout
 from mpk.passes.resources import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, WARPS, batch_group
 
@@ -19,6 +19,7 @@ from mpk.passes.resources import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, WARPS,
 class TaskBodyPrinter:
     def __init__(self, grid: task.GridOp, layout: KernelLayout) -> None:
         self.layout = layout
+        self.indices = [f"d{axis}" for axis in range(len(grid.sizes))]
         self.ops = [op for op in grid.body.ops if not isinstance(op, task.ViewOp)]
         self.loads = [op for op in self.ops if isinstance(op, tile.LoadOp | tile.GatherOp)]
         self.names: dict[SSAValue, str] = {}
@@ -60,9 +61,8 @@ class TaskBodyPrinter:
         if isinstance(op, tile.GatherOp):
             indices = self.address(op.indices)
             choice = f"{indices.pointer}, {int(indices.view.sizes[-1] > 1)}"
-            return (
-                f"{kind}(Gathered<{element}>{{{source.pointer}, {source.strides[-2]}, {choice}}}, {source.extent(-1)})"
-            )
+            types = element + ", int64_t" * (element_of(op.indices) == i64)
+            return f"{kind}(Gathered<{types}>{{{source.pointer}, {source.strides[-2]}, {choice}}}, {source.extent(-1)})"
         pitch, width = source.rows((rows, columns))
         if source.tagged:
             return f"Tagged{kind}({{{source.pointer}, {pitch}}}, {width}, {source.tag})"
@@ -110,6 +110,8 @@ class TaskBodyPrinter:
                 parameters = ", ".join(f"float {name}" for name in inputs.values()) or "float"
                 arguments = ", ".join(self.names[value] for value in inputs) or f"columns<{rows}, {columns}>(0)"
                 return f"map([]({parameters}) {{ return {formula}; }}, {arguments})"
+            case tile.IndexedOp():
+                return self.indexed(op)
             case tile.ColumnsOp():
                 region = self.address(op.region)
                 return f"columns<{rows}, {columns}>({region.start(-1)}, {region.extent(-1)})"
@@ -136,6 +138,23 @@ class TaskBodyPrinter:
             case tile.ArgmaxOp() if rows <= WARPS or shape_of(op.values)[1] <= NARROW_COLUMNS:
                 return f"argmax({tiles})"
         raise UnsupportedError(f"{op.name} has no GPU form for a tile of {rows} by {columns}")
+
+    def indexed(self, op: tile.IndexedOp) -> str:
+        (rows, columns), indices = shape_of(op.result), op.at.data.results
+        own = ["row", "column", "term"][: op.at.data.num_dims - len(self.indices)]
+        names, head = [*self.indices, *own], f"[&]({', '.join(f'int {name}' for name in own)})"
+        if isinstance(op, tile.IndexOp):
+            return f"numbers<{rows}, {columns}>({head} {{ return {index_text(indices[0], names)}; }})"
+        regions = list(map(self.address, op.operands))
+        offsets = [region.offset_of(index) for region, index in zip(regions, indices, strict=True)]
+        count = op.terms.value.data if isinstance(op, tile.DotOp) else columns
+        quads = count % tile.QUAD == 0 and all(moves_in_quads(offset, len(names) - 1) for offset in offsets)
+        pointers = ", ".join(
+            f"{head} {{ return {region.pointer} + {index_text(offset, names)}; }}"
+            for region, offset in zip(regions, offsets, strict=True)
+        )
+        kind = f"dot<{rows}, {columns}, {count}" if isinstance(op, tile.DotOp) else f"pick<{rows}, {columns}"
+        return f"{kind}, {tile.QUAD if quads else 1}>({pointers})"
 
     def formula(self, op: Operation, inputs: dict[SSAValue, str]) -> str:
         """A map and the maps that only it uses, as one scalar expression."""
@@ -220,4 +239,4 @@ def _uses_scratch(op: Operation) -> bool:
     """These ops also hold a barrier of all compute warps."""
     if isinstance(op, tile.ReductionOp | tile.ArgmaxOp):
         return shape_of(op.operands[0])[1] > NARROW_COLUMNS
-    return isinstance(op, tile.MatmulOp | tile.AttentionOp | tile.MergeOp)
+    return isinstance(op, tile.MatmulOp | tile.AttentionOp | tile.MergeOp | tile.DotOp)

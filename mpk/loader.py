@@ -47,7 +47,7 @@ class Program:
         else:
             pipeline.run_passes(module, [VerifySchedule()] if level_of(function) == "sched" else [])
             state.load(function)
-            self._run = (TaskInterpreter if by_tasks else TensorInterpreter)(function, state)
+            self._run = partial(_interpret, (TaskInterpreter if by_tasks else TensorInterpreter)(function, state))
         state.sources = {}
 
     def __call__(self, *arguments: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
@@ -55,9 +55,19 @@ class Program:
         self._signature.check(arguments)
         with self._turn, torch.no_grad(), devices.out_of_memory_as_error():
             results = self._run(*(argument.detach().to(self._state.device) for argument in arguments))
-            # An interpreter's result can be a view of an argument or a weight.
-            results = [result.clone(memory_format=torch.contiguous_format) for result in results]
+            if isinstance(self._run, Kernel):
+                self._run.finish()
         return results[0] if len(results) == 1 else tuple(results)
+
+    def unchecked(self) -> Callable[..., list[torch.Tensor]]:
+        """For a caller that has checked shapes, types and devices, and that does not wait for the GPU."""
+        signature, run = self._signature, self._run
+
+        def run_within_bounds(*arguments: torch.Tensor) -> list[torch.Tensor]:
+            signature.check_indices(arguments)
+            return run(*arguments)
+
+        return run_within_bounds if signature.bounds else run
 
 
 def load(
@@ -87,6 +97,12 @@ def load(
     checked = LazyWeights({name: partial(_tensor, weights, name) for name in weights} if weights else {})
     with devices.out_of_memory_as_error():
         return Program(module, checked, devices.choose(device), max_context)
+
+
+def _interpret(interpreter: TaskInterpreter | TensorInterpreter, *arguments: torch.Tensor) -> list[torch.Tensor]:
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        # A result can be a view of an argument or a weight.
+        return [result.clone(memory_format=torch.contiguous_format) for result in interpreter(*arguments)]
 
 
 def _tensor(weights: Mapping[str, object], name: str) -> torch.Tensor:

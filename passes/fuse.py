@@ -14,10 +14,11 @@ from mpk.dialects.target import Target
 from mpk.passes.base import FunctionPass, users_of
 
 VIEWS = (tensor.ReshapeOp, tensor.SliceOp)
-FREE = (*VIEWS, SymbolOp, tensor.ConstantOp)
+FREE = (*VIEWS, tensor.StridedOp, SymbolOp, tensor.ConstantOp)
 """Ops that cost nothing, so every group that needs one gets a copy."""
-ROWWISE = (tensor.MapOp, tensor.MeanOp, tensor.NormOp, tensor.RopeOp, tensor.GatherOp, tensor.CustomOp)
+ROWWISE = (tensor.MapOp, tensor.ReductionOp, tensor.NormOp, tensor.RopeOp, tensor.GatherOp, tensor.CustomOp)
 """Ops that are cheap enough for every task to recompute."""
+PRODUCTS = (tensor.LinearOp, tensor.MatmulOp)
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,12 @@ class _Grouper:
         groups: list[list[Operation]] = []
         # Epilogues go first: there an op is computed once, and in a prologue by every task.
         for op in ops:
-            if isinstance(op, tensor.LinearOp | tensor.AttentionOp):
-                groups.append(self.epilogue(op) if self.neighbours and isinstance(op, tensor.LinearOp) else [op])
+            if isinstance(op, (*PRODUCTS, tensor.AttentionOp)):
+                groups.append(self.epilogue(op) if self.neighbours and isinstance(op, PRODUCTS) else [op])
                 self.claimed.update(groups[-1])
         for group in groups:
-            self.add_prologue(group)
+            if not isinstance(group[0], tensor.MatmulOp):
+                self.add_prologue(group)
         for op in reversed(ops):
             if op not in self.claimed and (not isinstance(op, FREE) or self.must_be_stored(op)):
                 groups.append([op])
@@ -67,9 +69,10 @@ class _Grouper:
             self.wrap(sorted(group, key=self.order.__getitem__))
 
     def must_be_stored(self, op: Operation) -> bool:
-        return any(isinstance(user, func.ReturnOp | tensor.YieldOp | tensor.RepeatOp) for user in users_of(op))
+        leaving = func.ReturnOp | tensor.YieldOp | tensor.RepeatOp
+        return any(isinstance(user, leaving) or _reads_from_memory(user, op) for user in users_of(op))
 
-    def epilogue(self, linear: tensor.LinearOp) -> list[Operation]:
+    def epilogue(self, linear: tensor.ValueOp) -> list[Operation]:
         """The longest run of maps after `linear` that ends in one value, and its argmax if that value is returned."""
         group: list[Operation] = [linear]
         best = 1
@@ -84,16 +87,21 @@ class _Grouper:
         users = list(users_of(group[-1]))
         choices = [user for user in users if isinstance(user, tensor.ArgmaxOp) and user in self.order]
         # The tasks label their values by the region that they store them in.
-        if len(choices) == 1 and {type(user) for user in users} == {tensor.ArgmaxOp, func.ReturnOp}:
+        if (
+            isinstance(linear, tensor.LinearOp)
+            and len(choices) == 1
+            and {type(user) for user in users} == {tensor.ArgmaxOp, func.ReturnOp}
+        ):
             group += choices
         return group
 
-    def extends(self, op: Operation, linear: tensor.LinearOp) -> bool:
+    def extends(self, op: Operation, linear: tensor.ValueOp) -> bool:
         if op in self.claimed or op not in self.order:
             return False
         if isinstance(op, tensor.SliceOp):  # the gate and up halves of a gated MLP
-            return op.input is linear.result
-        return is_elementwise(op) and all(
+            return op.input is linear.result and isinstance(linear, tensor.LinearOp)
+        same_rows = is_elementwise(op) and shape_of(op.results[0])[:1] == shape_of(linear.result)[:1]
+        return same_rows and all(
             len(shape_of(value)) <= 2 and shape_of(value)[-1:] in ((), shape_of(op.results[0])[-1:])
             for value in op.operands
         )
@@ -106,12 +114,14 @@ class _Grouper:
         # Tasks see whole rows only before a linear's product, not beside it.
         inputs = [head.input] if isinstance(head, tensor.LinearOp) else list(head.operands)
         prologue = {head}
+        held = head.input if isinstance(head, tensor.LinearOp | tensor.ReductionOp) else head.results[0]
         waiting = {value.owner for value in inputs if value.owner in self.order}
         while waiting:
             op = max(waiting, key=lambda op: self.order[op])  # type: ignore[index]
             waiting.remove(op)
             assert isinstance(op, Operation)
-            if isinstance(op, ROWWISE) and op not in self.claimed and prologue.issuperset(users_of(op)):
+            cheap = isinstance(op, ROWWISE) and _has_its_rows(op, held)
+            if cheap and op not in self.claimed and prologue.issuperset(users_of(op)):
                 prologue.add(op)
                 group.append(op)
                 self.claimed.add(op)
@@ -124,7 +134,8 @@ class _Grouper:
 
         def copy_in(op: Operation) -> None:
             for value in op.operands:
-                if value not in inside and (isinstance(value.owner, FREE) or (attends and _is_table_row(value))):
+                free = isinstance(value.owner, FREE) and not _reads_from_memory(op, value.owner)
+                if value not in inside and (free or (attends and _is_table_row(value))):
                     assert isinstance(value.owner, Operation)
                     copy_in(value.owner)
             body.add_op(op.clone(inside))
@@ -150,13 +161,30 @@ def is_elementwise(op: Operation) -> bool:
     return isinstance(op, tensor.MapOp) or (isinstance(op, tensor.CustomOp) and op.elementwise)
 
 
+def _reads_from_memory(user: Operation, source: Operation) -> bool:
+    """Whether `user` finds the elements of `source` by their numbers, which needs them stored."""
+    if isinstance(source, SymbolOp):
+        return False
+    joins_matrices = isinstance(user, tensor.ConcatOp) and len(shape_of(user.result)) == 2
+    if isinstance(user, tensor.MatmulOp) or joins_matrices:
+        return not isinstance(source, tensor.StridedOp)
+    return isinstance(user, tensor.StridedOp)
+
+
+def _has_its_rows(op: Operation, held: SSAValue) -> bool:
+    """Whether a task that holds rows of `held` has the right width for `op`, if that works along whole rows."""
+    if is_elementwise(op) or isinstance(op, tensor.GatherOp) or len(shape_of(held)) != 2:
+        return True
+    return shape_of(op.input if isinstance(op, tensor.ReductionOp) else op.results[0])[-1] == shape_of(held)[-1]
+
+
 def _is_table_row(value: SSAValue) -> bool:
     """Whether `value` is gathered from a weight, as RoPE's cos and sin are: a load like any other."""
     return isinstance(value.owner, tensor.GatherOp) and isinstance(value.owner.table.owner, tensor.WeightOp)
 
 
 def _is_needed(user: Operation, group: list[Operation]) -> bool:
-    if isinstance(user, VIEWS) and user not in group:
+    if isinstance(user, (*VIEWS, tensor.StridedOp)) and user not in group:
         return any(_is_needed(further, group) for further in users_of(user))
     return user not in group
 

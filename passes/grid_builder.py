@@ -1,17 +1,26 @@
 """The buffers and grids of a function that is being tiled."""
 
+import math
+from collections.abc import Iterator
+
 from xdsl.dialects import func
 from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir.affine import AffineExpr
 
 from mpk.dialects import program, task, tensor, tile
-from mpk.dialects.shapes import DYNAMIC, Shape, ceil_div, element_of, shape_of, shape_text
+from mpk.dialects.shapes import DYNAMIC, Shape, ceil_div, element_of, round_up, shape_of, shape_text
 from mpk.dialects.symbols import LAYER_MARK, SymbolOp
 from mpk.errors import UnsupportedError
-from mpk.passes.task_body import Span, TaskBody, Window, row_size
+from mpk.passes.resources import NARROW_COLUMNS, WARPS
+from mpk.passes.task_body import ONE, Span, TaskBody, Window, row_size
 
 ELEMENTWISE_COLUMNS = 4096
-WHOLE_ROWS = (tensor.MeanOp, tensor.NormOp, tensor.RopeOp, tile.ReductionOp, tile.RotateHalfOp)
+QUADS_IN_A_PASS = 32 * WARPS
+"""One for each thread."""
+OWN_QUADS = 4
+"""A task takes more rows only while each thread holds no more than this of a tile."""
+WHOLE_ROWS = (tensor.ReductionOp, tensor.NormOp, tensor.RopeOp, tile.ReductionOp, tile.RotateHalfOp)
 
 
 class GridBuilder:
@@ -26,20 +35,37 @@ class GridBuilder:
         self.names: set[str] = set()
 
     def lower_by_rows(self, name: str, value: SSAValue, buffer: SSAValue, fused: Operation | None) -> None:
-        shape = self.static_shape(value)
+        shape, op = self.static_shape(value), value.owner
         if len(shape) not in (2, 3):
             raise UnsupportedError(f"a kernel's values need 2 or 3 axes, but one has shape {shape_text(shape)}")
-        row, width = Span.part(0, 1), shape[-1]
+        reduced = isinstance(op, tensor.ReductionOp) and op.parent_op() is fused and len(shape) == 2
+        width = shape_of(op.input)[1] if reduced and isinstance(op, tensor.ReductionOp) else shape[-1]
         reduces = fused and any(isinstance(op, WHOLE_ROWS) for op in fused.walk())
         if len(shape) == 3:
-            parts, window = shape[1], Window(row, Span.whole(width), Span.part(1, 1))
+            parts, columns, heads = shape[1], Span.whole(width), Span.part(1, 1)
         elif reduces or width <= ELEMENTWISE_COLUMNS:
-            parts, window = 1, Window(row, Span.whole(width))
+            parts, columns, heads = 1, Span.whole(width), None
         else:
-            parts, window = ceil_div(width, ELEMENTWISE_COLUMNS), Window(row, Span.part(1, ELEMENTWISE_COLUMNS))
-        body = TaskBody((shape[0], parts), self.buffer_of, fused)
-        body.store(body.tile_of(value, window), buffer, row, Span.part(1, window.columns.size))
-        self.add_grid(body, name)
+            parts, columns, heads = ceil_div(width, ELEMENTWISE_COLUMNS), Span.part(1, ELEMENTWISE_COLUMNS), None
+        # Tokens in flight are few, and each has a task to itself.
+        alone = heads or shape_of(value)[0] == DYNAMIC
+        height = 1 if alone else min(ceil_div(shape[0] * parts, self.workers), _rows_that_fit(columns.size))
+        for count, rows in row_groups(shape[0], height, parts):
+            body = TaskBody((count, parts), self.buffer_of, fused)
+            made = body.tile_of(value, Window(rows, columns, heads))
+            body.store(made, buffer, rows, ONE if reduced else Span.part(1, columns.size))
+            self.add_grid(body, name)
+
+    def lower_in_one_row(self, op: tensor.StridedOp, fused: Operation) -> SSAValue:
+        """A buffer with the view's elements end to end, and so with no padding between them."""
+        count = math.prod(shape_of(op.result))
+        size = min(count, round_up(max(ceil_div(count, self.workers), QUADS_IN_A_PASS * tile.QUAD), tile.QUAD))
+        size = min(size, max(ELEMENTWISE_COLUMNS, round_up(ceil_div(count, task.MAX_TASKS_IN_GRID), tile.QUAD)))
+        buffer = self.allocate((1, count), element_of(op.result), None)
+        body, window = TaskBody((ceil_div(count, size),), self.buffer_of, fused), Window(ONE, Span.part(0, size))
+        body.store(body.strided(op, window, (1, count)), buffer, ONE, window.columns)
+        self.add_grid(body, "view")
+        return buffer
 
     def copy(self, value: SSAValue, buffer: SSAValue) -> SSAValue:
         self.lower_by_rows("copy", value, buffer, None)
@@ -68,17 +94,20 @@ class GridBuilder:
     def allocate_for(self, value: SSAValue) -> SSAValue:
         return self.allocate((self.static_shape(value)[0], row_size(value)), element_of(value), None)
 
-    def buffer_of(self, value: SSAValue) -> SSAValue:
+    def buffer_of(self, value: SSAValue, shape: Shape | None = None) -> SSAValue:
         op = value.owner
         if isinstance(op, tensor.WeightOp):
-            shape = (op.layer_count(),) * op.layered + shape_of(value)
-            return self.symbol_buffer(task.WeightOp, op, MemRefType(element_of(value), shape))
-        if value not in self.buffers:
-            shape = self.static_shape(value)
-            stored = MemRefType(element_of(value), shape if len(shape) < 3 else (shape[0], row_size(value)))
+            stacked = (op.layer_count(),) * op.layered + shape_of(value)
+            return self.symbol_buffer(task.WeightOp, op, MemRefType(element_of(value), stacked))
+        if value in self.buffers:
+            return self.buffers[value]
+        whole = self.static_shape(value)
+        shape = shape or (whole if len(whole) < 3 else (whole[0], row_size(value)))
+        if (value, shape) not in self.buffers:
+            stored = MemRefType(element_of(value), shape)
             name = program.input_names(self.function)[self.function.args.index(value)]
-            self.buffers[value] = self.declare(task.ArgumentOp.of([value], [stored]), program.identifier(name))
-        return self.buffers[value]
+            self.buffers[value, shape] = self.declare(task.ArgumentOp.of([value], [stored]), program.identifier(name))
+        return self.buffers[value, shape]
 
     def cache_buffer(self, value: SSAValue, rows: int, stripes: int) -> SSAValue:
         op, kind = value.owner, value.type
@@ -92,6 +121,24 @@ class GridBuilder:
             name = program.identifier("_".join(path_of(op.names[0])[-2:]))
             self.buffers[op.recipe, stored] = self.declare(kind.like(op, [stored]), name)
         return self.buffers[op.recipe, stored]
+
+
+def row_groups(rows: int, height: int, parts: int) -> Iterator[tuple[int, Span]]:
+    """Grids for `rows`, each with its count of groups and their rows. Each group is `parts` tasks."""
+    # A second grid for the rows that are left over would rule out tags.
+    height = next((even for even in range(min(height, rows), height // 2, -1) if rows % even == 0), min(height, rows))
+    done = 0
+    while done < rows:
+        size = min(height, rows - done)
+        count = min((rows - done) // size, max(1, task.MAX_TASKS_IN_GRID // parts))
+        yield count, Span(AffineExpr.dimension(0) * size + done, size)
+        done += count * size
+
+
+def _rows_that_fit(columns: int) -> int:
+    if columns <= NARROW_COLUMNS:
+        return WARPS * OWN_QUADS // ceil_div(columns, 32 * tile.QUAD)
+    return max(1, OWN_QUADS // ceil_div(columns, QUADS_IN_A_PASS * tile.QUAD))
 
 
 def path_of(name: str) -> list[str]:

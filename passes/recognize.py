@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import bf16
+from xdsl.dialects.builtin import f32
 from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 from xdsl.transforms.dead_code_elimination import region_dce
 
 from mpk.dialects import tensor
-from mpk.dialects.shapes import element_of, shape_of
+from mpk.dialects.shapes import FLOATS, element_of, shape_of
 from mpk.dialects.target import Target
 from mpk.passes.base import FunctionPass, users_of
 
@@ -35,16 +35,24 @@ def drop_cast(op: tensor.ValueOp) -> Operation | SSAValue | None:
     for source in operands_of(op.result, "cast"):
         if source.type == op.result.type:
             return source
+        if element_of(source) not in FLOATS or element_of(op.result) not in FLOATS:
+            return None
         producer = source.owner
-        avoidable = all(isinstance(use.operation, tensor.ValueOp) for use in op.result.uses)
-        computes = isinstance(producer, tensor.MapOp | tensor.NormOp | tensor.RopeOp | tensor.LinearOp)
+        avoidable = all(_takes_any_type(use.operation) for use in op.result.uses)
+        computes = isinstance(
+            producer, tensor.MapOp | tensor.NormOp | tensor.RopeOp | tensor.LinearOp | tensor.MatmulOp
+        )
         # A value that is stored stays as narrow as it was, unless the wide one is asked for.
-        if computes and source.has_one_use() and (element_of(op.result) == bf16 or not avoidable):
+        if computes and source.has_one_use() and (element_of(op.result) != f32 or not avoidable):
             assert isinstance(producer, tensor.ValueOp)
             return producer.like(producer, op.result_types)
         if avoidable:
             return source
     return None
+
+
+def _takes_any_type(op: Operation) -> bool:
+    return isinstance(op, tensor.ValueOp) and not isinstance(op, tensor.StridedOp)
 
 
 def fold_reshape(op: tensor.ValueOp) -> Operation | SSAValue | None:

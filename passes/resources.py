@@ -69,6 +69,9 @@ def _scratch_bytes(op: Operation) -> int:
         case tile.AttentionOp():
             heads, size = shape_of(op.queries)
             return _softmax_bytes(WARPS * heads, size) + 2 * heads * (size + 8) + 4 * size
+        case tile.DotOp():
+            rows, columns = shape_of(op.result)
+            return 4 * rows * round_up(columns, tile.QUAD)
         case tile.MergeOp():
             return _softmax_bytes(*shape_of(op.averages))
         case tile.ReductionOp() | tile.ArgmaxOp():

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 from xdsl.dialects.builtin import MemRefType, bf16
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
 from mpk.dialects import task, tensor, tile
+from mpk.dialects.layouts import Layout
 from mpk.dialects.shapes import Shape, element_of, shape_of, shape_text
 from mpk.dialects.symbols import SymbolOp
 from mpk.errors import UnsupportedError
+from mpk.passes.resources import ROW_ALIGNMENT
 
 ZERO = AffineExpr.constant(0)
 LAYER = AffineExpr.symbol(0)
@@ -51,10 +53,15 @@ class Window:
         return self.rows.size * (self.heads.size if self.heads else 1), self.columns.size
 
 
+class BufferOf(Protocol):
+    def __call__(self, value: SSAValue, shape: Shape | None = None) -> SSAValue:
+        """Where a value is stored. An argument can be taken in any `shape`."""
+
+
 class TaskBody:
     """Builds tiles on demand: asking for a window of a value emits whatever that window needs."""
 
-    def __init__(self, sizes: Shape, buffer_of: Callable[[SSAValue], SSAValue], fused: Operation | None) -> None:
+    def __init__(self, sizes: Shape, buffer_of: BufferOf, fused: Operation | None) -> None:
         self.sizes = sizes
         self.buffer_of = buffer_of
         self.fused = fused
@@ -115,6 +122,26 @@ class TaskBody:
             biased = product if linear.bias is None else self.map("add", product, self.tile_of(linear.bias, window))
             self.tiles[linear.result, window] = biased
 
+    def strided(self, op: tensor.StridedOp, window: Window, shape: Shape) -> SSAValue:
+        """A window of the result, taken as a matrix of `shape`. If it is a block of memory, a plain load does."""
+        layout, total = op.layout.reshaped(shape), math.prod(shape_of(op.input))
+        rows, columns = layout.axes if layout else ((), ())
+        if len(rows) <= 1 and [walk.stride for walk in columns] == [1]:
+            pitch = rows[0].stride if rows else total
+            fits = pitch and total % pitch == 0 and (pitch % ROW_ALIGNMENT == 0 or pitch == total)
+            if fits or not isinstance(op.input, BlockArgument):
+                buffer = self.buffer_of(op.input, (total // pitch, pitch) if fits else None)
+                *outer, width = shape_of(buffer)
+                row, column = divmod(op.layout.offset, width)
+                stop = column + shape[1]
+                aligned = column % tile.QUAD == 0 and (stop == width or (stop < width and stop % tile.QUAD == 0))
+                rank = len(shape_of(op.input)) if isinstance(op.input.owner, SymbolOp) else len(outer) + 1
+                if aligned and rank <= 2 and (not rows or pitch == width):
+                    down = Span(window.rows.start + row, window.rows.size) if rows else Span(ZERO + row, 1)
+                    spans = down, shifted(window, column).columns
+                    return self.load(self.view("read", buffer, *spans[-rank:]), window.tile_shape)
+        return self._pick(op.result, self._position(window, shape), window)
+
     def _compute(self, value: SSAValue, window: Window) -> SSAValue:
         op, shape = value.owner, window.tile_shape
         if isinstance(op, tensor.ConstantOp):
@@ -130,14 +157,27 @@ class TaskBody:
                 return self.tile_of(op.input, shifted(window, op.start.value.data))
             case tensor.ReshapeOp() if isinstance(op.input.owner, tensor.GatherOp) and row_size(value) == shape[1]:
                 return self._compute(op.input, window)  # every head sees the same row of the table
+            case tensor.StridedOp() if len(shape_of(value)) <= 2 and not window.heads:
+                return self.strided(op, window, (1, *shape_of(value))[-2:])
+            case tensor.ConcatOp() if len(shape_of(value)) == 2 and not window.heads:
+                return self._concat(op, window)
+            case tensor.MatmulOp():
+                return self._dot(op, window)
             case tensor.GatherOp():
                 buffer = self.buffer_of(op.table)
                 table = self.view("read", buffer, Span.whole(max(shape_of(buffer)[-2], 1)), window.columns)
-                indices = self.view("read", self.buffer_of(op.indices), window.rows)
+                count = math.prod(shape_of(op.indices))
+                chosen = self.buffer_of(op.indices, (count,) if len(shape_of(op.indices)) > 1 else None)
+                if len(shape_of(op.indices)) > 1 and shape_of(chosen)[-1] != count:
+                    raise UnsupportedError("indices that are a weight must lie along one axis")
+                indices = self.view("read", chosen, ONE if count == 1 else window.rows)
                 self.loads.append(tile.GatherOp.of([table, indices], [tile.tile_type(*shape)]))
                 return self.loads[-1].results[0]
             case tensor.MeanOp():
                 return self._mean(self._whole_rows(op.input, window))
+            case tensor.ReductionOp():
+                kind = tile.SumOp if isinstance(op, tensor.SumOp) else tile.MaxOp
+                return self.emit(kind, [self._whole_rows(op.input, window)], shape)[0]
             case tensor.NormOp():
                 x = self._whole_rows(op.input, window)
                 if isinstance(op, tensor.LayerNormOp):
@@ -158,9 +198,10 @@ class TaskBody:
         raise UnsupportedError(f"{op.name} with result {value.type} has no GPU form; it runs with device='cpu' only")
 
     def _inline(self, op: tensor.CustomOp, window: Window) -> SSAValue:
-        tile_of = self.tile_of if op.elementwise else self._whole_rows
+        if not op.elementwise:
+            self._expect_whole_rows(op.result, window)
         tiles: dict[SSAValue, SSAValue] = {
-            row: tile_of(value, window) for row, value in zip(op.body.block.args, op.inputs, strict=True)
+            row: self.tile_of(value, window) for row, value in zip(op.body.block.args, op.inputs, strict=True)
         }
         *work, end = op.body.ops
         for inner in work:
@@ -169,13 +210,83 @@ class TaskBody:
             (tiles[inner.results[0]],) = self.emit(type(inner), operands, window.tile_shape, **inner.properties)
         return tiles[end.operands[0]]
 
+    def _place(self, window: Window) -> tuple[AffineExpr, AffineExpr]:
+        """The row and column in a value of each element of a tile, for the map of a `tile.IndexedOp`."""
+        row, column = (AffineExpr.dimension(len(self.sizes) + axis) for axis in range(2))
+        return window.rows.start + row, window.columns.start + column
+
+    def _position(self, window: Window, shape: Shape) -> AffineExpr:
+        """Each element's number in a matrix of `shape`, which may have one row or one column for all."""
+        row, column = self._place(window)
+        return (row * shape[1] if shape[0] != 1 else ZERO) + (column if shape[1] > 1 else ZERO)
+
+    def _elements(self, value: SSAValue) -> tuple[SSAValue, Layout]:
+        """A region that holds all of `value`, and where in it the elements lie."""
+        op = value.owner
+        strided = op if isinstance(op, tensor.StridedOp) and not self._is_stored(value) else None
+        source = strided.input if strided else value
+        if not self._is_stored(source):
+            raise UnsupportedError(f"{source.type} must be in memory to be picked from; run mpk-fuse on plain ops")
+        known = min(shape_of(source), default=0) > 0
+        buffer = self.buffer_of(source, (1, math.prod(shape_of(source))) if known else None)
+        sizes = shape_of(buffer)[isinstance(buffer.owner, SymbolOp) and buffer.owner.layered :]
+        return self.view("read", buffer, *map(Span.whole, sizes)), strided.layout if strided else Layout.dense(sizes)
+
+    def _indexed(
+        self,
+        kind: type[tile.IndexedOp],
+        regions: Sequence[SSAValue],
+        indices: Sequence[AffineExpr],
+        window: Window,
+        **more: Any,
+    ) -> SSAValue:
+        at = AffineMap(len(self.sizes) + 2 + len(more), 0, tuple(indices))
+        op = kind.of(regions, [tile.tile_type(*window.tile_shape)], at=at, **more)
+        (self.work if more else self.loads).append(op)
+        return op.result
+
+    def _pick(self, value: SSAValue, position: AffineExpr, window: Window) -> SSAValue:
+        region, layout = self._elements(value)
+        return self._indexed(tile.PickOp, [region], [layout.index(position)], window)
+
+    def _concat(self, op: tensor.ConcatOp, window: Window) -> SSAValue:
+        """Picks from every part, wrapping around outside it, and then chooses by column."""
+        row, column = self._place(window)
+        columns = self._indexed(tile.IndexOp, [], [column], window)
+        joined, start = None, 0
+        for part in op.inputs:
+            width = shape_of(part)[1]
+            picked = self._pick(part, row * width + (column + -start % width) % width, window)
+            joined = picked if joined is None else self.map("where", self.map("lt", columns, start), joined, picked)
+            start += width
+        assert joined is not None
+        return joined
+
+    def _dot(self, op: tensor.MatmulOp, window: Window) -> SSAValue:
+        (row, column), (_, height, terms) = self._place(window), shape_of(op.left)
+        term = AffineExpr.dimension(len(self.sizes) + 2)
+        regions, indices = [], []
+        for value, position in ((op.left, row), (op.right, row // height * shape_of(op.right)[1] + column)):
+            region, flat = self._elements(value)
+            layout = flat.reshaped(shape_of(value))
+            regions.append(region)
+            if layout and len(layout.axes[2]) <= 1:  # one stride, so the loop over terms divides nothing
+                steps = sum((term * walk.stride for walk in layout.axes[2] if walk.stride), ZERO)
+                indices.append(layout.permuted([0, 1]).index(position) + steps)
+            else:
+                indices.append(flat.index(position * terms + term))
+        return self._indexed(tile.DotOp, regions, indices, window, terms=terms)
+
     def _whole_rows(self, value: SSAValue, window: Window) -> SSAValue:
+        self._expect_whole_rows(value, window)
+        return self.tile_of(value, window)
+
+    def _expect_whole_rows(self, value: SSAValue, window: Window) -> None:
         if window.columns != Span.whole(shape_of(value)[-1]):
             raise UnsupportedError(
                 f"a reduction over {value.type} must be used at that width, by the ops right after it; "
                 "otherwise it runs with device='cpu' only"
             )
-        return self.tile_of(value, window)
 
     def _mean(self, x: SSAValue) -> SSAValue:
         return self.map("mul", self.emit(tile.SumOp, [x], shape_of(x))[0], 1 / shape_of(x)[1])
@@ -194,6 +305,8 @@ class TaskBody:
 
     def _load(self, value: SSAValue, window: Window) -> SSAValue:
         shape, rows, columns = shape_of(value), window.rows, window.columns
+        if len(shape) in (1, 2) and shape[-1] == 1 < columns.size and not window.heads and self._is_stored(value):
+            return self._pick(value, self._position(window, (1, *shape)[-2:]), window)
         most_axes = 2 if isinstance(value.owner, SymbolOp) else 3
         if not 0 < len(shape) <= most_axes or (shape[-1] == 1 and columns.size > 1):
             raise UnsupportedError(f"an operand of shape {shape_text(shape)} cannot be loaded as a tile yet")

@@ -7,13 +7,16 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import task, tensor
+from mpk.dialects.shapes import shape_of
 from mpk.dialects.target import Target
 from mpk.errors import Error, UnsupportedError
-from mpk.passes.base import FunctionPass
+from mpk.passes.base import FunctionPass, users_of
 from mpk.passes.fuse import Fuse
 from mpk.passes.grid_builder import GridBuilder
+from mpk.passes.resources import ROW_ALIGNMENT
 from mpk.passes.tile_attention import lower_attention
 from mpk.passes.tile_linear import fits_registers, lower_by_columns
+from mpk.passes.tile_matmul import lower_matmul
 
 
 @dataclass(frozen=True)
@@ -66,17 +69,35 @@ class _Tiler(GridBuilder):
             return self.lower_loop(op)
         if not isinstance(op, tensor.FusedOp):
             raise UnsupportedError(f"{op.name} is not an mpk op, so it cannot be part of a kernel")
+        view = op.yielded[0].owner if len(op.outputs) == 1 else None
+        if isinstance(view, tensor.StridedOp) and (buffer := self.without_padding(view, op)):
+            self.buffers[op.outputs[0]] = buffer
+            return
         for output in op.outputs:
             self.buffers[output] = self.allocate_for(output)
+        matmul = next((inner for inner in op.body.ops if isinstance(inner, tensor.MatmulOp)), None)
         anchor = next(iter(op.anchors), None)
         if isinstance(anchor, tensor.AttentionOp):
             lower_attention(self, op, anchor, self.stripes)
         elif anchor or any(isinstance(inner, tensor.ArgmaxOp) for inner in op.body.ops):
             lower_by_columns(self, op, anchor)
+        elif matmul:
+            lower_matmul(self, op, matmul)
         else:
             for value, output in zip(op.yielded, op.outputs, strict=True):
                 gathers = any(isinstance(inner, tensor.GatherOp) for inner in op.body.ops)
                 self.lower_by_rows("gather" if gathers else "rowwise", value, self.buffers[output], op)
+
+    def without_padding(self, view: tensor.StridedOp, fused: tensor.FusedOp) -> SSAValue | None:
+        """A buffer for a view that is only returned, whose memory can be that of the caller's tensor."""
+        if not all(isinstance(user, func.ReturnOp) for user in users_of(fused)):
+            return None if len(shape_of(view.result)) == 2 else self.lower_in_one_row(view, fused)
+        source = self.buffers.get(view.input)
+        if source and view.input.has_one_use() and view.layout.is_all_of(shape_of(source)):
+            rows, width = shape_of(source)
+            if rows == 1 or width % ROW_ALIGNMENT == 0:
+                return source
+        return self.lower_in_one_row(view, fused)
 
     def lower_loop(self, loop: tensor.RepeatOp) -> None:
         *body, _ = loop.body.ops

@@ -12,7 +12,7 @@ from mpk.dialects.tile import QUAD
 from mpk.errors import UnsupportedError
 from mpk.passes.base import users_of
 from mpk.passes.grid_builder import GridBuilder, path_of
-from mpk.passes.resources import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, PAGE_ROWS
+from mpk.passes.resources import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, PAGE_ROWS, ROW_ALIGNMENT
 from mpk.passes.task_body import ONE, Span, TaskBody, Window, shifted
 
 MAX_TILE_ELEMENTS = 24576
@@ -76,6 +76,11 @@ class _ColumnCut:
         source = value
         while isinstance(source.owner, tensor.ReshapeOp):
             source = source.owner.input
+        view = source.owner
+        if isinstance(view, tensor.StridedOp) and view.layout.is_all_of(shape_of(view.input)):
+            in_rows = view.input in self.builder.function.args and shape_of(value)[1] % ROW_ALIGNMENT == 0
+            if in_rows and element_of(view.input) == element:
+                return self.builder.buffer_of(view.input, shape_of(value))
         stored = source.owner not in self.fused.body.ops and not isinstance(source.owner, SymbolOp)
         if stored and element_of(source) == element:
             return self.builder.buffer_of(source)

@@ -106,6 +106,9 @@ def _check_bounds(access: Access) -> None:
             f"@{access.run.grid.label} may reach outside {_name(access.view.buffer)}: "
             "a table of unknown length can only be gathered from, from its first row"
         )
+    numbered = any(isinstance(user, tile.IndexedOp) for user in users_of(access.view))
+    if numbered and (access.stops - access.starts != access.view.sizes).any():
+        raise ScheduleError(f"@{access.run.grid.label} picks from a region past the end of {_name(access.view.buffer)}")
     indexes = any(gather.indices is access.view.view for gather in gathers)
     if indexes and (access.stops - access.starts != access.view.sizes).any():
         raise ScheduleError(f"@{access.run.grid.label} gathers by indices past the end of {_name(access.view.buffer)}")
@@ -130,7 +133,7 @@ def _check_alignment(access: Access) -> None:
 def _moves_quads(op: object, view: task.ViewOp) -> bool:
     if isinstance(op, tile.GatherOp):
         return op.table is view.view
-    return not isinstance(op, tile.AttentionOp | tile.ColumnsOp)
+    return not isinstance(op, tile.AttentionOp | tile.ColumnsOp | tile.IndexedOp)
 
 
 def _is_streamed(view: task.ViewOp) -> bool:

@@ -1,7 +1,7 @@
 """Checks a program's arguments before it runs. A kernel trusts them, and a bad index would leave its memory."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from xdsl.dialects import func
@@ -16,6 +16,7 @@ from mpk.errors import Error, UnsupportedError
 from mpk.runtime.state import State, dtype_of
 
 SLOTS = f"the slots of the KV cache, of which there are {task.ROWS}"
+TABLE_ROWS = "the rows of a table"
 
 
 class _Bound(NamedTuple):
@@ -34,15 +35,20 @@ class Signature:
         for value in (*self.arguments, *program.returned_by(function)):
             if not isinstance(value.type, TensorType):
                 raise UnsupportedError(f"a program takes and returns only tensors, not {value.type}")
-        self.bounds = {bound._replace(indices=_source(bound.indices)) for bound in _bounds(function, state)}
-        if any(bound.indices not in self.arguments for bound in self.bounds):
-            raise UnsupportedError("indices, positions and slots must be arguments, so that they can be checked")
+        self.bounds: set[_Bound] = set()
+        for bound in _bounds(function, state):
+            source = _source(bound.indices)
+            if source in self.arguments:
+                self.bounds.add(bound._replace(indices=source))
+            elif isinstance(source.owner, SymbolOp) and bound.counts == TABLE_ROWS and bound.limit != DYNAMIC:
+                _check_range(source.owner.names[0], state[source.owner], bound.limit, bound.counts)
+            else:
+                raise UnsupportedError("indices, positions and slots must be arguments, so that they can be checked")
 
     def check(self, given: Sequence[object]) -> None:
         if len(given) != len(self.arguments):
             raise Error(f"the program takes the arguments ({', '.join(self.names)}), but got {len(given)}")
         rows = self.rows
-        tensors: dict[SSAValue, torch.Tensor] = {}
         for name, argument, value in zip(self.names, self.arguments, given, strict=True):
             if not isinstance(value, torch.Tensor):
                 raise Error(f"'{name}' must be a torch tensor, not a {type(value).__name__}")
@@ -55,14 +61,23 @@ class Signature:
             if value.shape != expected:
                 hint = f"; the function's {task.ROWS} fixes the first size" if self.rows and DYNAMIC in stated else ""
                 raise Error(f"'{name}' must have shape {shape_text(expected)}, not {list(value.shape)}{hint}")
-            tensors[argument] = value
+        self.check_indices(given, rows or 1)
+
+    def check_indices(self, given: Sequence[Any], rows: int = 1) -> None:
+        """Reads them on the host, so on a GPU it waits for the work that makes them."""
         for bound in self.bounds:
-            name, values = self.names[self.arguments.index(bound.indices)], tensors[bound.indices].flatten().tolist()
-            limit = (rows or 1) if bound.limit == DYNAMIC else bound.limit
-            if outside := [value for value in values if not 0 <= value < limit]:
-                raise Error(f"'{name}' holds {outside[0]}, but must be from 0 to {limit - 1}: it counts {bound.counts}")
+            place = self.arguments.index(bound.indices)
+            name, limit = self.names[place], rows if bound.limit == DYNAMIC else bound.limit
+            values = _check_range(name, given[place], limit, bound.counts)
             if bound.counts == SLOTS and self.rows and len(set(values)) < len(values):
                 raise Error(f"'{name}' holds {values}, but rows run side by side, so each needs a slot of its own")
+
+
+def _check_range(name: str, indices: torch.Tensor, limit: int, counts: str) -> list[int]:
+    values: list[int] = indices.flatten().tolist()
+    if outside := [value for value in values if not 0 <= value < limit]:
+        raise Error(f"'{name}' holds {outside[0]}, but must be from 0 to {limit - 1}: it counts {counts}")
+    return values
 
 
 def _bounds(function: func.FuncOp, state: State) -> Iterator[_Bound]:
@@ -72,7 +87,7 @@ def _bounds(function: func.FuncOp, state: State) -> Iterator[_Bound]:
             yield _Bound(positions, state.context, "the positions of the KV cache, of which there are max_context")
             yield _Bound(slots, state.slots, SLOTS)
         elif isinstance(op, tensor.GatherOp | tile.GatherOp):
-            yield _Bound(op.indices, _rows_in(op.table, state), "the rows of a table")
+            yield _Bound(op.indices, _rows_in(op.table, state), TABLE_ROWS)
 
 
 def _rows_in(table: SSAValue, state: State) -> int:

@@ -81,6 +81,14 @@ class EmulatorLauncher:
         thread.start()
         self.seed += 1
 
+    def enqueue(self, launch: bytes, buffers: bytes) -> None:
+        """The host's memory has no stream to order its readers, so this waits."""
+        self.launch(launch, buffers)
+        try:
+            self.wait()
+        finally:  # after Ctrl-C too: the kernel must be gone before its memory is
+            self.idle.wait()
+
     def finished(self) -> bool:
         return self.idle.is_set()
 

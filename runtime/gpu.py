@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 from mpk.dialects.target import Target
 from mpk.errors import Error, first_line
-from mpk.lowering.layout import BLOCK_THREADS, KERNEL_NAME, KernelLayout
+from mpk.lowering.layout import BLOCK_THREADS, KERNEL_NAME, LAUNCH_FIELDS, KernelLayout
 from mpk.runtime import compile_cache
 
 NVCC_OPTIONS = ["-std=c++17"]
+DEFAULT_STREAM = 0
 
 
 def obstacle() -> str | None:
@@ -80,11 +80,14 @@ class GpuLauncher:
             raise Error(f"this program is for {layout.target}, but the GPU is {card}; compile it for this GPU")
         # The driver finishes the PTX of an older target.
         binary = compile_source(source, layout.target.arch, "cubin" if layout.target.arch == card.arch else "ptx")
+        self.shape = (layout.workers, 1), (BLOCK_THREADS, 1, 1)
         self.done = torch.cuda.Event()
         with driver_on(device) as driver:
             self.module = driver.module_from_buffer(binary + b"\0")
             self.function = self.module.get_function(KERNEL_NAME)
             self.function.set_attribute(driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, layout.shared_bytes)
+            self.function.prepare([f"{8 * len(LAUNCH_FIELDS)}s", f"{8 * len(layout.buffers)}s"])
+            self.context = driver.Device(device.index).retain_primary_context()
             fits = self.function.get_attribute(driver.function_attribute.MAX_THREADS_PER_BLOCK) >= BLOCK_THREADS
         # Workers wait for each other, so one that is not resident would stall them all.
         if not fits or layout.workers > card.sms:
@@ -93,14 +96,29 @@ class GpuLauncher:
     def shared_with_host(self, count: int) -> torch.Tensor:
         return torch.zeros(count, dtype=torch.int32, pin_memory=True)
 
-    def launch(self, launch: bytes, buffers: bytes) -> None:
+    def enqueue(self, launch: bytes, buffers: bytes) -> None:
+        """Puts a launch in order with torch's current stream, and returns at once."""
+        # The public way to ask takes longer than the launch.
+        if torch._C._cuda_getCurrentRawStream(self.device.index) == DEFAULT_STREAM:
+            return self._launch_on_default_stream(launch, buffers)
+        if torch.cuda.is_current_stream_capturing():
+            raise Error("a CUDA graph cannot hold an mpk kernel, whose launches are numbered; call it outside")
         # PyCUDA cannot adopt a stream of torch's, but the default stream is the same for both.
         current, default = torch.cuda.current_stream(self.device), torch.cuda.default_stream(self.device)
         default.wait_stream(current)
-        with driver_on(self.device):
-            shape = {"grid": (self.layout.workers, 1), "block": (BLOCK_THREADS, 1, 1)}
-            self.function(np.void(launch), np.void(buffers), shared=self.layout.shared_bytes, **shape)
-        self.done.record(default)
+        self._launch_on_default_stream(launch, buffers)
+        current.wait_stream(default)
+
+    def _launch_on_default_stream(self, launch: bytes, buffers: bytes) -> None:
+        self.context.push()
+        try:
+            self.function.prepared_call(*self.shape, launch, buffers, shared_size=self.layout.shared_bytes)
+        finally:
+            self.context.pop()
+
+    def launch(self, launch: bytes, buffers: bytes) -> None:
+        self.enqueue(launch, buffers)
+        self.done.record(torch.cuda.default_stream(self.device))
 
     def finished(self) -> bool:
         return bool(self.done.query())

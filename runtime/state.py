@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from xdsl.dialects import func
-from xdsl.dialects.builtin import bf16, f32, i32
+from xdsl.dialects.builtin import bf16, f16, f32, i1, i32, i64
 from xdsl.ir import Attribute
 
 from mpk.dialects import task, tensor
@@ -19,12 +19,19 @@ from mpk.lowering.layout import padded
 from mpk.passes.resources import BLOCK_POSITIONS
 from mpk.runtime.encoded import EncodedWeight
 
-DTYPES: dict[Attribute, torch.dtype] = {bf16: torch.bfloat16, f32: torch.float32, i32: torch.int32}
+DTYPES: dict[Attribute, torch.dtype] = {
+    bf16: torch.bfloat16,
+    f16: torch.float16,
+    f32: torch.float32,
+    i1: torch.bool,
+    i32: torch.int32,
+    i64: torch.int64,
+}
 
 
 def dtype_of(element: Attribute) -> torch.dtype:
     if element not in DTYPES:
-        raise UnsupportedError(f"tensors hold bf16, f32 or i32, not {element}")
+        raise UnsupportedError(f"tensors hold bf16, f16, f32, i1, i32 or i64, not {element}")
     return DTYPES[element]
 
 

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
 from mpk.dialects import program, task, tile
-from mpk.dialects.shapes import element_of, shape_of
+from mpk.dialects.shapes import Shape, element_of, shape_of
 from mpk.passes.resources import BLOCK_POSITIONS
 from mpk.passes.task_graph import Run, TaskGraph
 from mpk.runtime import paged_cache
@@ -91,6 +92,11 @@ class _Task:
     def start(self, region: SSAValue) -> tuple[int, ...]:
         return task.view_of(region).at.data.eval(self.indices, [self.layer])
 
+    def numbers(self, op: tile.IndexedOp, shape: Shape) -> list[torch.Tensor]:
+        # Affine expressions evaluate on tensors as they do on numbers.
+        places: list[Any] = [*self.indices, *torch.meshgrid(*map(torch.arange, shape), indexing="ij")]
+        return [torch.as_tensor(index).expand(shape) for index in op.at.data.eval(places, [])]
+
     def evaluate(self, op: Operation, *inputs: torch.Tensor) -> list[torch.Tensor]:
         shape = shape_of(op.results[0]) if op.results else ()
         match op:
@@ -116,6 +122,14 @@ class _Task:
                     .float()
                     .expand(shape[0], -1)
                 ]
+            case tile.IndexOp():
+                return [self.numbers(op, shape)[0].float()]
+            case tile.PickOp():
+                return [inputs[0].flatten()[self.numbers(op, shape)[0]].float()]
+            case tile.DotOp():
+                numbers = self.numbers(op, (*shape, op.terms.value.data))
+                left, right = (region.flatten()[n].float() for region, n in zip(inputs, numbers, strict=True))
+                return [(left * right).sum(-1)]
             case tile.StoreOp():
                 value, region = inputs
                 region.copy_(

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from xdsl.dialects.builtin import f32
+from xdsl.dialects.builtin import f32, i1
 from xdsl.ir import Operation, SSAValue
 
 from mpk.dialects import tensor, tile
@@ -46,9 +46,19 @@ def torch_kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.
             return lambda: constant
         case tensor.MapOp():
             function = torch_function(op.function.data)
-            return (lambda *inputs: function(*(cast(x, dtype) for x in inputs))) if dtype == torch.float32 else function
+            narrow = dtype == torch.bfloat16 and i1 not in map(element_of, op.inputs)
+            return function if narrow else lambda *inputs: function(*(cast(x, torch.float32) for x in inputs))
         case tensor.MeanOp():
             return lambda x: x.mean(-1, keepdim=True, dtype=torch.float32)
+        case tensor.SumOp():
+            return lambda x: x.sum(-1, keepdim=True, dtype=torch.float32)
+        case tensor.MaxOp():
+            return lambda x: x.amax(-1, keepdim=True)
+        case tensor.StridedOp():
+            sizes, strides, offset = op.walks
+            return lambda x: x.flatten().contiguous()[offset:].as_strided(sizes, strides).reshape(shape)
+        case tensor.MatmulOp():
+            return lambda left, right: (left.float() @ right.float().mT).reshape(shape)
         case tensor.ReshapeOp():
             return lambda x: x.reshape(-1, *shape[1:])
         case tensor.SliceOp():
@@ -57,7 +67,7 @@ def torch_kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.
         case tensor.ConcatOp():
             return lambda *inputs: torch.cat(inputs, dim=-1)
         case tensor.GatherOp():
-            return lambda table, indices: table.index_select(0, indices)
+            return lambda table, indices: table.index_select(0, indices.flatten())
         case tensor.LinearOp():
             # Logits leave as float32. Rounded on the way, the best few would often tie.
             group = parent if isinstance(parent := op.parent_op(), tensor.FusedOp) else op

@@ -24,9 +24,9 @@ func.func @f(%x: tensor<2x8xbf16>, %odd: tensor<2x7xbf16>) {
 
 // -----
 
-// CHECK: mpk.map: works on bf16 and f32, not f16
+// CHECK: mpk.map: works on bf16, f16, f32 and i1, not f64
 func.func @f(%x: tensor<2x8xbf16>) {
-  %y = mpk.map cast %x : tensor<2x8xf16>
+  %y = mpk.map cast %x : tensor<2x8xf64>
   func.return
 }
 

@@ -22,7 +22,7 @@ func.func @f() {
 
 // -----
 
-// CHECK: mpk_tile.load: needs bf16 or f32, not i32
+// CHECK: mpk_tile.load: needs bf16 or f16 or f32 or i1, not i32
 func.func @f(%i: tensor<2xi32>) {
   %idx = mpk_task.argument %i : memref<2xi32>
   mpk_task.grid @g shape([1]) {

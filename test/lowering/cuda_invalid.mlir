@@ -42,7 +42,7 @@ func.func @f() {
 
 // -----
 
-// CHECK: a kernel's buffers hold bf16, f32 or i32, not f64
+// CHECK: a kernel's buffers hold bf16, f16, f32, i1, i32 or i64, not f64
 func.func @f() {
   %a = mpk_task.alloc : memref<1x8xf32>
   %b = mpk_task.alloc : memref<1x8xf64>

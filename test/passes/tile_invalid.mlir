@@ -8,10 +8,10 @@ func.func @f(%x: tensor<1x8xbf16>, %wide: tensor<8x8xf32>) -> tensor<1x8xbf16> {
 
 // -----
 
-// CHECK: mpk.concat with result tensor<1x16xbf16> has no GPU form
-func.func @f(%x: tensor<1x8xbf16>) -> tensor<1x16xbf16> {
-  %y = mpk.concat %x, %x : tensor<1x16xbf16>
-  func.return %y : tensor<1x16xbf16>
+// CHECK: mpk.concat with result tensor<1x2x16xbf16> has no GPU form
+func.func @f(%x: tensor<1x2x8xbf16>) -> tensor<1x2x16xbf16> {
+  %y = mpk.concat %x, %x : tensor<1x2x16xbf16>
+  func.return %y : tensor<1x2x16xbf16>
 }
 
 // -----

@@ -58,6 +58,23 @@ inline uint32_t pack_bf16(float low, float high) {
   return round(low) | round(high) << 16;
 }
 
+inline uint32_t pack_f16(float low, float high) {
+  const auto round = [](float value) -> uint32_t {
+    const uint32_t sign = as_bits(value) >> 16 & 0x8000;
+    if (!(fabsf(value) < 65520)) return isnan(value) ? 0x7fff : sign | 0x7c00;
+    // A mantissa that rounds up to the next power of two carries into the exponent.
+    const int exponent = ilogbf(fmaxf(fabsf(value), 0x1p-14f));
+    return sign | (((exponent + 14) << 10) + int(nearbyintf(ldexpf(fabsf(value), 10 - exponent))));
+  };
+  return round(low) | round(high) << 16;
+}
+
+inline float widen_f16(uint16_t bits) {
+  const int exponent = bits >> 10 & 31, mantissa = bits & 1023;
+  const float finite = exponent ? ldexpf(1024 + mantissa, exponent - 25) : ldexpf(mantissa, -24);
+  return (bits >> 15 ? -1 : 1) * (exponent < 31 ? finite : mantissa ? NAN : INFINITY);
+}
+
 inline uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
   return pack_bf16(as_float(a << 16) * as_float(b << 16), as_float(a & 0xffff0000) * as_float(b & 0xffff0000));
 }

@@ -114,9 +114,9 @@ MPK_DEVICE Tile<Rows, Columns> reduce_rows(const Tile<Rows, Columns>& tile) {
     totals[r] = Reduction::of(totals[r], tile.counts(q, e) ? tile.values[r][q][e] : Reduction::kNeutral);
   });
 #pragma unroll
-  for (float& total : totals)
+  for (int r = 0; r < Layout::kOwnRows; ++r)
 #pragma unroll
-    for (int mask = 16; mask > 0; mask /= 2) total = Reduction::of(total, ptx::shuffle_xor(total, mask));
+    for (int mask = 16; mask > 0; mask /= 2) totals[r] = Reduction::of(totals[r], ptx::shuffle_xor(totals[r], mask));
   if constexpr (!Layout::kNarrow) {
     struct alignas(16) Exchange { float of_warp[Rows][kWarps]; };
     auto& exchange = scratch<Exchange>();

@@ -5,6 +5,8 @@
 
 namespace mpk {
 
+struct f16 { uint16_t bits; };
+
 // An element whose every 32-bit word holds 16 bits of the value above a 16-bit tag. The tag tells
 // which write the word came from, so the data is its own signal.
 template <class Element>
@@ -14,6 +16,19 @@ constexpr uint32_t kPayload = 0xffff0000u;
 
 MPK_DEVICE uint2 read_quad(const bf16* from) { return *reinterpret_cast<const uint2*>(from); }
 MPK_DEVICE float4 read_quad(const float* from) { return *reinterpret_cast<const float4*>(from); }
+MPK_DEVICE uint32_t read_quad(const bool* from) { return *reinterpret_cast<const uint32_t*>(from); }
+
+struct HalfQuad { uint2 words; };
+MPK_DEVICE HalfQuad read_quad(const f16* from) { return {*reinterpret_cast<const uint2*>(from)}; }
+
+MPK_DEVICE float4 widen(uint32_t truths) {
+  return {float(truths & 1), float(truths >> 8 & 1), float(truths >> 16 & 1), float(truths >> 24 & 1)};
+}
+
+MPK_DEVICE float4 widen(HalfQuad quad) {
+  const uint2 words = quad.words;
+  return {ptx::widen_f16(words.x), ptx::widen_f16(words.x >> 16), ptx::widen_f16(words.y), ptx::widen_f16(words.y >> 16)};
+}
 
 MPK_DEVICE float4 widen(float4 quad) { return quad; }
 MPK_DEVICE float4 widen(uint2 quad) {
@@ -34,11 +49,11 @@ template <class Element>
 MPK_DEVICE Strided<Element> strided(Element* first, int pitch) { return {first, pitch}; }
 
 // Rows of a table, chosen by indices that lie `index_pitch` apart.
-template <class Element>
+template <class Element, class Index = int>
 struct Gathered {
   const Element* table;
   int pitch;
-  const int* indices;
+  const Index* indices;
   int index_pitch;
 
   MPK_DEVICE const Element* operator()(int row) const { return table + int64_t(indices[row * index_pitch]) * pitch; }
@@ -68,6 +83,9 @@ class Load {
   decltype(read_quad(static_cast<const Element*>(nullptr))) quads[Result::kOwnRows][Result::kOwnQuads];
   int width;
 };
+
+MPK_DEVICE float untag(const void*, uint32_t upper, uint32_t lower) { return ptx::as_float((upper & kPayload) | lower >> 16); }
+MPK_DEVICE float untag(const f16*, uint32_t word, uint32_t) { return ptx::widen_f16(word >> 16); }
 
 template <int Rows, int Columns, class Element>
 class TaggedLoad {
@@ -99,7 +117,7 @@ class TaggedLoad {
     result.width = width;
     Result::each_quad([&](int r, int q) {
       const uint4 high = vectors[r][q][0], low = kVectors == 2 ? vectors[r][q][kVectors - 1] : uint4{};
-      const auto join = [](uint32_t upper, uint32_t lower) { return ptx::as_float((upper & kPayload) | lower >> 16); };
+      const auto join = [](uint32_t upper, uint32_t lower) { return untag(static_cast<Element*>(nullptr), upper, lower); };
       result.set_quad(r, q, {join(high.x, low.x), join(high.y, low.y), join(high.z, low.z), join(high.w, low.w)});
     });
     return result;
@@ -133,11 +151,24 @@ MPK_DEVICE void write_quad(bf16* to, float4 v) {
   *reinterpret_cast<uint2*>(to) = {ptx::pack_bf16(v.x, v.y), ptx::pack_bf16(v.z, v.w)};
 }
 
+MPK_DEVICE void write_quad(f16* to, float4 v) {
+  *reinterpret_cast<uint2*>(to) = {ptx::pack_f16(v.x, v.y), ptx::pack_f16(v.z, v.w)};
+}
+
+MPK_DEVICE void write_quad(bool* to, float4 v) {
+  *reinterpret_cast<uint32_t*>(to) = (v.x != 0) | (v.y != 0) << 8 | (v.z != 0) << 16 | (v.w != 0) << 24;
+}
+
 MPK_DEVICE void write_quad(float* to, float4 v) { *reinterpret_cast<float4*>(to) = v; }
 MPK_DEVICE void write_quad(int* to, float4 v) { *reinterpret_cast<int4*>(to) = {int(v.x), int(v.y), int(v.z), int(v.w)}; }
 
 MPK_DEVICE void write_quad(Tagged<bf16>* to, float4 v, uint32_t tag) {
   const auto word = [&](float value) { return ptx::pack_bf16(0, value) | (tag & ~kPayload); };
+  ptx::store_relaxed(reinterpret_cast<uint4*>(to), {word(v.x), word(v.y), word(v.z), word(v.w)});
+}
+
+MPK_DEVICE void write_quad(Tagged<f16>* to, float4 v, uint32_t tag) {
+  const auto word = [&](float value) { return ptx::pack_f16(0, value) | (tag & ~kPayload); };
   ptx::store_relaxed(reinterpret_cast<uint4*>(to), {word(v.x), word(v.y), word(v.z), word(v.w)});
 }
 

@@ -19,6 +19,7 @@ from mpk.importer.arithmetic import Refusal
 from mpk.importer.module import type_of
 from mpk.importer.partition import Part, Partition, build
 from mpk.importer.tracing import describe, trace
+from mpk.module_state import ModuleState
 
 SEE_DOCS = "docs/modules.md lists what mpk compiles"
 _traits = operator.attrgetter("shape", "dtype", "device")
@@ -113,20 +114,16 @@ class Compiled:
         self._others = [None if isinstance(leaf, torch.Tensor) else (leaf,) for leaf in traced.leaves]
         self._flat = self._structure == pytree.tree_structure((0,) * len(traced.inputs)) and not any(self._others)
         self._single = self._result_structure.is_leaf()
-        # Looked up at each call, so that a parameter that was replaced is seen too.
-        self._homes: list[dict[str, Any]] = []
-        self._keys: list[str] = []
-        for name in traced.state:
-            assert isinstance(function, torch.nn.Module)
-            path, _, key = name.rpartition(".")
-            owner = function.get_submodule(path)
-            self._homes.append(owner._parameters if key in owner._parameters else owner._buffers)
-            self._keys.append(key)
+        self._state = ModuleState(function, list(traced.state), self._captured)
 
-    def __call__(self, *arguments: object) -> Any:
+    def __call__(self, *arguments: object, **keywords: object) -> Any:
+        if keywords:
+            raise Error(
+                f"a compiled module takes its arguments by position, as the examples were, not as {', '.join(keywords)}="
+            )
         plain = self._flat and len(arguments) == len(self._others)
         tensors: list[Any] = list(arguments) if plain else self._tensors_in(arguments)
-        tensors += map(operator.getitem, self._homes, self._keys)
+        tensors += self._state.current()
         everything = tensors + self._captured
         try:
             fits = list(map(_traits, everything)) == self._traits

@@ -85,6 +85,10 @@ class KernelPrinter:
         lines = [f"inline constexpr int {name} = {value};" for name, value in values.items()]
         return [*lines, f"inline constexpr bool kBulkCopy = {str(layout.target.bulk_copy).lower()};"]
 
+    def loops(self, run: sched.RunOp) -> bool:
+        """Whether a worker may have several of the grid's tasks."""
+        return run.dynamic is not None or self.layout.grids[run.label].count > self.layout.workers
+
     def own_tasks(self, run: sched.RunOp, claim: str, body: list[str]) -> list[str]:
         grid = self.layout.grids[run.label]
         indices = []
@@ -94,9 +98,9 @@ class KernelPrinter:
             indices.append(f"d{axis} = {index if size > 1 else 0}")
         start = f"int task = first_task({run.first.value.data})"
         if run.dynamic:
-            head = f"for (int task, turn = 0; (task = {claim}) < {grid.count}; ++turn)"
-        elif grid.count > self.layout.workers:
-            head = f"for ({start}, turn = 0; task < {grid.count}; task += kWorkers, ++turn)"
+            head = f"for (int task; (task = {claim}) < {grid.count};)"
+        elif self.loops(run):
+            head = f"for ({start}; task < {grid.count}; task += kWorkers)"
         else:
             head = f"if ({start}; task < {grid.count})"
         return block(head, [f"[[maybe_unused]] const int {', '.join(indices)};", *body])
@@ -119,7 +123,7 @@ class KernelPrinter:
         waits = [line for family in families for line in self.waits(family)]
         waits += ["sync_compute_warps();"] if waits else []
         alike = not any(_among(event.consumers, grid) for family in families for event in family.events)
-        lines += block("if (turn == 0)", waits) if waits and alike and grid.count > layout.workers else waits
+        lines += block("if (done == 0)", waits) if waits and alike and self.loops(run) else waits
         lines += body.requests()
         if tagged := body.tagged_loads():
             lines.append(f"await_tags(site({layout.sites.index(grid)}, layer), {', '.join(tagged)});")
@@ -128,10 +132,16 @@ class KernelPrinter:
         if layout.schedule.profile:
             lines += ["sync_compute_warps();", *self.record(grid, "inputs")]
         lines += [*body.work(), "sync_compute_warps();"]
-        lines += [line for family in layout.counted if family.ends[0] == grid.label for line in self.signals(family)]
+        # A signal costs a fence. If all tasks count towards one event, a worker signals once for all of its own.
+        families = [family for family in layout.counted if family.ends[0] == grid.label]
+        joint = [f for f in families if self.loops(run) and not any(_among(e.producers, grid) for e in f.events)]
+        lines += [line for family in families if family not in joint for line in self.signals(family, "1")]
         lines += self.record(grid, "end")
+        tasks = self.own_tasks(run, "take_claim()", [*lines, "++done;"] if self.loops(run) else lines)
+        if self.loops(run):
+            tasks = ["int done = 0;", *tasks, *(line for family in joint for line in self.signals(family, "done"))]
         head = f"MPK_DEVICE void run_{self.names[run.label]}(Worker& worker, {SHARED_PARAMETERS}, int layer)"
-        return block(head, self.own_tasks(run, "take_claim()", lines))
+        return block(head, tasks)
 
     def record(self, grid: task.GridOp, time: str) -> list[str]:
         if not self.layout.schedule.profile:
@@ -161,11 +171,12 @@ class KernelPrinter:
         ]
         return lines if comes_first else block("if (layer > 0)", lines)
 
-    def signals(self, family: task.EventsOp) -> list[str]:
+    def signals(self, family: task.EventsOp, count: str) -> list[str]:
         producer = self.layout.grids[family.ends[0]]
+        counters = [self.counter(family, index, bool(producer.loop), 0) for index in range(len(family.events))]
         return [
-            f"{_among(event.producers, producer)}signal_event({self.counter(family, index, bool(producer.loop), 0)});"
-            for index, event in enumerate(family.events)
+            f"{_among(event.producers, producer)}signal_event({counter}, {count});"
+            for event, counter in zip(family.events, counters, strict=True)
         ]
 
     def step(self, verb: str, role: str) -> list[str]:

@@ -25,6 +25,8 @@ struct Copy {
   const void* from;
   int bytes;
   std::vector<char> early;  // the source as it was at the start, for the copies that read it then
+
+  void land() const { memcpy(to, early.empty() ? from : early.data(), bytes); }
 };
 
 struct Barrier {
@@ -230,7 +232,7 @@ void barrier_arrive(uint64_t* address, int expected_bytes) {
 bool barrier_passed(uint64_t* address, uint32_t parity) {
   Barrier& barrier = block->barriers.at(address);
   if (barrier.parity == parity && (barrier.bytes_on_landing || barrier.arrivals_on_landing)) {
-    for (Copy& copy : barrier.copies) memcpy(copy.to, copy.early.empty() ? copy.from : copy.early.data(), copy.bytes);
+    for (Copy& copy : barrier.copies) copy.land();
     barrier.copies.clear();
     barrier.bytes -= barrier.bytes_on_landing, barrier.missing -= barrier.arrivals_on_landing;
     barrier.bytes_on_landing = barrier.arrivals_on_landing = 0;
@@ -247,6 +249,11 @@ void copy_bulk(void* to, const void* from, int bytes, uint64_t* address) {
 }
 
 void copy_async(void* to, const void* from) { self->copies.push_back(start_copy(to, from, 16)); }
+
+void await_own_copies() {
+  for (Copy& copy : self->copies) copy.land();
+  self->copies.clear();
+}
 
 void barrier_arrive_after_copies(uint64_t* address) {
   Barrier& barrier = block->barriers.at(address);

@@ -30,6 +30,7 @@ bool barrier_passed(uint64_t* barrier, uint32_t parity);
 // Copies land only once somebody waits for their barrier. Until then the destination is poison.
 void copy_bulk(void* to, const void* from, int bytes, uint64_t* barrier);
 void copy_async(void* to, const void* from);
+void await_own_copies();
 void barrier_arrive_after_copies(uint64_t* barrier);
 
 // Runs the printed kernel on its two parameters.

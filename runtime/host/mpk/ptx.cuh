@@ -20,6 +20,7 @@ struct alignas(16) float4 { float x, y, z, w; };
 
 namespace mpk::ptx {
 
+using machine::await_own_copies;
 using machine::barrier_arrive_after_copies;
 using machine::barrier_init;
 using machine::barrier_passed;
@@ -157,7 +158,7 @@ inline void store_release(uint32_t* address, uint32_t value) {
 
 inline uint32_t increment(uint32_t* address) { return (*address)++; }
 inline uint32_t add_shared(uint32_t* address, uint32_t amount) { return (*address += amount) - amount; }
-inline void increment_release(uint32_t* address) { store_release(address, *address + 1); }
+inline void increment_release(uint32_t* address, uint32_t amount = 1) { store_release(address, *address + amount); }
 
 inline void store_shared_release(int* address, int value) {
   *address = value;

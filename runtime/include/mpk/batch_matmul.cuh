@@ -40,17 +40,23 @@ class BatchMatmul {
   MPK_DEVICE static Products run(RingReader& ring, Strided<const bf16> x, int width, Encoding encoding = {}) {
     auto& shared = scratch<Scratch>();
     Products products = {};
+    if constexpr (kStaged) request(x, 0);
 #pragma unroll 1
     for (int group = 0; group < kOctets; group += Group) {
 #pragma unroll 1
       for (int chunk = 0; chunk < Format::kChunks; ++chunk) {
+        if constexpr (kStaged) ptx::await_own_copies(), ptx::sync_warp();
         const Terms terms(x, chunk);
+        if constexpr (kStaged) {
+          ptx::sync_warp();
+          if (chunk + 1 < Format::kChunks || group + Group < kOctets) request(x, chunk + 1 < Format::kChunks ? chunk + 1 : 0);
+        }
 #pragma unroll 1
         for (int octet = group; octet < least(group + Group, kOctets); ++octet) {
           const int left = width - octet % kOctetsPerWeight * 8;
           if (left <= 0) continue;
           const auto slice = Format::read_slice(ring.take() + lane() / 4 * kWeightRowBytes, chunk, left);
-          ring.release();
+          ring.release_after(slice.digest());
           Sums& sums = shared.octets[octet - group];
           if (Format::has_slice(chunk)) terms.multiply(encoding.decode(slice), sums, chunk == 0);
           else if (chunk == 0) terms.multiply({}, sums, true);
@@ -74,6 +80,23 @@ class BatchMatmul {
   };
   struct Scratch { Sums octets[Group]; };
 
+  // Where there is room, each warp's next slice of x travels to shared memory while it multiplies.
+  struct StagedScratch : Scratch { uint4 x[kWarps][Rows][kSlice / 8]; };
+  static constexpr bool kStaged = sizeof(StagedScratch) <= kScratchBytes;
+
+  // Odd rows swap their planes in pairs, so that two rows' planes fall on different banks.
+  MPK_DEVICE static uint4* staged(int row, int eight) {
+    return &reinterpret_cast<StagedScratch&>(scratch<Scratch>()).x[warp()][0][0] + row * 16 + (eight ^ row % 2 * 4);
+  }
+
+  MPK_DEVICE static void request(Strided<const bf16> x, int chunk) {
+    const int row = lane() / 16, term = chunk * kChunk + warp() * kSlice + lane() % 16 * 8;
+    if (K % kChunk && term >= K) return;
+#pragma unroll
+    for (int pair = 0; pair < Rows; pair += 2)
+      if (Rows % 2 == 0 || pair + row < Rows) ptx::copy_async(staged(row, lane() % 16) + pair * 16, x(row) + term + pair * x.pitch);
+  }
+
   struct Terms {
     uint4 even[kSixteens][4], odd[kSixteens][4];
 
@@ -83,7 +106,7 @@ class BatchMatmul {
 #pragma unroll
         for (int plane = 0; plane < 4; ++plane) {
           const int term = chunk * kChunk + warp() * kSlice + plane * 32 + lane() % 4 * 8;
-          const uint4 upper = eight_terms(x, m * 16, term), lower = eight_terms(x, m * 16 + 8, term);
+          const uint4 upper = eight_terms(x, m * 16, term, plane), lower = eight_terms(x, m * 16 + 8, term, plane);
           even[m][plane] = {upper.x, lower.x, upper.z, lower.z};
           odd[m][plane] = {upper.y, lower.y, upper.w, lower.w};
         }
@@ -115,9 +138,10 @@ class BatchMatmul {
   MPK_DEVICE static bool has_row(int first) { return first + 8 <= Rows || (first < Rows && first + lane() / 4 < Rows); }
 
   // Zeros stand for what lies past the ends: a row's padding may hold anything.
-  MPK_DEVICE static uint4 eight_terms(Strided<const bf16> x, int first_row, int term) {
+  MPK_DEVICE static uint4 eight_terms(Strided<const bf16> x, int first_row, int term, int plane) {
     if (!has_row(first_row) || (K % kChunk && term >= K)) return {};
-    const uint4 words = *reinterpret_cast<const uint4*>(x(first_row + lane() / 4) + term);
+    const uint4 words = kStaged ? staged(lane() / 4, plane % 2 * 4 + lane() % 4)[first_row * 16 + plane / 2 * 8]
+                                : *reinterpret_cast<const uint4*>(x(first_row + lane() / 4) + term);
     if constexpr (K % 8 == 0) return words;
     const auto keep = [&](int at) { return (term + at < K ? 0xffffu : 0) | (term + at + 1 < K ? 0xffff0000u : 0); };
     return {words.x & keep(0), words.y & keep(2), words.z & keep(4), words.w & keep(6)};

@@ -13,6 +13,14 @@ template <int Planes>
 struct Slice {
   uint4 planes[Planes];
   uint32_t header;
+
+  // A word that depends on each of the reads.
+  MPK_DEVICE uint32_t digest() const {
+    uint32_t word = header;
+#pragma unroll
+    for (const uint4& plane : planes) word |= plane.x;
+    return word;
+  }
 };
 
 MPK_DEVICE uint32_t both_halves(uint32_t bits) { return bits * 0x10001u; }

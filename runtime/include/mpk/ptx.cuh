@@ -172,8 +172,8 @@ MPK_DEVICE void store_release(uint32_t* address, uint32_t value) {
   asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
 
-MPK_DEVICE void increment_release(uint32_t* address) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(address) : "memory");
+MPK_DEVICE void increment_release(uint32_t* address, uint32_t amount = 1) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(address), "r"(amount) : "memory");
 }
 
 // Both return the value from before, and order nothing.
@@ -233,6 +233,8 @@ MPK_DEVICE bool barrier_passed(uint64_t* barrier, uint32_t parity) {
 MPK_DEVICE void copy_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
+
+MPK_DEVICE void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Arrives once this thread's earlier copy_async calls have landed.
 MPK_DEVICE void barrier_arrive_after_copies(uint64_t* barrier) {

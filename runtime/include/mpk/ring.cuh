@@ -22,14 +22,22 @@ class RingReader {
     return ring_page(next.index);
   }
 
+  // A read of the page can be queued behind global loads, and the signal must not overtake it.
   MPK_DEVICE void release() {
+    if constexpr (kBulkCopy) ptx::fence_shared_before_bulk();
+    release_after(0);
+  }
+
+  // Cheaper than the fence: the signal's address depends on `word`, which must depend on every read.
+  MPK_DEVICE void release_after(uint32_t word) {
     ptx::sync_warp();
-    if (lane() == 0) ptx::barrier_arrive(&control().released[next.index]);
+    if (lane() == 0) ptx::barrier_arrive(&control().released[next.index + (word & zero)]);
     next.advance();
   }
 
  private:
   RingCursor next;
+  uint32_t zero = control().launch.patience_ms < 0;  // one that no compiler can see through
 };
 
 // With bulk copies the loader is one thread. Without, it is a warp, whose lanes share each copy.

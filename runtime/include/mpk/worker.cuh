@@ -43,8 +43,8 @@ MPK_DEVICE void await_event(const Worker& worker, uint32_t site, const uint32_t*
 }
 
 // Follows the barrier that ends a task, so that the release covers every thread's stores.
-MPK_DEVICE void signal_event(uint32_t* counter) {
-  if (ptx::thread_index() == 0) ptx::increment_release(counter);
+MPK_DEVICE void signal_event(uint32_t* counter, int tasks) {
+  if (ptx::thread_index() == 0 && tasks > 0) ptx::increment_release(counter, tasks);
 }
 
 // The tag of a buffer's write number `write` in this step, of `writes` in every step.

@@ -18,6 +18,7 @@ else:
         **dict.fromkeys(("compile", "import_module"), "mpk.compiler"),
         **dict.fromkeys(("run_pipeline", "emit_cuda"), "mpk.embedding"),
         **dict.fromkeys(("PersistentKernel", "bfloat16", "int64"), "mpk.layers"),
+        **dict.fromkeys(("equivalent", "superoptimize"), "mpk.search"),
         "custom_op": "mpk.language.op",
     }
 

@@ -4,10 +4,12 @@ The printer hands these constants to the device headers, which check their own l
 """
 
 from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from mpk.dialects import program, task, tile
 from mpk.dialects.shapes import ceil_div, round_up, shape_of
+from mpk.dialects.target import Target
 
 WARPS = 8
 """Compute warps. Two more fetch: the loader and the scout."""
@@ -26,8 +28,11 @@ NARROW_COLUMNS = 256
 """The widest tile whose rows lie in one warp each."""
 GROUP_COLUMNS = 128
 """The outputs of a matmul whose partial sums are in shared memory at once."""
-BATCH_SUMS_BYTES = 64 * 1024
+BATCH_SUMS_BYTES = 48 * 1024
 """The most that a batched matmul's partial sums take. It reads its input once for each such group of outputs."""
+
+STAGING_SHARED_BYTES = 200 * 1024
+"""With this much shared memory, a batched matmul also has room for a chunk of its input."""
 
 BLOCK_POSITIONS = 16
 """The positions in one page of the KV cache."""
@@ -55,13 +60,16 @@ def batch_group(op: tile.MatmulOp) -> int:
     """How many pages' outputs a batched matmul sums at once."""
     rows, columns = shape_of(op.products[0])
     pages = len(op.weights) * ceil_div(columns, PAGE_ROWS)
-    return ceil_div(pages, ceil_div(pages, max(1, BATCH_SUMS_BYTES // (4 * WARPS * rows * PAGE_ROWS))))
+    budget = BATCH_SUMS_BYTES if rows > MAX_TILE_ROWS else BATCH_SUMS_BYTES // 2
+    return ceil_div(pages, ceil_div(pages, max(1, budget // (4 * WARPS * rows * PAGE_ROWS))))
 
 
 def _scratch_bytes(op: Operation) -> int:
     match op:
         case tile.MatmulOp() if op.batched:
-            return batch_group(op) * 4 * PAGE_ROWS * (WARPS * shape_of(op.products[0])[0] + 1)
+            rows, module = shape_of(op.products[0])[0], op.get_toplevel_object()
+            stages = isinstance(module, ModuleOp) and Target.of(module).shared_bytes >= STAGING_SHARED_BYTES
+            return batch_group(op) * 4 * PAGE_ROWS * (WARPS * rows + 1) + stages * rows * 2 * 128 * WARPS
         case tile.MatmulOp():
             (rows, terms), columns = shape_of(op.input), shape_of(op.products[0])[1]
             group = min(round_up(columns, PAGE_ROWS), GROUP_COLUMNS)

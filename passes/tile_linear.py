@@ -15,14 +15,16 @@ from mpk.passes.grid_builder import GridBuilder, path_of
 from mpk.passes.resources import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, PAGE_ROWS, ROW_ALIGNMENT
 from mpk.passes.task_body import ONE, Span, TaskBody, Window, shifted
 
-MAX_TILE_ELEMENTS = 24576
+MAX_TILE_ELEMENTS = 32768
 """A larger input of several rows would spill, or crowd the ring out of shared memory."""
 
 
 def fits_registers(function: func.FuncOp) -> bool:
     inputs = [shape_of(op.input) for op in function.walk() if isinstance(op, tensor.LinearOp)]
     sizes = [(program.rows_of(function) if rows == DYNAMIC else rows, terms) for rows, terms in inputs]
-    return all(rows == 1 or (rows <= MAX_TILE_ROWS and rows * terms <= MAX_TILE_ELEMENTS) for rows, terms in sizes)
+    # A worker has an attention task for each row, so those are batched sooner.
+    most = MAX_TILE_ROWS // (2 if any(isinstance(op, tensor.AttentionOp) for op in function.walk()) else 1)
+    return all(rows == 1 or (rows <= most and rows * terms <= MAX_TILE_ELEMENTS) for rows, terms in sizes)
 
 
 def lower_by_columns(builder: GridBuilder, fused: tensor.FusedOp, linear: tensor.LinearOp | None) -> None:

@@ -19,7 +19,7 @@ from mpk.runtime.token_loop import DecodeKernel
 from support import FEW_SMS, random_model, relative_error, tiny_config
 
 CONTEXT = 640
-NO_BULK_COPY = Target(80, 3, 163 * 1024)
+NO_BULK_COPY = Target(86, 3, 99 * 1024)
 SCOUTING = Target(90, 4, 227 * 1024, 3352)
 
 

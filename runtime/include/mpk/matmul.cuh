@@ -168,9 +168,13 @@ struct Matmul {
       if constexpr (!kResident) terms->load(shared, page * kChunksPerPage);
       const char* row = ring.take() + lane() / 4 * kWeightRowBytes;
       Slice<Encoding::kPlanes> slices[kChunksPerPage];
+      uint32_t digest = 0;
 #pragma unroll
-      for (int n = 0; n < kChunksPerPage; ++n) slices[n] = read_slice(row + n * kChunkBytes, page * kChunksPerPage + n, count);
-      ring.release();
+      for (int n = 0; n < kChunksPerPage; ++n) {
+        slices[n] = read_slice(row + n * kChunkBytes, page * kChunksPerPage + n, count);
+        digest |= slices[n].digest();
+      }
+      ring.release_after(digest);
 #pragma unroll
       for (int n = 0; n < kChunksPerPage; ++n) {
         const int chunk = page * kChunksPerPage + n;

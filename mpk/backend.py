@@ -144,6 +144,8 @@ class _Specialiser:
             self.warn(f"mpk leaves these ops to PyTorch: {', '.join(sorted(set(map(op_name, partition.refused))))}")
         if partition.refused and torch._C._is_any_autocast_enabled():
             run = partial(_without_autocast, run)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            run = torch.no_grad()(run)  # the graph itself turns autograd off for them
         if changed:
             run = partial(self.unless_aliased, changed, run, with_numbers)
         if not numbers:

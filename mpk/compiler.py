@@ -74,11 +74,7 @@ class _Traced:
 
 
 def _input_names(function: Callable[..., Any], paths: Sequence[tuple[Any, object]]) -> list[str]:
-    parameters = (
-        inspect.signature(function).parameters.values()
-        if inspect.isroutine(function) and hasattr(function, "__code__")
-        else ()
-    )
+    parameters = inspect.signature(function).parameters.values() if hasattr(function, "__code__") else ()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return [
         (names[first.idx] if first.idx < len(names) else f"input{first.idx}") + pytree.keystr(tuple(rest))
@@ -118,9 +114,7 @@ class Compiled:
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:
         if keywords:
-            raise Error(
-                f"a compiled module takes its arguments by position, as the examples were, not as {', '.join(keywords)}="
-            )
+            raise Error(f"a compiled module takes its arguments by position, not as {', '.join(keywords)}=")
         plain = self._flat and len(arguments) == len(self._others)
         tensors: list[Any] = list(arguments) if plain else self._tensors_in(arguments)
         tensors += self._state.current()

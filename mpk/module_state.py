@@ -30,7 +30,7 @@ class ModuleState:
     """Parameters and buffers are looked up at each call. All else that a trace has built in must stay as it was."""
 
     def __init__(self, module: object, names: Sequence[str], captured: Sequence[torch.Tensor]) -> None:
-        """`names` are the parameters and buffers that the trace takes, and `captured` the other tensors that it uses."""
+        """`names` are the trace's parameters and buffers, and `captured` its other tensors."""
         self.tensors, self.fixed = _Places(), _Places()
         places = {}
         for path, owner in module.named_modules() if isinstance(module, torch.nn.Module) else ():

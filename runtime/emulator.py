@@ -68,7 +68,7 @@ class EmulatorLauncher:
         self.idle.set()
 
     def shared_with_host(self, count: int) -> torch.Tensor:
-        return torch.zeros(count, dtype=torch.int32)
+        return torch.zeros(count, dtype=torch.int32, device=self.device)
 
     def launch(self, launch: bytes, buffers: bytes) -> None:
         def run(seed: int) -> None:

@@ -94,7 +94,7 @@ class GpuLauncher:
             raise Error(f"{layout.workers} workers cannot all be resident on this GPU's {card.sms} SMs; compile for it")
 
     def shared_with_host(self, count: int) -> torch.Tensor:
-        return torch.zeros(count, dtype=torch.int32, pin_memory=True)
+        return torch.zeros(count, dtype=torch.int32, device="cpu", pin_memory=True)
 
     def enqueue(self, launch: bytes, buffers: bytes) -> None:
         """Puts a launch in order with torch's current stream, and returns at once."""

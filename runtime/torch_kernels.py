@@ -42,7 +42,7 @@ def torch_kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.
     shape = shape_of(op.result)
     match op:
         case tensor.ConstantOp():
-            constant = torch.tensor(op.value.value.data, dtype=dtype)
+            constant = torch.tensor(op.value.value.data, dtype=dtype, device="cpu")
             return lambda: constant
         case tensor.MapOp():
             function = torch_function(op.function.data)

@@ -216,7 +216,11 @@ class ModuleImporter(Views, Arithmetic):
         dtype = next(dtype_at(x) for x in operands if isinstance(x, Node))
         rounds = dtype.is_floating_point
         return self.map(
-            function, *(float(torch.tensor(x, dtype=dtype)) if rounds and isinstance(x, float) else x for x in operands)
+            function,
+            *(
+                float(torch.tensor(x, dtype=dtype, device="cpu")) if rounds and isinstance(x, float) else x
+                for x in operands
+            ),
         )
 
     def aten_logical_not(self, x: Node) -> SSAValue:

@@ -100,6 +100,21 @@ def test_agrees_with_eager_on_the_cpu_and_task_by_task(name):
     torch.testing.assert_close(results, expected)
 
 
+@pytest.mark.parametrize(("rows", "width"), [(131, 12), (67, 300), (3, 4101)])
+@torch.no_grad()
+def test_sizes_that_tasks_do_not_divide(rows, width):
+    def function(linear, x):
+        y = linear(torch.cat([x.softmax(-1), x[:, :4]], -1)[:, -16:]).T
+        return y * y.amax(0), x.mT[-5:] @ x + x.mean(0)
+
+    torch.manual_seed(0)
+    module, x = Call(function, nn.Linear(16, 21)).bfloat16(), torch.randn(rows, width).bfloat16()
+    ir = mpk.import_module(module, x)
+    FEW_SMS.attach(ir)
+    mpk.run_pipeline(ir)
+    assert_agrees(module, [x], mpk.load(ir, module.state_dict(), "emulator" if rows == 67 else "cpu")(x))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["masked encoder", "decoder", "by hand", "a row all masked", "statistics", "truths"])
 def test_agrees_with_eager_on_the_gpu(name):
@@ -143,6 +158,22 @@ def test_reads_todays_parameters_and_any_strides(device):
         assert_agrees(module, [given], fast(given))
     module.float()
     with pytest.raises(mpk.Error, match=r"'0.weight' was torch.bfloat16\[16\] on cpu .* but is torch.float32"):
+        fast(x)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda module: module.train(), "training"),
+        (lambda module: setattr(module[0], "eps", 0.5), "0.eps"),
+        (lambda module: module.__setitem__(2, nn.ReLU()), "2"),
+    ],
+)
+def test_other_changes_to_the_module_are_refused(change, name):
+    module, x = mlp(torch.float32).eval(), torch.randn(3, 16)
+    fast = mpk.compile(module, x, "cpu")
+    change(module)
+    with pytest.raises(mpk.Error, match=f"'{name}' has changed"):
         fast(x)
 
 

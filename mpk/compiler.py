@@ -101,8 +101,6 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], example_inputs: object, device: str | None) -> None:
         traced = _Traced(function, example_inputs)
         self._captured = list(traced.captured().values())
-        if len(traced.partition.parts) > 1:
-            raise UnsupportedError(f"{traced.name} computes with a view that mpk does not have; {SEE_DOCS}")
         self._run = assemble(traced.partition, choose_device(device, [*traced.tensors, *self._captured]))
         self._names = [*traced.inputs, *traced.state, *["a captured tensor"] * len(self._captured)]
         self._traits = list(map(_traits, [*traced.tensors, *self._captured]))

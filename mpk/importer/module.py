@@ -5,6 +5,7 @@ Every value that is computed is a matrix: the last axis gives its columns, and a
 
 from __future__ import annotations
 
+import inspect
 import math
 import operator
 from collections.abc import Sequence
@@ -65,6 +66,12 @@ class ModuleImporter(Views, Arithmetic):
         for result in torch.utils._pytree.tree_leaves(node.meta.get("val")):
             if type_of(result) is None and not (aliases(node) and 0 in result.shape):
                 raise Refusal(f"mpk has no tensors of {getattr(result, 'dtype', type(result).__name__)} of that size")
+        if not aliases(node) and ELEMENTS[self.example.dtype] not in NUMBERS:
+            raise Refusal("mpk does no arithmetic on integers")
+        try:
+            inspect.signature(handler).bind(*node.args, **node.kwargs)
+        except TypeError:
+            raise Refusal("mpk does not have this form of it") from None
         result = handler(*node.args, **node.kwargs)
         self.values[node] = self.spread(result, self.shape) if isinstance(result, SSAValue) else result
 
@@ -93,10 +100,7 @@ class ModuleImporter(Views, Arithmetic):
 
     @property
     def element(self) -> Attribute:
-        element = ELEMENTS[self.example.dtype]
-        if element not in NUMBERS:
-            raise Refusal("mpk does no arithmetic on integers")
-        return element
+        return ELEMENTS[self.example.dtype]
 
     def emit(
         self,
@@ -185,9 +189,10 @@ class ModuleImporter(Views, Arithmetic):
 
     def aten_mul(self, x: Operand, y: Operand) -> View | SSAValue:
         # Attention scales its queries and keys. If their product takes the factors, they need no copy.
-        scales = isinstance(x, Node) and isinstance(y, float) and 2**-20 < abs(y) < 2**20 and self.element in FLOATS
-        if scales and isinstance(x, Node) and isinstance(y, float) and self.view(x).factor == 1:
-            return replace(self.view(x), factor=y)
+        if isinstance(x, Node) and isinstance(y, float) and 2**-20 < abs(y) < 2**20:
+            view = self.view(x)
+            if view.factor == 1 and element_of(view.value) in FLOATS:
+                return replace(view, factor=y)
         return self.map("mul", x, y)
 
     def aten_masked_fill(self, x: Node, mask: Node, value: Operand) -> SSAValue:

@@ -61,7 +61,7 @@ class Partition:
                     self.stages[node] = stage if aliases(node) else stage | 1
                     continue
             except Refusal as refusal:
-                if not aliases(node):
+                if stage % 2 or not aliases(node):  # any view of an input is free
                     self.refused[node] = str(refusal)
             self.stages[node] = stage + stage % 2
             if mutates(node):  # once every kernel has read the old value

@@ -11,7 +11,17 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar
 
-from xdsl.dialects.builtin import DenseArrayBase, FloatAttr, IntAttr, IntegerAttr, StringAttr, TensorType, f32, i32
+from xdsl.dialects.builtin import (
+    DenseArrayBase,
+    FloatAttr,
+    IntAttr,
+    IntegerAttr,
+    StringAttr,
+    TensorType,
+    UnitAttr,
+    f32,
+    i32,
+)
 from xdsl.ir import Attribute, Dialect, Operation, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import (
     irdl_attr_definition,
@@ -382,6 +392,72 @@ class LinearOp(ValueOp):
         self.expect_shape((x[0], weight[0]))
 
 
+@irdl_op_definition
+class TopKOp(ValueOp):
+    """Each row's largest values in falling order, or with `columns` where they are. Of equal values the first wins.
+
+    %choices = mpk.top_k %scores columns : tensor<?x2xbf16>
+    """
+
+    name = "mpk.top_k"
+    input = operand_def(TensorType)
+    columns = opt_prop_def(UnitAttr)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        shape, count = self.expect_rows(self.input), self.expect_rows(self.result)[-1]
+        self.expect_shape((shape[0], count))
+        self.require(
+            len(shape) == 2 and count <= shape[1] <= tile.MAX_EXPERTS,
+            f"needs a matrix of {count} to {tile.MAX_EXPERTS} columns, not {shape_text(shape)}",
+        )
+
+
+@irdl_op_definition
+class ExpertsOp(ValueOp):
+    """A linear whose weight, [experts, N, K], is chosen by each row. `choices` holds k different experts for each.
+
+    Without `shares`, a row of K terms gives k * N results. With them, a row of k * K terms gives N: the sum
+    of its k products, each times its share. A row of k parts holds 8 columns of each part in turn, so
+    that the maps and slices of a gated MLP apply to it as they would to one part.
+
+    %wide = mpk.experts %x, %up, %choices : tensor<?x192xbf16>
+    %y = mpk.experts %wide, %down, %choices, %shares : tensor<?x64xbf16>
+    """
+
+    name = "mpk.experts"
+    input = operand_def(TensorType)
+    weight = operand_def(TensorType)
+    choices = operand_def(TensorType)
+    shares = opt_operand_def(TensorType)
+    traits = traits_def(Pure())
+
+    @property
+    def chosen(self) -> int:
+        return shape_of(self.choices)[1]
+
+    def verify_(self) -> None:
+        x, weight, choices = map(self.expect_rows, (self.input, self.weight, self.choices))
+        self.require(
+            len(weight) == 3
+            and len(choices) == 2
+            and choices[0] == x[0]
+            and choices[1] <= weight[0] <= tile.MAX_EXPERTS,
+            f"needs up to {tile.MAX_EXPERTS} experts as [experts, N, K] and choices as [rows, k], "
+            f"but got {shape_text(weight)} and {shape_text(choices)}",
+        )
+        (_, outputs, terms), sums = weight, self.shares is not None
+        part, width = (terms, terms * self.chosen) if sums else (outputs, terms)
+        self.require(x[1:] == (width,), f"the input must have {width} columns, but is {shape_text(x)}")
+        self.require(part % tile.TURN == 0, f"an expert's width must be a multiple of {tile.TURN}, not {part}")
+        self.require(self.shares is None or self.expect_rows(self.shares) == choices, "needs a share for each choice")
+        self.expect_shape((x[0], outputs if sums else outputs * self.chosen))
+
+
+Projection = LinearOp | ExpertsOp
+"""The ops that stream a weight."""
+
+
 class NormOp(ValueOp):
     input = operand_def(TensorType)
     eps = prop_def(FloatAttr)
@@ -588,8 +664,8 @@ class FusedOp(RegionOp):
     name = "mpk.fused"
 
     @property
-    def anchors(self) -> list[LinearOp | AttentionOp]:
-        return [op for op in self.body.ops if isinstance(op, LinearOp | AttentionOp)]
+    def anchors(self) -> list[Projection | AttentionOp]:
+        return [op for op in self.body.ops if isinstance(op, Projection | AttentionOp)]
 
     def verify_(self) -> None:
         self.verify_yield()
@@ -654,6 +730,8 @@ MPK = Dialect(
         ConcatOp,
         GatherOp,
         LinearOp,
+        TopKOp,
+        ExpertsOp,
         RmsNormOp,
         LayerNormOp,
         RopeOp,

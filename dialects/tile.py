@@ -15,6 +15,7 @@ from xdsl.dialects.builtin import (
     IntegerAttr,
     MemRefType,
     StringAttr,
+    UnitAttr,
     VectorType,
     bf16,
     f32,
@@ -37,10 +38,16 @@ from mpk.dialects.functions import complaint
 from mpk.dialects.layouts import largest_index
 from mpk.dialects.shapes import FLOATS, INDICES, NUMBERS, Shape, element_of, shape_of, shape_text
 from mpk.dialects.syntax import Op
-from mpk.dialects.task import GridOp, StripeType, ViewOp
+from mpk.dialects.task import GridOp, StripeType, ViewOp, view_of
 
 QUAD = 4
 """Columns move between registers and memory in fours."""
+
+
+MAX_EXPERTS = 256
+"""Their numbers are exact in bfloat16."""
+TURN = 8
+"""A row that holds a part for each chosen expert has so many columns of each in turn."""
 
 
 def tile_type(rows: int, columns: int) -> VectorType[Attribute]:
@@ -55,6 +62,7 @@ def as_matrix(sizes: Shape) -> Shape | None:
 
 class TileOp(Op):
     def expect_tile(self, value: SSAValue, expected: Shape | None = None) -> Shape:
+        self.require(isinstance(value.type, VectorType), f"a tile is a matrix of f32, not {value.type}")
         shape = shape_of(value)
         self.require(len(shape) == 2 and element_of(value) == f32, f"a tile is a matrix of f32, not {value.type}")
         self.require(
@@ -372,6 +380,85 @@ class MatmulOp(TileOp):
 
 
 @irdl_op_definition
+class TopKOp(TileOp):
+    """As `mpk.top_k`.
+
+    %choices = mpk_tile.top_k %scores columns : vector<1x2xf32>
+    """
+
+    name = "mpk_tile.top_k"
+    input = operand_def(VectorType)
+    columns = opt_prop_def(UnitAttr)
+    result = result_def(VectorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        before, after = self.expect_tile(self.input), self.expect_tile(self.result)
+        self.require(
+            before[0] == after[0] and after[1] <= before[1] <= MAX_EXPERTS,
+            f"cannot take {shape_text(after)} from {shape_text(before)}; the limit is {MAX_EXPERTS} columns",
+        )
+
+
+@irdl_op_definition
+class ExpertsOp(TileOp):
+    """As `mpk.experts`, for each weight. Only the chosen experts' parts of those regions are streamed, each once.
+
+    The input is a tile or a region. The choices must come straight from a load, since the loader reads them too.
+    With `sums`, the last operand is the shares.
+
+    %gate, %up = mpk_tile.experts %x, %choices, %w_gate, %w_up : vector<1x16xf32>, vector<1x16xf32>
+    """
+
+    name = "mpk_tile.experts"
+    input = operand_def(VectorType | MemRefType)
+    choices = operand_def(VectorType)
+    others = var_operand_def()
+    sums = opt_prop_def(UnitAttr)
+    products = var_result_def(VectorType)
+
+    @property
+    def batched(self) -> bool:
+        return isinstance(self.input.type, MemRefType)
+
+    @property
+    def weights(self) -> tuple[SSAValue, ...]:
+        return tuple(self.others[:-1] if self.sums else self.others)
+
+    @property
+    def choices_region(self) -> SSAValue:
+        assert isinstance(self.choices.owner, LoadOp)
+        return self.choices.owner.region
+
+    def verify_(self) -> None:
+        rows, width = self.expect_view(self.input, "read", bf16) if self.batched else self.expect_tile(self.input)
+        self.require(isinstance(self.choices.owner, LoadOp), "the choices must come from mpk_tile.load")
+        chosen = self.expect_tile(self.choices, self.expect_view(self.choices_region, "read", bf16))[1]
+        self.expect_tile(self.choices, (rows, chosen))
+        self.require(len(self.weights) == len(self.products) > 0, "needs one result for each weight")
+        if self.sums:
+            self.expect_tile(self.others[-1], (rows, chosen))
+        for weight, product in zip(self.weights, self.products, strict=True):
+            view = weight.owner
+            self.require(
+                isinstance(view, ViewOp)
+                and not view.writes
+                and element_of(weight) == bf16
+                and weight.type == self.weights[0].type,
+                "the weights must be views that read bf16, of one size",
+            )
+            sizes = shape_of(weight)
+            self.require(
+                len(sizes) >= 3 and math.prod(sizes[:-2]) == sizes[-3] <= MAX_EXPERTS,
+                f"a weight must be up to {MAX_EXPERTS} experts by outputs by terms, not {weight.type}",
+            )
+            outputs, terms = sizes[-2:]
+            self.require(width == terms * (chosen if self.sums else 1), f"{width} columns do not fit {weight.type}")
+            self.require((terms if self.sums else outputs) % TURN == 0, f"parts must be multiples of {TURN} columns")
+            self.expect_tile(product, (rows, outputs * (1 if self.sums else chosen)))
+
+
+@irdl_op_definition
 class AttentionOp(TileOp):
     """Attention of query heads over one stripe of their KV head's cache, which is streamed.
 
@@ -482,16 +569,23 @@ ROW_FUNCTIONS = (ConstantOp, MapOp, ReductionOp, RotateHalfOp)
 
 def reads_in_place(op: Operation, region: SSAValue) -> bool:
     """Whether `op` reads `region` as it works. It does so after the task's events, but looks at no tags."""
-    return isinstance(op, MergeHeadsOp | PickOp | DotOp) or (isinstance(op, MatmulOp) and region not in op.weights)
+    return isinstance(op, MergeHeadsOp | PickOp | DotOp) or (
+        isinstance(op, MatmulOp | ExpertsOp) and region not in op.weights
+    )
 
 
 def is_batched(function: Operation) -> bool:
-    return any(isinstance(op, MatmulOp) and op.batched for op in function.walk())
+    return any(isinstance(op, MatmulOp | ExpertsOp) and op.batched for op in function.walk())
 
 
 def streamed_weights(grid: GridOp) -> list[SSAValue]:
-    """The regions that the grid's matmuls stream."""
-    return [region for op in grid.body.ops if isinstance(op, MatmulOp) for region in op.weights]
+    """The regions that the grid's matmuls stream, or choose experts from."""
+    return [region for op in grid.body.ops if isinstance(op, MatmulOp | ExpertsOp) for region in op.weights]
+
+
+def choice_buffers(function: Operation) -> list[SSAValue]:
+    """The buffers that loaders read. A loader waits for no event, so they need tags."""
+    return list(dict.fromkeys(view_of(op.choices_region).buffer for op in function.walk() if isinstance(op, ExpertsOp)))
 
 
 MPK_TILE = Dialect(
@@ -511,6 +605,8 @@ MPK_TILE = Dialect(
         RotateHalfOp,
         PadOp,
         MatmulOp,
+        TopKOp,
+        ExpertsOp,
         AttentionOp,
         MergeOp,
         MergeHeadsOp,

@@ -144,12 +144,11 @@ class Address:
             raise UnsupportedError(f"a row of {region[1]} elements cannot be cut into a tile of {shape_text(tile)}")
         return tile[1], str(tile[1])
 
-    @property
-    def tag(self) -> str:
+    def tag(self, role: str = "worker") -> str:
         """A write's own number among its buffer's writes; for a read, that of the latest write."""
         grids, here = list(self.layout.grids.values()), self.view.grid
         writers = [grid for grid in grids if any(v.writes and v.buffer is self.view.buffer for v in grid.views)]
         in_loop = [grid for grid in writers if here.loop and grid.loop is here.loop]
         before = sum(1 if grid in in_loop else grid.trips for grid in writers if grids.index(grid) < grids.index(here))
         number = linear([(len(in_loop), "layer")], before + self.view.writes)
-        return f"tag(worker, {sum(grid.trips for grid in writers)}, {number})"
+        return f"tag({role}, {sum(grid.trips for grid in writers)}, {number})"

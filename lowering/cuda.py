@@ -15,7 +15,7 @@ from mpk.passes import resources
 from mpk.passes.pipeline import run_passes
 from mpk.passes.verify_schedule import VerifySchedule
 
-HEADERS = ("attention", "batch_attention", "batch_matmul", "decode", "indexed", "matmul", "transfer")
+HEADERS = ("attention", "batch_attention", "batch_matmul", "decode", "experts", "indexed", "matmul", "transfer")
 SHARED_PARAMETERS = "const Launch& launch, const Buffers& buffers"
 
 
@@ -207,7 +207,9 @@ class KernelPrinter:
             "    const __grid_constant__ Launch launch, const __grid_constant__ Buffers buffers)"
         )
         fetch = block("const auto fetch = [&](auto& fetcher)", self.step("fetch", "fetcher"), "};")
-        compute = block("const auto compute = [&](Worker& worker)", self.step("run", "worker"), "};")
+        compute = block(
+            "const auto compute = [&](Worker& worker) __attribute__((always_inline))", self.step("run", "worker"), "};"
+        )
         return block(head, [*fetch, *compute, start])
 
 

@@ -37,6 +37,16 @@ class TaskBodyPrinter:
                 starts = ", ".join(f"{{{weight.matrix}, {weight.start(-2)}}}" for weight in weights)
                 pitch = weights[0].strides[-2] * (1 if weights[0].encoding else bf16.size)
                 lines.append(f"{self.matmul(op)}::fetch(fetcher, {{{starts}}}, {pitch}, {self.outputs(op)});")
+            elif isinstance(op, tile.ExpertsOp):
+                weights, choices = [self.address(weight) for weight in op.weights], self.address(op.choices_region)
+                if len({weight.strides[-3:] for weight in weights}) > 1:
+                    raise UnsupportedError("the weights of one mpk_tile.experts must have one shape")
+                starts = ", ".join(f"{{{weight.matrix}, {weight.start(-2)}}}" for weight in weights)
+                pitches = ", ".join(str(stride * bf16.size) for stride in weights[0].strides[-3:-1])
+                chosen = f"{{{choices.pointer}, {choices.rows(shape_of(op.choices))[0]}}}, {choices.tag('fetcher')}"
+                lines.append(
+                    f"{self.experts(op)}::fetch(fetcher, {chosen}, {{{starts}}}, {pitches}, {self.outputs(op)});"
+                )
             elif isinstance(op, tile.AttentionOp):
                 lines.append(f"if (fetcher.await_cache()) {self.stripe(op)}.fetch(fetcher);")
         return lines
@@ -65,7 +75,7 @@ class TaskBodyPrinter:
             return f"{kind}(Gathered<{types}>{{{source.pointer}, {source.strides[-2]}, {choice}}}, {source.extent(-1)})"
         pitch, width = source.rows((rows, columns))
         if source.tagged:
-            return f"Tagged{kind}({{{source.pointer}, {pitch}}}, {width}, {source.tag})"
+            return f"Tagged{kind}({{{source.pointer}, {pitch}}}, {width}, {source.tag()})"
         return f"{kind}(strided({source.pointer}, {pitch}), {width})"
 
     def work(self) -> list[str]:
@@ -87,11 +97,11 @@ class TaskBodyPrinter:
         if isinstance(op, tile.StoreOp):
             to = self.address(op.region)
             pitch, width = to.rows(shape_of(op.value))
-            tag = f", {to.tag}" if to.tagged else ""
+            tag = f", {to.tag()}" if to.tagged else ""
             return [f"store({self.names[op.value]}, strided({to.pointer}, {pitch}), {width}{tag});"]
         expression = self.expression(op)
         name = f"{op.name.removeprefix('mpk_tile.')}{len(self.names)}".replace("load", "loaded")
-        if isinstance(op, tile.MatmulOp):
+        if isinstance(op, tile.MatmulOp | tile.ExpertsOp):
             members = [f".of[{index}]" for index in range(len(op.products))]
         else:
             members = [".first", ".second"] if len(op.results) == 2 else [""]
@@ -126,6 +136,13 @@ class TaskBodyPrinter:
                 return f"{self.matmul(op)}::run(worker.ring, {arguments})"
             case tile.MatmulOp() if not op.batched and rows <= MAX_TILE_ROWS:
                 return f"{self.matmul(op)}::run(worker.ring, {tiles}, {self.outputs(op)}{self.decoder(op)})"
+            case tile.ExpertsOp() if rows <= MAX_ROWS and columns <= NARROW_COLUMNS:
+                operands = f"{self.in_place(op.input)}, {tiles}" if op.batched else tiles
+                return (
+                    f"{self.experts(op)}::{'sum' if op.sums else 'spread'}(worker.ring, {operands}, {self.outputs(op)})"
+                )
+            case tile.TopKOp():
+                return f"top_k<{columns}>({tiles}).{'second' if op.columns else 'first'}"
             case tile.AttentionOp() if shape_of(op.key)[1] in range(16, NARROW_COLUMNS + 1, 16) and op.stripes <= WARPS:
                 return (
                     f"stripe{self.ops.index(op)}.attend(worker.ring, {tiles}, [](float dot) {{ return {_score(op)}; }})"
@@ -179,7 +196,11 @@ class TaskBodyPrinter:
             )
         return f"strided<const {C_TYPES[element_of(region)]}>({source.pointer}, {pitch})"
 
-    def outputs(self, op: tile.MatmulOp) -> str:
+    def experts(self, op: tile.ExpertsOp) -> str:
+        sizes = (*shape_of(op.choices), batch_group(op), *shape_of(op.weights[0])[-3:], len(op.weights))
+        return f"Experts<{', '.join(map(str, sizes))}>"
+
+    def outputs(self, op: tile.MatmulOp | tile.ExpertsOp) -> str:
         first, *others = dict.fromkeys(self.address(weight).extent(-2) for weight in op.weights)
         for other in others:
             first = f"least({first}, {other})"
@@ -239,4 +260,4 @@ def _uses_scratch(op: Operation) -> bool:
     """These ops also hold a barrier of all compute warps."""
     if isinstance(op, tile.ReductionOp | tile.ArgmaxOp):
         return shape_of(op.operands[0])[1] > NARROW_COLUMNS
-    return isinstance(op, tile.MatmulOp | tile.AttentionOp | tile.MergeOp | tile.DotOp)
+    return isinstance(op, tile.MatmulOp | tile.ExpertsOp | tile.AttentionOp | tile.MergeOp | tile.DotOp)

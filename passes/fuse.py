@@ -16,9 +16,17 @@ from mpk.passes.base import FunctionPass, users_of
 VIEWS = (tensor.ReshapeOp, tensor.SliceOp)
 FREE = (*VIEWS, tensor.StridedOp, SymbolOp, tensor.ConstantOp)
 """Ops that cost nothing, so every group that needs one gets a copy."""
-ROWWISE = (tensor.MapOp, tensor.ReductionOp, tensor.NormOp, tensor.RopeOp, tensor.GatherOp, tensor.CustomOp)
+ROWWISE = (
+    tensor.MapOp,
+    tensor.ReductionOp,
+    tensor.NormOp,
+    tensor.RopeOp,
+    tensor.GatherOp,
+    tensor.CustomOp,
+    tensor.TopKOp,
+)
 """Ops that are cheap enough for every task to recompute."""
-PRODUCTS = (tensor.LinearOp, tensor.MatmulOp)
+PRODUCTS = (tensor.LinearOp, tensor.ExpertsOp, tensor.MatmulOp)
 
 
 @dataclass(frozen=True)
@@ -99,7 +107,7 @@ class _Grouper:
         if op in self.claimed or op not in self.order:
             return False
         if isinstance(op, tensor.SliceOp):  # the gate and up halves of a gated MLP
-            return op.input is linear.result and isinstance(linear, tensor.LinearOp)
+            return op.input is linear.result and isinstance(linear, tensor.Projection)
         same_rows = is_elementwise(op) and shape_of(op.results[0])[:1] == shape_of(linear.result)[:1]
         return same_rows and all(
             len(shape_of(value)) <= 2 and shape_of(value)[-1:] in ((), shape_of(op.results[0])[-1:])
@@ -112,20 +120,23 @@ class _Grouper:
             return
         head = group[0]
         # Tasks see whole rows only before a linear's product, not beside it.
-        inputs = [head.input] if isinstance(head, tensor.LinearOp) else list(head.operands)
+        inputs = [head.input] if isinstance(head, tensor.Projection) else list(head.operands)
         prologue = {head}
-        held = head.input if isinstance(head, tensor.LinearOp | tensor.ReductionOp) else head.results[0]
-        waiting = {value.owner for value in inputs if value.owner in self.order}
+        held = (
+            head.input if isinstance(head, tensor.Projection | tensor.ReductionOp | tensor.TopKOp) else head.results[0]
+        )
+        waiting = {value.owner: held for value in inputs if value.owner in self.order}
         while waiting:
             op = max(waiting, key=lambda op: self.order[op])  # type: ignore[index]
-            waiting.remove(op)
+            held = waiting.pop(op)
             assert isinstance(op, Operation)
             cheap = isinstance(op, ROWWISE) and _has_its_rows(op, held)
             if cheap and op not in self.claimed and prologue.issuperset(users_of(op)):
                 prologue.add(op)
                 group.append(op)
                 self.claimed.add(op)
-                waiting |= {value.owner for value in op.operands if value.owner in self.order}
+                held = op.input if isinstance(op, tensor.TopKOp) else held
+                waiting |= {value.owner: held for value in op.operands if value.owner in self.order}
 
     def wrap(self, group: list[Operation]) -> None:
         body = Block()

@@ -20,7 +20,7 @@ QUADS_IN_A_PASS = 32 * WARPS
 """One for each thread."""
 OWN_QUADS = 4
 """A task takes more rows only while each thread holds no more than this of a tile."""
-WHOLE_ROWS = (tensor.ReductionOp, tensor.NormOp, tensor.RopeOp, tile.ReductionOp, tile.RotateHalfOp)
+WHOLE_ROWS = (tensor.ReductionOp, tensor.NormOp, tensor.RopeOp, tensor.TopKOp, tile.ReductionOp, tile.RotateHalfOp)
 
 
 class GridBuilder:

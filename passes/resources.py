@@ -56,9 +56,9 @@ def control_bytes(function: func.FuncOp) -> int:
     return 512 if program.rows_of(function) <= MAX_TILE_ROWS else 1024
 
 
-def batch_group(op: tile.MatmulOp) -> int:
+def batch_group(op: tile.MatmulOp | tile.ExpertsOp) -> int:
     """How many pages' outputs a batched matmul sums at once."""
-    rows, columns = shape_of(op.products[0])
+    rows, columns = shape_of(op.products[0])[0], shape_of(op.weights[0])[-2]
     pages = len(op.weights) * ceil_div(columns, PAGE_ROWS)
     budget = BATCH_SUMS_BYTES if rows > MAX_TILE_ROWS else BATCH_SUMS_BYTES // 2
     return ceil_div(pages, ceil_div(pages, max(1, budget // (4 * WARPS * rows * PAGE_ROWS))))
@@ -70,6 +70,10 @@ def _scratch_bytes(op: Operation) -> int:
             rows, module = shape_of(op.products[0])[0], op.get_toplevel_object()
             stages = isinstance(module, ModuleOp) and Target.of(module).shared_bytes >= STAGING_SHARED_BYTES
             return batch_group(op) * 4 * PAGE_ROWS * (WARPS * rows + 1) + stages * rows * 2 * 128 * WARPS
+        case tile.ExpertsOp():
+            (rows, chosen), staged = shape_of(op.choices), 0 if op.batched else shape_of(op.input)[1]
+            sums = batch_group(op) * 4 * PAGE_ROWS * (WARPS * rows + 1)
+            return sums + rows * (8 * round_up(chosen, tile.QUAD) + 2 * round_up(staged, ROW_ALIGNMENT) + 16)
         case tile.MatmulOp():
             (rows, terms), columns = shape_of(op.input), shape_of(op.products[0])[1]
             group = min(round_up(columns, PAGE_ROWS), GROUP_COLUMNS)

@@ -110,5 +110,6 @@ def _pages_in_flight(function: func.FuncOp, scouts: bool) -> int:
         return 3
     grids = list(task.grids_in(function))
     layers = [grid for grid in grids if grid.loop] or grids
-    streamed = sum(bf16.size * math.prod(shape_of(view)) for grid in layers for view in tile.streamed_weights(grid))
+    weights = [shape_of(view)[-2:] for grid in layers for view in tile.streamed_weights(grid)]
+    streamed = bf16.size * sum(map(math.prod, weights))
     return 1 if streamed < SHORT_TASK_BYTES * len(layers) else 2

@@ -122,6 +122,32 @@ class TaskBody:
             biased = product if linear.bias is None else self.map("add", product, self.tile_of(linear.bias, window))
             self.tiles[linear.result, window] = biased
 
+    def multiply_experts(
+        self, op: tensor.ExpertsOp, windows: Sequence[Window], buffer: SSAValue | None, choices: SSAValue
+    ) -> None:
+        """As `multiply`. A task takes its columns of every chosen expert, so tasks are equal whatever is chosen."""
+        (experts, _, terms), rows, chosen = shape_of(op.weight), windows[0].rows, Span.whole(op.chosen)
+        if not self._is_stored(op.weight) or not isinstance(op.weight.owner, SymbolOp) or element_of(op.weight) != bf16:
+            raise UnsupportedError(f"experts must be a bf16 weight, not {op.weight.type}")
+        width, spread = Span.whole(shape_of(op.input)[1]), 1 if op.shares else op.chosen
+        operands = [
+            self.view("read", buffer, rows, width) if buffer else self.tile_of(op.input, Window(rows, width)),
+            self.load(self.view("read", choices, rows, chosen), (rows.size, op.chosen)),
+        ]
+        for window in windows:
+            start = window.columns.start.eval([0] * len(self.sizes), [0])
+            if start % (tile.TURN * spread) and not op.shares:
+                raise UnsupportedError(
+                    f"a slice of the results of experts must start at a multiple of {tile.TURN * spread}"
+                )
+            own = Span.part(0, window.columns.size // spread)
+            spans = Span.whole(experts), Span(own.start + start // spread, own.size), Span.whole(terms)
+            operands.append(self.view("read", self.buffer_of(op.weight), *spans))
+        operands += [self.tile_of(op.shares, Window(rows, chosen))] if op.shares else []
+        shapes = [window.tile_shape for window in windows]
+        products = self.emit(tile.ExpertsOp, operands, *shapes, sums=op.shares is not None)
+        self.tiles |= {(op.result, window): product for window, product in zip(windows, products, strict=True)}
+
     def strided(self, op: tensor.StridedOp, window: Window, shape: Shape) -> SSAValue:
         """A window of the result, taken as a matrix of `shape`. If it is a block of memory, a plain load does."""
         layout, total = op.layout.reshaped(shape), math.prod(shape_of(op.input))
@@ -184,6 +210,10 @@ class TaskBody:
                     x = self.map("sub", x, self._mean(x))
                 spread = self.map("add", self._mean(self.map("mul", x, x)), op.eps.value.data)
                 return self.map("mul", x, self.map("rsqrt", spread))
+            case tensor.TopKOp():
+                self._expect_whole_rows(value, window)
+                scores = self.tile_of(op.input, Window(window.rows, Span.whole(shape_of(op.input)[1])))
+                return self.emit(tile.TopKOp, [scores], shape, columns=op.columns)[0]
             case tensor.CustomOp():
                 return self._inline(op, window)
             case tensor.RopeOp():

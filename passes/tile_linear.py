@@ -5,7 +5,7 @@ from xdsl.dialects.builtin import bf16, f32
 from xdsl.ir import Attribute, SSAValue
 from xdsl.ir.affine import AffineExpr
 
-from mpk.dialects import program, tensor, tile
+from mpk.dialects import program, task, tensor, tile
 from mpk.dialects.shapes import DYNAMIC, Shape, ceil_div, element_of, round_up, shape_of
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.tile import QUAD
@@ -20,21 +20,21 @@ MAX_TILE_ELEMENTS = 32768
 
 
 def fits_registers(function: func.FuncOp) -> bool:
-    inputs = [shape_of(op.input) for op in function.walk() if isinstance(op, tensor.LinearOp)]
+    inputs = [shape_of(op.input) for op in function.walk() if isinstance(op, tensor.Projection)]
     sizes = [(program.rows_of(function) if rows == DYNAMIC else rows, terms) for rows, terms in inputs]
     # A worker has an attention task for each row, so those are batched sooner.
     most = MAX_TILE_ROWS // (2 if any(isinstance(op, tensor.AttentionOp) for op in function.walk()) else 1)
     return all(rows == 1 or (rows <= most and rows * terms <= MAX_TILE_ELEMENTS) for rows, terms in sizes)
 
 
-def lower_by_columns(builder: GridBuilder, fused: tensor.FusedOp, linear: tensor.LinearOp | None) -> None:
+def lower_by_columns(builder: GridBuilder, fused: tensor.FusedOp, linear: tensor.Projection | None) -> None:
     _ColumnCut(builder, fused, linear).run()
 
 
 class _ColumnCut:
     """Every worker streams an equal share of the weight, so that they finish together."""
 
-    def __init__(self, builder: GridBuilder, fused: tensor.FusedOp, linear: tensor.LinearOp | None) -> None:
+    def __init__(self, builder: GridBuilder, fused: tensor.FusedOp, linear: tensor.Projection | None) -> None:
         self.builder = builder
         self.fused = fused
         self.linear = linear
@@ -45,17 +45,26 @@ class _ColumnCut:
         self.rows, width = builder.static_shape(self.choice.input if self.choice else fused.yielded[0])
         self.batched = builder.batched or self.rows > MAX_TILE_ROWS
         shares = max(1, builder.workers // ceil_div(self.rows, MAX_ROWS))
-        if self.batched:
-            shares *= ceil_div(width, shares * NARROW_COLUMNS)
-        self.size = round_up(max(ceil_div(width, shares), min(width, PAGE_ROWS)), QUAD)
+        experts = linear if isinstance(linear, tensor.ExpertsOp) else None
+        grain = tile.TURN * experts.chosen if experts and not experts.shares else QUAD
+        if grain > NARROW_COLUMNS:
+            raise UnsupportedError(f"a row may choose at most {NARROW_COLUMNS // tile.TURN} experts on a GPU")
+        if self.batched or experts:
+            shares *= ceil_div(width, shares * (NARROW_COLUMNS // grain * grain))
+        self.size = round_up(max(ceil_div(width, shares), min(width, PAGE_ROWS)), grain)
         self.tasks = ceil_div(width, self.size)
         self.input: SSAValue | None = None
         """The buffer that holds the linear's input, if tasks read it in place."""
+        self.choices: SSAValue | None = None
         self.partial: list[SSAValue] = []
 
     def run(self) -> None:
         if self.linear and self.batched:
             self.input = self.in_memory(self.linear.input, bf16)
+        if isinstance(self.linear, tensor.ExpertsOp):
+            self.choices = self.in_memory(self.linear.choices, bf16)
+            if not isinstance(self.choices.owner, task.AllocOp):  # only such a buffer can have tags
+                self.choices = self.builder.copy(self.linear.choices, self.builder.allocate_for(self.linear.choices))
         if self.choice:
             if self.linear and self.choice.input not in self.outputs:
                 raise UnsupportedError("an argmax after a linear needs its values in memory; yield them too")
@@ -96,7 +105,12 @@ class _ColumnCut:
         if self.linear:
             users = list(users_of(self.linear))
             starts = sorted({user.start.value.data if isinstance(user, tensor.SliceOp) else 0 for user in users})
-            body.multiply(self.linear, [shifted(window, start) for start in starts], self.input)
+            windows = [shifted(window, start) for start in starts]
+            if isinstance(self.linear, tensor.LinearOp):
+                body.multiply(self.linear, windows, self.input)
+            else:
+                assert self.choices is not None
+                body.multiply_experts(self.linear, windows, self.input, self.choices)
         stored = {
             value: body.store(body.tile_of(value, window), buffer, rows, window.columns)
             for value, buffer in self.outputs.items()

@@ -23,7 +23,7 @@ class UseTags(FunctionPass):
     """Tags the buffers that pass between tasks, and signals by tags each event that only guards their reads.
 
     A tag orders no word but its own, and dropped events lean on those that remain. So if one such buffer
-    cannot be tagged, all events keep their counters.
+    cannot be tagged, all events keep their counters, and only the choices of experts get tags, for the loader.
     """
 
     name = "mpk-use-tags"
@@ -37,9 +37,13 @@ class UseTags(FunctionPass):
         graph = TaskGraph(function, TRIPS_THAT_SHOW_ALL)
         conflicts = list(graph.conflicts())
         buffers = list(dict.fromkeys(conflict.later.view.buffer for conflict in conflicts))
-        if not self.enabled or schedule.tagged or not all(_can_tag(buffer, graph) for buffer in buffers):
+        if schedule.tagged:
             return
-        Rewriter.insert_op([sched.TagOp.of([buffer]) for buffer in buffers], InsertPoint.at_start(schedule.body.block))
+        all_or_none = self.enabled and all(_can_tag(buffer, graph) for buffer in buffers)
+        tags = [sched.TagOp.of([buffer]) for buffer in (buffers if all_or_none else tile.choice_buffers(function))]
+        Rewriter.insert_op(tags, InsertPoint.at_start(schedule.body.block))
+        if not all_or_none:
+            return
 
         flows: dict[tuple[str, str], Mask] = defaultdict(lambda: np.zeros((1, 1), bool))
         for conflict in conflicts:

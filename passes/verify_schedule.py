@@ -48,6 +48,9 @@ class VerifySchedule(FunctionPass):
             if buffer in schedule.tagged:
                 _check_tags(graph, buffer, accesses)
         _check_used(function, graph)
+        for buffer in tile.choice_buffers(function):
+            if buffer not in schedule.tagged:
+                raise ScheduleError(f"the loader reads {_name(buffer)} ahead of all events, so it needs tags")
         _check_caches(graph)
         conflicts = list(graph.conflicts())
         for conflict in conflicts:
@@ -137,7 +140,7 @@ def _moves_quads(op: object, view: task.ViewOp) -> bool:
 
 
 def _is_streamed(view: task.ViewOp) -> bool:
-    return any(isinstance(user, tile.MatmulOp) for user in users_of(view))
+    return any(isinstance(user, tile.MatmulOp | tile.ExpertsOp) for user in users_of(view))
 
 
 def _check_written(graph: TaskGraph, buffer: SSAValue, accesses: list[Access]) -> None:

@@ -15,7 +15,7 @@ from mpk.dialects import program, task, tile
 from mpk.dialects.shapes import Shape, element_of, shape_of
 from mpk.passes.resources import BLOCK_POSITIONS
 from mpk.passes.task_graph import Run, TaskGraph
-from mpk.runtime import paged_cache
+from mpk.runtime import paged_cache, torch_experts
 from mpk.runtime.state import State, dtype_of
 from mpk.runtime.torch_attention import capped
 from mpk.runtime.torch_kernels import row_function
@@ -147,6 +147,14 @@ class _Task:
             case tile.MatmulOp():
                 x = _rounded(inputs[0].flatten(0, -2))
                 return _same_width([x @ weight.flatten(0, -2).float().T for weight in inputs[1:]])
+            case tile.TopKOp():
+                return [torch_experts.top_k(inputs[0], shape[1], op.columns is not None).float()]
+            case tile.ExpertsOp():
+                x, choices, *weights = inputs
+                shares = weights.pop() if op.sums else None
+                return _same_width(
+                    [torch_experts.experts(x.flatten(0, -2), w.flatten(0, -3), choices, shares) for w in weights]
+                )
             case tile.AttentionOp():
                 first, count = self.start(op.stripe)[3], shape_of(task.view_of(op.stripe).buffer)[3]
                 parts = [self.attend(op, stripe, *inputs) for stripe in range(first, min(first + op.stripes, count))]

@@ -14,6 +14,7 @@ from mpk.dialects import tensor, tile
 from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.shapes import element_of, shape_of
 from mpk.passes.resources import MAX_ROWS
+from mpk.runtime import torch_experts
 
 WIDENED_ELEMENTS = 2**20
 """How much of a weight the CPU turns into float32 at a time: little enough to stay in its cache."""
@@ -72,6 +73,10 @@ def torch_kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.
             # Logits leave as float32. Rounded on the way, the best few would often tie.
             group = parent if isinstance(parent := op.parent_op(), tensor.FusedOp) else op
             return partial(_linear, wide=any(element_of(result) == f32 for result in group.results))
+        case tensor.TopKOp():
+            return partial(torch_experts.top_k, count=shape[1], columns=op.columns is not None)
+        case tensor.ExpertsOp():
+            return torch_experts.experts
         case tensor.NormOp():
             norm, eps = F.rms_norm if isinstance(op, tensor.RmsNormOp) else F.layer_norm, op.eps.value.data
             return lambda x: norm(x.float(), shape[-1:], eps=eps)

@@ -68,7 +68,7 @@ def random_model(config, seed=0, device="cpu", eager=False):
                 if weight.ndim == 1:
                     weight.normal_(0.0 if name == "bias" else 1.0, 0.3)
                 else:  # unit variance out, so that scores spread well beyond uniform attention
-                    weight.normal_(0, weight.shape[0 if type(module).__name__ == "Conv1D" else 1] ** -0.5)
+                    weight.normal_(0, weight.shape[0 if type(module).__name__ == "Conv1D" else -1] ** -0.5)
                 weight.copy_(weight.bfloat16())
     return model
 

@@ -53,10 +53,21 @@ def read_bandwidth(device: torch.device) -> float:
 
 
 def floor_bytes(function: func.FuncOp, positions: float) -> float:
-    """Every linear's weight as bfloat16, and the KV cache. A table that is only gathered from is free."""
+    """Linears' and chosen experts' weights as bfloat16, and the KV cache. A table that is only gathered from is free."""
     linears = [op for op in function.walk() if isinstance(op, tensor.LinearOp)]
-    elements = sum(tensor.trips_of(op) * math.prod(shape_of(op.weight)) for op in linears)
+    elements: float = sum(tensor.trips_of(op) * math.prod(shape_of(op.weight)) for op in linears)
+    for op in function.walk():
+        if isinstance(op, tensor.ExpertsOp):
+            experts, *matrix = shape_of(op.weight)
+            elements += (
+                tensor.trips_of(op) * math.prod(matrix) * experts_read(experts, op.chosen, program.rows_of(function))
+            )
     return elements * torch.bfloat16.itemsize + cache_bytes(function, positions)
+
+
+def experts_read(experts: int, chosen: int, rows: int) -> float:
+    """How many different experts a step reads, on average, if its rows choose at random."""
+    return experts * (1 - (1 - chosen / experts) ** rows)
 
 
 def cache_bytes(function: func.FuncOp, positions: float) -> float:

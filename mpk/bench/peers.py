@@ -14,9 +14,10 @@ from xdsl.ir import Operation, SSAValue
 
 from mpk.bench.measure import Measurement, measure
 from mpk.dialects import program, tensor
-from mpk.dialects.shapes import element_of, round_up
+from mpk.dialects.shapes import element_of, round_up, shape_of
 from mpk.runtime.state import State, dtype_of
 from mpk.runtime.torch_attention import capped, visible
+from mpk.runtime.torch_experts import joined, parts_of
 from mpk.runtime.torch_kernels import torch_kernel
 
 Values = dict[SSAValue, torch.Tensor]
@@ -74,6 +75,10 @@ class TorchDecoder:
                     known.update(zip(next(f for f in fused if f.is_ancestor(op)).results, operands, strict=True))
                 elif isinstance(op, tensor.AttentionOp):
                     known[op.result] = _attend(op, *operands)
+                elif isinstance(op, tensor.TopKOp):
+                    known[op.result] = operands[0].topk(shape_of(op.result)[1])[op.columns is not None]
+                elif isinstance(op, tensor.ExpertsOp):
+                    known[op.result] = _experts(*operands)
                 elif isinstance(op, tensor.ValueOp) and operands:
                     dtype = dtype_of(element_of(op.result))
                     known[op.result] = torch_kernel(op, dtype)(*operands).to(dtype)
@@ -109,11 +114,21 @@ def _attend(op: tensor.AttentionOp, *operands: torch.Tensor) -> torch.Tensor:
     return (weights[..., None] * cache[1][:, :, None]).sum(-2).view(query.shape).to(cache.dtype)
 
 
+def _experts(
+    x: torch.Tensor, weight: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Written out, so that the compiler's reduction reads the chosen weights where they lie."""
+    inputs = x[:, None] if shares is None else parts_of(x, choices.shape[1])
+    products = (weight[choices].float() * inputs[:, :, None]).sum(-1)
+    return (joined(products) if shares is None else (products * shares[..., None]).sum(1)).to(weight.dtype)
+
+
 def measure_torch(function: func.FuncOp, state: State, prompt: int, tokens: int) -> Measurement:
     options: dict[str, Any] = {"coordinate_descent_tuning": True}
     decoder = TorchDecoder(function, state, lambda part: torch.compile(part, dynamic=False, options=options))
     graph = torch.cuda.CUDAGraph()
     with torch.no_grad():
+        decoder.tokens.copy_(torch.arange(state.slots))  # equal rows would choose the same experts
         for _ in range(2):
             decoder.step()
         with torch.cuda.graph(graph):

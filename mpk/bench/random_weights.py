@@ -19,10 +19,11 @@ def random_weights(config: PreTrainedConfig, device: torch.device) -> Mapping[st
 
     def draw(name: str, shape: torch.Size) -> torch.Tensor:
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        noise: torch.Tensor = torch.randn(shape[0] * ROW_STEP + shape[-1], generator=generator, device=device)
+        rows = shape.numel() // shape[-1] if len(shape) > 1 else shape[0]
+        noise: torch.Tensor = torch.randn(rows * ROW_STEP + shape[-1], generator=generator, device=device)
         if len(shape) == 1:
             return (0.1 * noise[: shape[0]] + ("bias" not in name)).bfloat16()
-        return noise.mul(shape[1] ** -0.5).bfloat16().as_strided(shape, (ROW_STEP, 1))
+        return noise.mul(shape[-1] ** -0.5).bfloat16().as_strided((rows, shape[-1]), (ROW_STEP, 1)).view(shape)
 
     parameters = build_on_meta(config).named_parameters(remove_duplicate=False)
     return LazyWeights({name: partial(draw, name, parameter.shape) for name, parameter in parameters})

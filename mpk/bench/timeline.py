@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from mpk.bench.floor import experts_read
 from mpk.dialects import task, tile
 from mpk.dialects.shapes import shape_of
 from mpk.lowering.layout import TIMES, WORKER_BITS, KernelLayout
@@ -76,10 +77,18 @@ class Timeline:
 
 def _cause_of_work(grid: task.GridOp) -> str:
     kinds = {type(op) for op in grid.body.ops}
-    return "attention" if tile.AttentionOp in kinds else "streaming" if tile.MatmulOp in kinds else "other"
+    return (
+        "attention"
+        if tile.AttentionOp in kinds
+        else "streaming"
+        if kinds & {tile.MatmulOp, tile.ExpertsOp}
+        else "other"
+    )
 
 
-def _weight_bytes(grid: task.GridOp) -> int:
+def _weight_bytes(grid: task.GridOp) -> float:
     """As bfloat16, which is how the floor counts them."""
     buffers = {task.view_of(view).buffer for view in tile.streamed_weights(grid)}
-    return sum(2 * math.prod(shape_of(buffer)[-2:]) for buffer in buffers)
+    routed = next((op for op in grid.body.ops if isinstance(op, tile.ExpertsOp)), None)
+    count = experts_read(shape_of(routed.weights[0])[-3], *shape_of(routed.choices)[::-1]) if routed else 1
+    return count * sum(2 * math.prod(shape_of(buffer)[-2:]) for buffer in buffers)

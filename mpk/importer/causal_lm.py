@@ -22,6 +22,7 @@ from mpk.dialects import program, task, tensor
 from mpk.dialects.shapes import DYNAMIC, shape_of, tensor_type
 from mpk.errors import Error, UnsupportedError, first_line
 from mpk.importer import replacements
+from mpk.importer.experts import trace_experts
 from mpk.importer.graph import GraphImporter, Parameter
 from mpk.importer.rope import RopeTables
 
@@ -121,6 +122,7 @@ def import_decode_step(config: PreTrainedConfig, rows: int = 1) -> tuple[ModuleO
     """A function from (tokens, positions, slots) to (logits, next tokens), and the maker of its RoPE tables."""
     model = build_on_meta(config)
     tables = RopeTables(model)
+    trace_experts(model)
     length = _distinct_length(model)
     exported, attentions = _export(model, length)
 

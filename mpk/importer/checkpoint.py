@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
+from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
@@ -196,4 +196,29 @@ def _renamed(readers: dict[str, Reader], model: PreTrainedModel) -> dict[str, Re
     for rule in get_model_conversion_mapping(model):
         if isinstance(rule, WeightRenaming):
             renamed = {rule.rename_source_key(key)[0]: reader for key, reader in renamed.items()}
+        elif isinstance(rule, WeightConverter):
+            renamed = renamed | _stacked_experts(renamed, rule)
     return readers | renamed
+
+
+def _stacked_experts(readers: dict[str, Reader], rule: WeightConverter) -> dict[str, Reader]:
+    """A checkpoint has matrices for each expert, where the module has one tensor for all."""
+    steps = [(type(step).__name__, getattr(step, "dim", None)) for step in rule.operations]
+    if steps not in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+        return {}
+    found: dict[str, dict[tuple[int, int], Reader]] = defaultdict(dict)
+    for key, reader in readers.items():
+        name, pattern = rule.rename_source_key(key)
+        if pattern is not None:
+            expert = int([part for part in key.split(".") if part.isdigit()][-1])
+            found[name][expert, rule.source_patterns.index(pattern)] = reader
+
+    def stack(name: str) -> torch.Tensor:
+        places = sorted(found[name])
+        count, parts = places[-1][0] + 1, len(rule.source_patterns)
+        matrices = [found[name][place]() for place in places]
+        if len(places) != count * parts or len({matrix.shape for matrix in matrices}) > 1:
+            raise Error(f"some experts of '{name}' are missing or differ in shape; download the model again")
+        return torch.cat(matrices).view(count, -1, matrices[0].shape[-1])
+
+    return {name: partial(stack, name) for name in found}

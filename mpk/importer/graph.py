@@ -21,6 +21,7 @@ from xdsl.ir import Attribute, Block, SSAValue
 from mpk.dialects import tensor
 from mpk.dialects.shapes import DYNAMIC, Shape, element_of, shape_of, tensor_type
 from mpk.dialects.syntax import Op
+from mpk.dialects.tile import MAX_EXPERTS
 from mpk.errors import UnsupportedError
 from mpk.importer.arithmetic import Arithmetic, Operand, Refusal, dtype_at, mutates, shape_at
 from mpk.language import lower
@@ -28,6 +29,8 @@ from mpk.language import lower
 ELEMENTS: dict[torch.dtype, Attribute] = {torch.bfloat16: bf16, torch.float32: f32}
 RESHAPES = ("view", "reshape", "_unsafe_view", "unsqueeze", "squeeze", "flatten", "unflatten")
 COPIES = ("alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as")
+FRESH = (tensor.MapOp, tensor.LinearOp, tensor.ReductionOp, tensor.TopKOp, tensor.ExpertsOp)
+"""Ops whose results share no memory with their operands."""
 SEE_DOCS = "docs/models.md lists what it can compile"
 
 
@@ -75,7 +78,10 @@ class GraphImporter(Arithmetic):
             target = node.all_input_nodes[0]
             maker = getattr(self.values[target], "owner", None)
             aliases = [other for other, value in self.values.items() if value is self.values[target]]
-            if any(len(alias.users) > 1 for alias in aliases) or not isinstance(maker, tensor.MapOp | tensor.LinearOp):
+            # Ops that have already made new values from the tensor do not see the change.
+            others = [user for alias in aliases for user in alias.users if user is not node and user not in aliases]
+            used_up = all(isinstance(getattr(self.values.get(user), "owner", None), FRESH) for user in others)
+            if not (used_up and isinstance(maker, FRESH)):
                 raise Refusal("it changes a tensor in place that is also used elsewhere")
             name = name.removesuffix("_")
         if handler := self.handler_for(node, name):
@@ -244,11 +250,44 @@ class GraphImporter(Arithmetic):
         values = [self.value(part) for part in parts if shape_at(part)[-1]]
         return values[0] if len(values) == 1 else self.emit(tensor.ConcatOp, values)
 
-    def aten_mean(self, x: Node, axes: Sequence[int] = (), keepdim: bool = False, dtype: object = None) -> SSAValue:
+    def reduce(self, kind: type[tensor.ReductionOp], x: Node, axes: Sequence[int], keepdim: bool) -> SSAValue:
         if len(axes) != 1 or not keepdim:
             raise Refusal("it is supported along one axis, with keepdim=True")
         self.expect_last_axis(x, axes[0])
-        return self.emit(tensor.MeanOp, [self.value(x)])
+        return self.emit(kind, [self.broadcast(x)])
+
+    def aten_mean(self, x: Node, axes: Sequence[int] = (), keepdim: bool = False, dtype: object = None) -> SSAValue:
+        return self.reduce(tensor.MeanOp, x, axes, keepdim)
+
+    def aten_sum(self, x: Node, axes: Sequence[int] = (), keepdim: bool = False, dtype: object = None) -> SSAValue:
+        return self.reduce(tensor.SumOp, x, axes, keepdim)
+
+    def aten_softmax(self, x: Node, axis: int, dtype: object = None) -> SSAValue:
+        self.expect_last_axis(x, axis)
+        column = (*self.shape(x)[:-1], 1)
+        weights = self.map("exp", self.map("sub", x, self.emit(tensor.MaxOp, [self.value(x)], column)))
+        return self.map("div", weights, self.emit(tensor.SumOp, [weights], column))
+
+    def aten_topk(
+        self, x: Node, count: int, axis: int = -1, largest: bool = True, sorted: bool = True
+    ) -> list[SSAValue]:
+        self.expect_last_axis(x, axis)
+        if not largest or len(self.shape(x)) != 2 or self.shape(x)[1] > MAX_EXPERTS:
+            raise Refusal(f"it is supported for the largest of up to {MAX_EXPERTS} values for each token")
+        # A softmax keeps the order, so the choices need not wait for it.
+        scores = x.all_input_nodes[0] if x.target is torch.ops.aten.softmax.int else x
+        choices = tensor.TopKOp.of([self.value(scores)], [tensor_type((DYNAMIC, count), bf16)], columns=True)
+        self.add(choices)
+        return [
+            self.add(tensor.TopKOp.of([self.value(x)], [tensor_type((DYNAMIC, count), _element(x))])),
+            choices.result,
+        ]
+
+    def mpk_experts(self, x: Node, weight: Node, choices: Node, shares: Node | None) -> SSAValue:
+        if not isinstance(self.value(choices).owner, tensor.TopKOp):
+            raise Refusal("its experts must be chosen by torch.topk")
+        operands = [self.value(x), self.weight(weight), self.value(choices), *([self.value(shares)] if shares else [])]
+        return self.emit(tensor.ExpertsOp, operands)
 
     def aten_layer_norm(
         self,

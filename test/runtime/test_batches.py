@@ -61,6 +61,13 @@ CASES = {
     "wide": (tiny_config("qwen3", intermediate_size=1100), FEW_SMS, Tile(stripes=2), "bf16", 19),
     "eleven stripes": (tiny_config("llama", num_key_value_heads=1), NO_BULK_COPY, Tile(workers=11), "bf16", 5),
     "window": (tiny_config("mistral", sliding_window=70), SCOUTING, Tile(workers=20), "bf16", 5),
+    "experts": (
+        tiny_config("qwen3_moe", num_experts=40, num_experts_per_tok=3, moe_intermediate_size=48),
+        SCOUTING,
+        Tile(),
+        "bf16",
+        18,
+    ),
     "one stripe": (tiny_config("gpt2", n_inner=2100, n_positions=CONTEXT), FEW_SMS, Tile(stripes=1), "fp8", 3),
 }
 

@@ -98,6 +98,12 @@ inline bool any(bool vote) {
   return vote;
 }
 
+inline uint32_t warp_max(uint32_t value) {
+  const machine::Offer* offers = machine::exchange({{value}});
+  for (int lane = 0; lane < 32; ++lane) value = offers[lane].words[0] > value ? offers[lane].words[0] : value;
+  return value;
+}
+
 inline float shuffle(float value, int lane) { return as_float(machine::exchange({{as_bits(value)}})[lane & 31].words[0]); }
 inline float shuffle_xor(float value, int mask) { return shuffle(value, own_lane() ^ mask); }
 

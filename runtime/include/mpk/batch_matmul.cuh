@@ -8,6 +8,11 @@
 
 namespace mpk {
 
+// Eight terms of this thread's row among the 8 from `first_row`.
+MPK_DEVICE uint4 read_eight(Strided<const bf16> x, int first_row, int term) {
+  return *reinterpret_cast<const uint4*>(x(first_row + lane() / 4) + term);
+}
+
 template <int Rows, int Group, int Columns, int K, int Count, class Encoding = Plain>
 class BatchMatmul {
   using Format = Matmul<Columns, K, Count, Encoding>;
@@ -38,8 +43,26 @@ class BatchMatmul {
   }
 
   MPK_DEVICE static Products run(RingReader& ring, Strided<const bf16> x, int width, Encoding encoding = {}) {
-    auto& shared = scratch<Scratch>();
     Products products = {};
+    multiply(ring, x, width, encoding, [&](int group) {
+#pragma unroll
+      for (int weight = 0; weight < Count; ++weight) {
+        auto& product = products.of[weight];
+        product.width = width;
+        product.each_quad([&](int r, int q) {
+          if (product.holds(r, q, width) && is_summed(group, weight, product.column(q)))
+            product.set_quad(r, q, sum_at(group, weight, product.row(r), product.column(q)));
+        });
+      }
+    });
+    return products;
+  }
+
+  // Calls `collect(group)` whenever a group of outputs can be read with sum_at.
+  template <class Input, class Collect>
+  MPK_DEVICE static void multiply(RingReader& ring, const Input& x, int width, Encoding encoding, Collect collect) {
+    constexpr bool kStaged = is_staged(static_cast<Input*>(nullptr));
+    auto& shared = scratch<Scratch>();
     if constexpr (kStaged) request(x, 0);
 #pragma unroll 1
     for (int group = 0; group < kOctets; group += Group) {
@@ -63,16 +86,25 @@ class BatchMatmul {
         }
       }
       sync_compute_warps();
-      add_warps(shared, products, group, width);
+      collect(group);
       if constexpr (kOctets > Group) sync_compute_warps();
     }
-    return products;
   }
 
- private:
-  // An octet is 8 outputs. They are numbered through all of the weights.
-  static constexpr int kOctetsPerWeight = (Columns + 7) / 8, kOctets = Count * kOctetsPerWeight;
-  static constexpr int kSixteens = (Rows + 15) / 16;
+  MPK_DEVICE static bool is_summed(int group, int weight, int column) {
+    return unsigned(weight * kOctetsPerWeight + column / 8 - group) < Group;
+  }
+
+  MPK_DEVICE static float4 sum_at(int group, int weight, int row, int column) {
+    const Sums& sums = scratch<Scratch>().octets[weight * kOctetsPerWeight + column / 8 - group];
+    float4 sum = {};
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) {
+      const float4 part = *reinterpret_cast<const float4*>(&sums.of_warp[w][row][column % 8]);
+      sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+    }
+    return sum;
+  }
 
   struct alignas(16) Sums {
     float of_warp[kWarps][Rows][8];
@@ -80,9 +112,15 @@ class BatchMatmul {
   };
   struct Scratch { Sums octets[Group]; };
 
+ private:
+  // An octet is 8 outputs. They are numbered through all of the weights.
+  static constexpr int kOctetsPerWeight = (Columns + 7) / 8, kOctets = Count * kOctetsPerWeight;
+  static constexpr int kSixteens = (Rows + 15) / 16;
+
   // Where there is room, each warp's next slice of x travels to shared memory while it multiplies.
   struct StagedScratch : Scratch { uint4 x[kWarps][Rows][kSlice / 8]; };
-  static constexpr bool kStaged = sizeof(StagedScratch) <= kScratchBytes;
+  MPK_DEVICE static constexpr bool is_staged(const Strided<const bf16>*) { return sizeof(StagedScratch) <= kScratchBytes; }
+  MPK_DEVICE static constexpr bool is_staged(const void*) { return false; }
 
   // Odd rows swap their planes in pairs, so that two rows' planes fall on different banks.
   MPK_DEVICE static uint4* staged(int row, int eight) {
@@ -100,7 +138,8 @@ class BatchMatmul {
   struct Terms {
     uint4 even[kSixteens][4], odd[kSixteens][4];
 
-    MPK_DEVICE Terms(Strided<const bf16> x, int chunk) {
+    template <class Input>
+    MPK_DEVICE Terms(const Input& x, int chunk) {
 #pragma unroll
       for (int m = 0; m < kSixteens; ++m)
 #pragma unroll
@@ -138,32 +177,17 @@ class BatchMatmul {
   MPK_DEVICE static bool has_row(int first) { return first + 8 <= Rows || (first < Rows && first + lane() / 4 < Rows); }
 
   // Zeros stand for what lies past the ends: a row's padding may hold anything.
-  MPK_DEVICE static uint4 eight_terms(Strided<const bf16> x, int first_row, int term, int plane) {
+  template <class Input>
+  MPK_DEVICE static uint4 eight_terms(const Input& x, int first_row, int term, int plane) {
     if (!has_row(first_row) || (K % kChunk && term >= K)) return {};
-    const uint4 words = kStaged ? staged(lane() / 4, plane % 2 * 4 + lane() % 4)[first_row * 16 + plane / 2 * 8]
-                                : *reinterpret_cast<const uint4*>(x(first_row + lane() / 4) + term);
+    uint4 words;
+    if constexpr (is_staged(static_cast<Input*>(nullptr)))
+      words = staged(lane() / 4, plane % 2 * 4 + lane() % 4)[first_row * 16 + plane / 2 * 8];
+    else
+      words = read_eight(x, first_row, term);
     if constexpr (K % 8 == 0) return words;
     const auto keep = [&](int at) { return (term + at < K ? 0xffffu : 0) | (term + at + 1 < K ? 0xffff0000u : 0); };
     return {words.x & keep(0), words.y & keep(2), words.z & keep(4), words.w & keep(6)};
-  }
-
-  MPK_DEVICE static void add_warps(const Scratch& shared, Products& products, int group, int width) {
-#pragma unroll
-    for (int weight = 0; weight < Count; ++weight) {
-      auto& product = products.of[weight];
-      product.width = width;
-      product.each_quad([&](int r, int q) {
-        const int column = product.column(q), octet = weight * kOctetsPerWeight + column / 8 - group;
-        if (!product.holds(r, q, width) || octet < 0 || octet >= Group) return;
-        float4 sum = {};
-#pragma unroll
-        for (int w = 0; w < kWarps; ++w) {
-          const float4 part = *reinterpret_cast<const float4*>(&shared.octets[octet].of_warp[w][product.row(r)][column % 8]);
-          sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-        }
-        product.set_quad(r, q, sum);
-      });
-    }
   }
 };
 

@@ -44,6 +44,7 @@ class RingReader {
 class Loader {
  public:
   int step = 0;
+  uint32_t epoch = control().launch.epoch;
 
   // Fills the next page with `count` pieces of `bytes` each, `pitch` apart. Piece n comes from `source(n)`.
   // `in_flight` bounds the pages on their way: a longer queue only delays the hand-offs behind it.
@@ -96,13 +97,21 @@ class Loader {
     if (!await_cache() || !wait([&] { return made - ptx::load_shared_acquire(&shared.claims_taken) < kClaims; })) return count;
     if (kBulkCopy || lane() == 0) {
       // In every step, every worker also makes one claim that fails.
-      shared.claims[made & (kClaims - 1)] = ptx::increment(counter) - uint32_t(shared.launch.epoch + step) * (count + kWorkers);
+      shared.claims[made & (kClaims - 1)] = ptx::increment(counter) - epoch * (count + kWorkers);
       ptx::store_shared_release(&shared.claims_made, made + 1);
     }
     if constexpr (!kBulkCopy) ptx::sync_warp();
     const int task = shared.claims[made & (kClaims - 1)];
     unscouted = kScoutPages > 0 && task < count;
     return task;
+  }
+
+  // Runs `fetch(*this)` for pages that depend on what this step computes, and so are hidden from the scout.
+  template <class Fetch>
+  MPK_DEVICE void unforeseen(Fetch fetch) {
+    unscouted = kScoutPages > 0;
+    fetch(*this);
+    unscouted = false;
   }
 
   // Gives up running ahead: waits for the next announce_inputs().
@@ -113,18 +122,12 @@ class Loader {
 
   MPK_DEVICE void finish_step() {
     if constexpr (!kBulkCopy) ptx::sync_warp();
-    ++step;
+    ++step, ++epoch;
     if (kBulkCopy || lane() == 0) ptx::store_shared_release(&control().steps_fetched, step);
   }
 
   // A block must not end while a copy into its shared memory is on its way.
   MPK_DEVICE void finish() { drain_to(0); }
-
- private:
-  MPK_DEVICE void drain_to(int most) {
-    for (; pending > most; --pending, oldest.advance())
-      while (!ptx::barrier_passed(&control().landed[oldest.index], oldest.parity)) ptx::spin();
-  }
 
   // The compute warps' waits are bounded and they stop the block as they leave, so this one is too.
   template <class Ready>
@@ -137,7 +140,13 @@ class Loader {
     return !stopped;
   }
 
-  // The scout cannot know what will be claimed, so such pages come from further away, and need a longer queue.
+ private:
+  MPK_DEVICE void drain_to(int most) {
+    for (; pending > most; --pending, oldest.advance())
+      while (!ptx::barrier_passed(&control().landed[oldest.index], oldest.parity)) ptx::spin();
+  }
+
+  // The scout cannot know what will be claimed or chosen, so such pages come from further away, and need a longer queue.
   static constexpr int kUnscoutedPages = 2;
 
   bool stopped = false, unscouted = false;

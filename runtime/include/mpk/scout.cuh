@@ -13,6 +13,7 @@ namespace mpk {
 class Scout {
  public:
   int step = 0;
+  uint32_t epoch = 0;  // it reads no tags
 
   template <int MostPieces, class Source>
   MPK_DEVICE void fetch(int count, int bytes, int, int, Source source) {
@@ -42,6 +43,8 @@ class Scout {
 
   MPK_DEVICE bool await_cache() { return await_steps(step + 1); }
   MPK_DEVICE int claim(uint32_t*, int count) { return count; }
+  template <class Fetch>
+  MPK_DEVICE void unforeseen(Fetch) {}
   MPK_DEVICE void await_inputs() {}
   MPK_DEVICE void finish_step() { ++step; }
 

@@ -48,7 +48,8 @@ MPK_DEVICE void signal_event(uint32_t* counter, int tasks) {
 }
 
 // The tag of a buffer's write number `write` in this step, of `writes` in every step.
-MPK_DEVICE uint32_t tag(const Worker& worker, int writes, int write) { return (worker.epoch * writes + write) & 0xffff; }
+template <class Role>
+MPK_DEVICE uint32_t tag(const Role& role, int writes, int write) { return (role.epoch * writes + write) & 0xffff; }
 
 MPK_DEVICE void announce_inputs() {
   sync_compute_warps();

@@ -1,0 +1,46 @@
+"""Traces transformers' modules of experts as two `mpk.experts` ops around their own activation."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from mpk.dialects.tile import MAX_EXPERTS, TURN
+from mpk.errors import UnsupportedError
+
+UNSUPPORTED = {"has_bias": True, "is_transposed": True, "is_concatenated": False, "has_post_expert_norm": True}
+"""What transformers' experts interface can say of a module, and mpk cannot compile."""
+
+
+@torch.library.custom_op("mpk::experts", mutates_args=())
+def _experts(x: torch.Tensor, weight: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor | None) -> torch.Tensor:
+    raise NotImplementedError("mpk::experts exists only to be traced")
+
+
+@_experts.register_fake
+def _(x: torch.Tensor, weight: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor | None) -> torch.Tensor:
+    return x.new_empty(len(x), weight.shape[1] * (choices.shape[1] if shares is None else 1))
+
+
+def trace_experts(model: torch.nn.Module) -> None:
+    """Takes over the modules of a model on the meta device that offer transformers' experts interface."""
+    for module in model.modules():
+        if hasattr(module, "has_gate") and hasattr(module, "_apply_gate"):
+            module.forward = partial(_forward, module)
+
+
+def _forward(
+    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    reasons = [f"{name}={value}" for name, value in UNSUPPORTED.items() if getattr(module, name, None) == value]
+    # A gate of the model's own might mix columns, and here those of several experts lie side by side.
+    reasons += ["a gate of their own"] * (module._apply_gate.__name__ != "_default_apply_gate")
+    count, _, width = module.down_proj.shape
+    reasons += [f"more than {MAX_EXPERTS} in a layer"] * (count > MAX_EXPERTS)
+    reasons += [f"a width that is no multiple of {TURN}"] * (width % TURN != 0)
+    if reasons:
+        raise UnsupportedError(f"this model's experts have {' and '.join(reasons)}, which mpk does not support yet")
+    wide = _experts(hidden_states, module.gate_up_proj if module.has_gate else module.up_proj, top_k_index, None)
+    wide = module._apply_gate(wide) if module.has_gate else module.act_fn(wide)
+    result: torch.Tensor = _experts(wide, module.down_proj, top_k_index, top_k_weights)
+    return result

@@ -1,0 +1,51 @@
+"""Routing and `mpk.experts` with torch's kernels."""
+
+import torch
+import torch.nn.functional as F
+
+from mpk.dialects.tile import TURN
+from mpk.passes.resources import MAX_ROWS
+
+ALIGNMENT = 8
+"""The grouped matmul needs rows of a multiple of 16 bytes."""
+
+
+def top_k(x: torch.Tensor, count: int, columns: bool) -> torch.Tensor:
+    """Unlike `topk`, a stable sort says which of equal values wins."""
+    values, places = x.sort(descending=True, stable=True)
+    return (places if columns else values)[:, :count]
+
+
+def parts_of(x: torch.Tensor, chosen: int) -> torch.Tensor:
+    """[rows, chosen, columns], from rows that hold a few columns of each part in turn."""
+    return x.reshape(len(x), -1, chosen, TURN).transpose(1, 2).flatten(2)
+
+
+def joined(parts: torch.Tensor) -> torch.Tensor:
+    return parts.reshape(*parts.shape[:2], -1, TURN).transpose(1, 2).flatten(1)
+
+
+def experts(
+    x: torch.Tensor, weight: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor | None = None
+) -> torch.Tensor:
+    (rows, chosen), x = choices.shape, x.to(weight.dtype)
+    numbers = choices.where((choices >= 0) & (choices < len(weight)), 0).long().flatten()
+    inputs = x.repeat_interleave(chosen, dim=0) if shares is None else parts_of(x, chosen).flatten(0, 1)
+    if x.is_cpu and rows <= MAX_ROWS:  # a decode step: one by one, so that no sum depends on the batch
+        pairs = zip(inputs.float(), numbers.tolist(), strict=True)
+        products = torch.stack([weight[number].float() @ row for row, number in pairs])
+    else:
+        products = _grouped(inputs, weight, numbers)
+    products = products.unflatten(0, (rows, chosen))
+    return joined(products) if shares is None else (products * shares[..., None].float()).sum(1)
+
+
+def _grouped(inputs: torch.Tensor, weight: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
+    numbers, order = numbers.sort(stable=True)
+    ends = torch.searchsorted(numbers, torch.arange(len(weight), device=numbers.device), right=True, out_int32=True)
+    if weight.is_cuda and not any(size % ALIGNMENT for size in weight.shape[1:]):
+        products = F.grouped_mm(inputs[order], weight.mT, offs=ends)
+    else:
+        groups = inputs[order].float().tensor_split(ends[:-1].tolist())
+        products = torch.cat([group @ own.float().T for group, own in zip(groups, weight, strict=True) if len(group)])
+    return torch.empty_like(products).index_copy_(0, order, products)

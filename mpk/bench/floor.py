@@ -53,7 +53,7 @@ def read_bandwidth(device: torch.device) -> float:
 
 
 def floor_bytes(function: func.FuncOp, positions: float) -> float:
-    """Linears' and chosen experts' weights as bfloat16, and the KV cache. A table that is only gathered from is free."""
+    """Linears' and chosen experts' weights as bfloat16, and the KV cache. Gathered tables are free."""
     linears = [op for op in function.walk() if isinstance(op, tensor.LinearOp)]
     elements: float = sum(tensor.trips_of(op) * math.prod(shape_of(op.weight)) for op in linears)
     for op in function.walk():

@@ -40,7 +40,6 @@ RIGHT = {
 
 REFUSED = [
     ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
-    ("mixtral", {}, r"aten\.softmax\.int in model\.layers\.0\.mlp"),
     ("glm", {}, "repeat_interleave"),
     ("bloom", {}, "attention interface|cannot trace"),
     ("lfm2", {"full_attn_idxs": [1]}, "2 layers but 1 calls"),

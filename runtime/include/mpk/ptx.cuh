@@ -23,9 +23,8 @@ MPK_DEVICE int thread_index() {
 
 MPK_DEVICE int block_index() {
   int index = blockIdx.x;
-#if __CUDA_ARCH__ < 900  // only these targets spill what is worked out from it
-  asm volatile("" : "+r"(index));
-#endif
+  // Only these kernels spill what is worked out from it.
+  if constexpr (!kBulkCopy || kRows > 8) asm volatile("" : "+r"(index));
   return index;
 }
 

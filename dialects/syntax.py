@@ -75,6 +75,7 @@ class Op(IRDLOperation):
             numbers = (value.value.data,) if isinstance(value, IntegerAttr) else numbers
             fits = all(isinstance(number, int) and abs(number) < INTEGER_LIMIT for number in numbers)
             self.require(fits, f"{name} must hold integers below 2^31")
+            self.require(name != "except_on" or min(numbers, default=0) >= 0, "trips count from 0")
             self.require(not (isinstance(value, FloatAttr) and math.isnan(value.value.data)), f"{name} is NaN")
 
     def require_positive(self, *names: str) -> None:

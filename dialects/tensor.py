@@ -142,7 +142,7 @@ class CacheOp(_TensorSymbolOp):
 
 @irdl_op_definition
 class ConstantOp(ValueOp):
-    """A scalar.
+    """A scalar. It is 0 on the trips of a loop that `except_on` lists.
 
     %half = mpk.constant 0.5 : tensor<f32>
     """
@@ -150,6 +150,7 @@ class ConstantOp(ValueOp):
     name = "mpk.constant"
     HEAD: ClassVar[str] = "value"
     value = prop_def(FloatAttr)
+    except_on = opt_prop_def(DenseArrayBase)
     traits = traits_def(Pure())
 
     @classmethod
@@ -528,6 +529,7 @@ class AttentionOp(ValueOp):
     Each row's key and value are stored at its position in its slot of the cache. Each query head then
     attends to that slot's positions up to its own. Neighbouring query heads share a KV head. With `window`,
     it attends to at most so many positions. With `softcap`, a scaled score s becomes softcap * tanh(s / softcap).
+    The window does not hold on the trips of a loop that `except_on` lists.
 
     %y = mpk.attention %q, %k, %v, %cache, %positions, %slots scale(0.25) : tensor<?x4x16xbf16>
     """
@@ -542,6 +544,7 @@ class AttentionOp(ValueOp):
     scale = prop_def(FloatAttr)
     window = opt_prop_def(IntegerAttr)
     softcap = opt_prop_def(FloatAttr)
+    except_on = opt_prop_def(DenseArrayBase)
 
     def verify_(self) -> None:
         self.require_positive("window", "softcap")
@@ -612,6 +615,7 @@ class CustomOp(ValueOp):
         self.require(isinstance(last, YieldOp) and list(last.operand_types) == [row], f"the body must yield one {row}")
         for op in block.ops:
             self.require(op is last or isinstance(op, tile.ROW_FUNCTIONS), f"cannot hold {op.name}")
+            self.require("except_on" not in op.properties, "the body cannot differ from trip to trip")
             self.require(all(kind == row for kind in op.result_types), f"{op.name} must give a {row}")
             self.require(
                 all(value.owner is block or value.owner.parent is block for value in op.operands),

@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from xdsl.dialects.builtin import (
     AffineMapAttr,
+    DenseArrayBase,
     FloatAttr,
     IntegerAttr,
     MemRefType,
@@ -216,7 +217,7 @@ class StoreOp(TileOp):
 
 @irdl_op_definition
 class ConstantOp(TileOp):
-    """A tile of one value.
+    """A tile of one value, or of 0 on the trips in `except_on`.
 
     %half = mpk_tile.constant 0.5 : vector<1x64xf32>
     """
@@ -224,6 +225,7 @@ class ConstantOp(TileOp):
     name = "mpk_tile.constant"
     HEAD: ClassVar[str] = "value"
     value = prop_def(FloatAttr)
+    except_on = opt_prop_def(DenseArrayBase)
     result = result_def(VectorType)
     traits = traits_def(Pure())
 
@@ -480,6 +482,7 @@ class AttentionOp(TileOp):
     scale = prop_def(FloatAttr)
     window = opt_prop_def(IntegerAttr)
     softcap = opt_prop_def(FloatAttr)
+    except_on = opt_prop_def(DenseArrayBase)
     average = result_def(VectorType)
     log_weight = result_def(VectorType)
 

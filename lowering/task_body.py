@@ -6,6 +6,7 @@ from xdsl.dialects.builtin import bf16, i64
 from xdsl.ir import Operation, SSAValue
 
 from mpk.dialects import task, tile
+from mpk.dialects.by_trip import excepted_trips
 from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.shapes import element_of, shape_of
@@ -119,7 +120,7 @@ class TaskBodyPrinter:
                 formula = self.formula(op, inputs)
                 parameters = ", ".join(f"float {name}" for name in inputs.values()) or "float"
                 arguments = ", ".join(self.names[value] for value in inputs) or f"columns<{rows}, {columns}>(0)"
-                return f"map([]({parameters}) {{ return {formula}; }}, {arguments})"
+                return f"map([{'layer' * ('layer' in formula)}]({parameters}) {{ return {formula}; }}, {arguments})"
             case tile.IndexedOp():
                 return self.indexed(op)
             case tile.ColumnsOp():
@@ -176,7 +177,7 @@ class TaskBodyPrinter:
     def formula(self, op: Operation, inputs: dict[SSAValue, str]) -> str:
         """A map and the maps that only it uses, as one scalar expression."""
         if isinstance(op, tile.ConstantOp):
-            return _literal(op.value.value.data)
+            return _by_trip(op, _literal(op.value.value.data), "0.0f")
         assert isinstance(op, tile.MapOp)
         operands = [
             self.formula(value.owner, inputs)
@@ -231,6 +232,8 @@ class TaskBodyPrinter:
         position, slot = (f"*({self.address(region).pointer})" for region in (op.position, op.slot))
         where = ", ".join([cache.base, cache.start(0), cache.start(2), cache.start(3), position, slot])
         window = f", {op.window.value.data}" if op.window is not None else ""
+        if op.window is not None and op.except_on is not None:
+            where += ", " + _by_trip(op, str(op.window.value.data), "INT32_MAX")
         kind = f"CacheStripes<{op.stripes}, " if op.stripes > 1 else "CacheStripe<"
         return f"{kind}{heads}, {shape_of(op.queries)[1]}, {stripes}{window}>(launch, {where})"
 
@@ -242,6 +245,14 @@ def _score(op: tile.AttentionOp) -> str:
         return f"dot * {_literal(scale / math.log(2))}"
     cap = op.softcap.value.data
     return f"tanhf(dot * {_literal(scale / cap)}) * {_literal(cap / math.log(2))}"
+
+
+def _by_trip(op: Operation, usual: str, excepted: str) -> str:
+    masks: dict[int, int] = {}
+    for trip in excepted_trips(op):
+        masks[trip // 64] = masks.get(trip // 64, 0) | 1 << trip % 64
+    tests = [f"(layer / 64 == {word} && {mask:#x}ull >> layer % 64 & 1)" for word, mask in masks.items()]
+    return f"({' || '.join(tests)} ? {excepted} : {usual})" if tests else usual
 
 
 def _literal(value: float) -> str:

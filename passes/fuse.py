@@ -135,6 +135,8 @@ class _Grouper:
                 prologue.add(op)
                 group.append(op)
                 self.claimed.add(op)
+                if isinstance(op, tensor.NormOp) and any(isinstance(member, tensor.ArgmaxOp) for member in group):
+                    continue  # the last layer keeps all of its ops, so that it rolls with the others
                 held = op.input if isinstance(op, tensor.TopKOp) else held
                 waiting |= {value.owner: held for value in op.operands if value.owner in self.order}
 

@@ -1,29 +1,33 @@
 """Rolls repeated layers into a loop, so that the IR, the CUDA and the compile time are flat in depth."""
 
-import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import tensor
+from mpk.dialects.by_trip import excepted_trips
 from mpk.dialects.symbols import LAYER_MARK, SymbolOp
 from mpk.dialects.target import Target
-from mpk.passes.base import FunctionPass
-
-NUMBER = re.compile(r"(\d+)")
+from mpk.passes.base import FunctionPass, users_of
+from mpk.passes.unify_attention import NUMBER, properties_but_numbers, unify_attention
 
 
 @dataclass(frozen=True)
 class Roll(FunctionPass):
-    """Replaces runs of equal `mpk.fused` ops, whose weights' names differ in one number, by `mpk.repeat`."""
+    """Replaces runs of equal `mpk.fused` ops, whose weights' names differ in one number, by `mpk.repeat`.
+
+    Layers with attention of two kinds share one body, which differs from trip to trip.
+    """
 
     name = "mpk-roll"
     level = "tensor"
 
     def run(self, function: func.FuncOp, target: Target) -> None:
+        unify_attention(function)
         while loop := _best_loop(list(function.body.ops)):
             loop.build()
 
@@ -36,8 +40,16 @@ class _Loop:
     numbered: dict[SymbolOp, tuple[list[str], int, int]] = field(default_factory=dict)
     """For symbols of the first trip: their patterns, first number and step."""
 
+    varying: dict[Operation, dict[str, Any]] = field(default_factory=dict)
+    """For ops of the first trip that differ in others: their new properties."""
+
     def is_consistent(self) -> bool:
-        return self.find_carried() and self.find_numbering() and self.only_carried_values_leave()
+        return (
+            self.find_carried()
+            and self.find_numbering()
+            and self.find_exceptions()
+            and self.only_carried_values_leave()
+        )
 
     def find_carried(self) -> bool:
         results = [_results(trip) for trip in self.trips]
@@ -72,6 +84,22 @@ class _Loop:
             self.numbered[symbols[0]] = patterns, first, step
         return True
 
+    def find_exceptions(self) -> bool:
+        for ops in zip(*([inner for op in trip for inner in op.walk()] for trip in self.trips), strict=True):
+            if name := _varying_property(ops[0]):
+                values = [
+                    None if isinstance(op, tensor.ConstantOp) and not op.value.value.data else op.properties.get(name)
+                    for op in ops
+                ]
+                if len(usual := set(values) - {None}) > 1:
+                    return False
+                if usual and None in values:
+                    self.varying[ops[0]] = {
+                        name: usual.pop(),
+                        "except_on": [trip for trip, value in enumerate(values) if value is None],
+                    }
+        return True
+
     def only_carried_values_leave(self) -> bool:
         members = {inner for trip in self.trips for op in trip for inner in op.walk()}
         last = _results(self.trips[-1])
@@ -86,6 +114,9 @@ class _Loop:
         for symbol, (patterns, first, step) in self.numbered.items():
             patterned = symbol.like(symbol, symbol.result_types, sources=patterns, first=first, step=step)
             Rewriter.replace_op(symbol, patterned)
+        for op, changes in self.varying.items():
+            assert isinstance(op, tensor.ValueOp)
+            Rewriter.replace_op(op, op.like(op, op.result_types, **changes))
         types = [value.type for value in self.carried]
         body = Block(arg_types=types)
         inside: dict[SSAValue, SSAValue] = dict(zip(self.carried, body.args, strict=True))
@@ -121,18 +152,25 @@ def _best_loop(ops: list[Operation]) -> _Loop | None:
 
 def _form(op: Operation) -> Hashable:
     """Equal for fused ops that differ only in their outer operands and the numbers in their symbols."""
-    if not isinstance(op, tensor.FusedOp):
+    if not isinstance(op, tensor.FusedOp) or any(map(excepted_trips, op.walk())):
         return op
     values = [*_results(list(op.body.walk())), *(value for block in op.walk_blocks() for value in block.args)]
     place: dict[SSAValue, int] = {value: n for n, value in enumerate(values)}
     form = []
     for inner in op.body.walk():
-        properties: dict[str, Hashable] = dict(inner.properties)
-        if isinstance(inner, SymbolOp):
-            properties["sources"] = tuple(NUMBER.sub("0", name) for name in inner.names)
+        properties = properties_but_numbers(inner)
+        properties.pop(_varying_property(inner), None)
         operands = tuple(place.get(value, value.type) for value in inner.operands)
         form.append((inner.name, frozenset(properties.items()), operands, tuple(inner.result_types)))
     return tuple(form)
+
+
+def _varying_property(op: Operation) -> str:
+    """The name of the property that `op` may lack on some trips, if any."""
+    if isinstance(op, tensor.ConstantOp):
+        chooses = all(isinstance(user, tensor.MapOp) and user.function.data == "where" for user in users_of(op))
+        return "value" * chooses
+    return "window" * isinstance(op, tensor.AttentionOp)
 
 
 def _pattern(name: str, following: str) -> tuple[str, int, int]:

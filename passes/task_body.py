@@ -171,7 +171,7 @@ class TaskBody:
     def _compute(self, value: SSAValue, window: Window) -> SSAValue:
         op, shape = value.owner, window.tile_shape
         if isinstance(op, tensor.ConstantOp):
-            return self.emit(tile.ConstantOp, (), shape, value=op.value)[0]
+            return self.emit(tile.ConstantOp, (), shape, **op.properties)[0]
         if self._is_stored(value) or (isinstance(op, tensor.ReshapeOp | tensor.SliceOp) and self._is_view(value)):
             return self._load(value, window)
         match op:

@@ -13,6 +13,7 @@ from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
 from mpk.dialects import tensor
+from mpk.dialects.by_trip import as_on_trip
 from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.shapes import element_of, shape_of
 from mpk.dialects.symbols import SymbolOp
@@ -92,7 +93,7 @@ class Plan:
             elif isinstance(op, SymbolOp):
                 self._index[op.results[0]] = self._symbol(op, trip if op.layered else 0)
             elif isinstance(op, tensor.ValueOp):
-                self._index[op.result] = self._value(op)
+                self._index[op.result] = self._value(op, trip)
             else:
                 raise UnsupportedError(f"{op.name} is not an mpk op, so mpk cannot run it")
 
@@ -103,15 +104,22 @@ class Plan:
             self._known[op, layer] = self._constant(self.state[op][layer])
         return self._known[op, layer]
 
-    def _value(self, op: tensor.ValueOp) -> int:
+    def _value(self, op: tensor.ValueOp, trip: int) -> int:
         operands = self._indices(op.operands)
         source = op.operands[0].owner if operands else None
         match op:
             case tensor.AttentionOp():
                 entries = self._constant(paged_cache.by_position(self._values[operands[3]]))
                 stored = self._call(Chunk.store, self.CHUNK, entries, *operands[1:3])
-                averages = self._call(Chunk.attend, self.CHUNK, self._constant(op), entries, operands[0], stored)
+                own = self._constant(as_on_trip(op, trip))
+                averages = self._call(Chunk.attend, self.CHUNK, own, entries, operands[0], stored)
                 return self._call(partial(torch_kernels.cast, dtype=_dtype(op.result)), averages)
+            case tensor.ConstantOp():
+                op = as_on_trip(op, trip)
+            case tensor.MapOp() if op.function.data == "where" and isinstance(source, tensor.ConstantOp):
+                taken = 1 if as_on_trip(source, trip).value.value.data else 2
+                if op.inputs[taken].type == op.result.type:
+                    return operands[taken]
             case tensor.LinearOp():
                 return self._linear(op, op.result, 0)
             case tensor.SliceOp() if isinstance(source, tensor.LinearOp) and _is_only_sliced(source):

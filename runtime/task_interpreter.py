@@ -12,6 +12,7 @@ from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
 from mpk.dialects import program, task, tile
+from mpk.dialects.by_trip import as_on_trip
 from mpk.dialects.shapes import Shape, element_of, shape_of
 from mpk.passes.resources import BLOCK_POSITIONS
 from mpk.passes.task_graph import Run, TaskGraph
@@ -137,7 +138,7 @@ class _Task:
                 )
                 return []
             case tile.ConstantOp():
-                return [torch.full(shape, op.value.value.data)]
+                return [torch.full(shape, as_on_trip(op, self.layer).value.value.data)]
             case tile.ColumnsOp():
                 return [(self.start(op.region)[-1] + torch.arange(inputs[0].shape[-1])).float().expand(shape[0], -1)]
             case tile.MapOp() | tile.ReductionOp() | tile.RotateHalfOp():
@@ -177,8 +178,8 @@ class _Task:
         own = torch.arange(int(position) + 1) // BLOCK_POSITIONS % stripes == stripe
         if own[-1]:
             paged_cache.write(cache, pages, position.flatten().long(), key[None], value[None])
-        if op.window is not None:
-            own[: -op.window.value.data] = False
+        if (window := as_on_trip(op, self.layer).window) is not None:
+            own[: -window.value.data] = False
         keys, values = (part[0, own].float() for part in paged_cache.read(cache, pages, len(own)))
         scores = capped(_rounded(queries) @ keys.T * op.scale.value.data, op.softcap)
         return [torch.softmax(scores, dim=-1) @ values, scores.logsumexp(-1, keepdim=True) / math.log(2)]

@@ -12,6 +12,7 @@ from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
 from mpk.dialects import program, tensor
+from mpk.dialects.by_trip import as_on_trip, excepted_trips
 from mpk.dialects.shapes import element_of
 from mpk.dialects.symbols import SymbolOp
 from mpk.errors import UnsupportedError
@@ -83,6 +84,8 @@ class TensorInterpreter:
         if self.state.device.type == "cpu" and isinstance(op.parent_op(), tensor.FusedOp) and dtype.is_floating_point:
             dtype = torch.float32
         compute = None if isinstance(op, tensor.AttentionOp) else torch_kernel(op, dtype)
+        if compute and excepted_trips(op):
+            return lambda call: call.values.__setitem__(result, torch_kernel(as_on_trip(op, call.trip), dtype)())
 
         def run(call: _Call) -> None:
             inputs = [call.values[value] for value in operands]
@@ -97,7 +100,7 @@ class TensorInterpreter:
             call.sequences[op.positions, op.slots] = by_slot(positions, slots, self.state.page_table)
         output = torch.empty_like(query, dtype=cache.dtype)
         for sequence in call.sequences[op.positions, op.slots]:
-            output[sequence.rows] = sequence.attend(op, cache, query, key, value)
+            output[sequence.rows] = sequence.attend(as_on_trip(op, call.trip), cache, query, key, value)
         return output
 
 

@@ -8,6 +8,7 @@ import torch
 from xdsl.dialects import func
 
 from mpk.dialects import program, tensor
+from mpk.dialects.by_trip import as_on_trip
 from mpk.dialects.shapes import shape_of
 from mpk.runtime import gpu
 
@@ -75,6 +76,8 @@ def cache_bytes(function: func.FuncOp, positions: float) -> float:
     elements = 0.0
     for op in function.walk():
         if isinstance(op, tensor.AttentionOp):
-            seen = positions if op.window is None else min(positions, op.window.value.data)
-            elements += tensor.trips_of(op) * seen * 2 * math.prod(shape_of(op.key)[1:])
+            for trip in range(tensor.trips_of(op)):
+                window = as_on_trip(op, trip).window
+                seen = positions if window is None else min(positions, window.value.data)
+                elements += seen * 2 * math.prod(shape_of(op.key)[1:])
     return elements * torch.bfloat16.itemsize * program.rows_of(function)

@@ -14,6 +14,7 @@ from xdsl.ir import Operation, SSAValue
 
 from mpk.bench.measure import Measurement, measure
 from mpk.dialects import program, tensor
+from mpk.dialects.by_trip import as_on_trip, excepted_trips
 from mpk.dialects.shapes import element_of, round_up, shape_of
 from mpk.runtime.state import State, dtype_of
 from mpk.runtime.torch_attention import capped, visible
@@ -34,7 +35,7 @@ class TorchDecoder:
         self.function = function
         self.state = state
         self.compile = compile
-        self.parts: dict[Operation, Any] = {}
+        self.parts: dict[tuple[Operation, bool], Any] = {}
         self.stored: dict[tuple[Operation, int], torch.Tensor] = {}
         self.tokens, self.positions = (
             torch.zeros(state.slots, dtype=torch.int32, device=state.device) for _ in range(2)
@@ -74,7 +75,7 @@ class TorchDecoder:
                 if isinstance(op, tensor.YieldOp):
                     known.update(zip(next(f for f in fused if f.is_ancestor(op)).results, operands, strict=True))
                 elif isinstance(op, tensor.AttentionOp):
-                    known[op.result] = _attend(op, *operands)
+                    known[op.result] = _attend(as_on_trip(op, trip), *operands)
                 elif isinstance(op, tensor.TopKOp):
                     known[op.result] = operands[0].topk(shape_of(op.result)[1])[op.columns is not None]
                 elif isinstance(op, tensor.ExpertsOp):
@@ -85,9 +86,10 @@ class TorchDecoder:
             return [known[value] for value in outputs]
 
         arguments = [values[value] for value in inputs]
-        if fused[0] not in self.parts:
-            self.parts[fused[0]] = self.compile(make_fx(compute)(*arguments))
-        values.update(zip(outputs, self.parts[fused[0]](*arguments), strict=True))
+        kind = fused[0], any(trip in excepted_trips(op) for op in ops if isinstance(op, tensor.AttentionOp))
+        if kind not in self.parts:
+            self.parts[kind] = self.compile(make_fx(compute)(*arguments))
+        values.update(zip(outputs, self.parts[kind](*arguments), strict=True))
 
     def _stored(self, op: Operation, trip: int) -> torch.Tensor:
         if isinstance(op, tensor.WeightOp):
@@ -95,7 +97,7 @@ class TorchDecoder:
         if (op, trip) not in self.stored:
             device, kind = self.state.device, op.results[0].type
             if isinstance(op, tensor.ConstantOp):
-                self.stored[op, trip] = torch.tensor(op.value.value.data, device=device)
+                self.stored[op, trip] = torch.tensor(as_on_trip(op, trip).value.value.data, device=device)
             elif isinstance(kind, tensor.CacheType):
                 shape = (2, self.state.slots, kind.heads.data, round_up(self.state.context, 16), kind.size.data)
                 self.stored[op, trip] = torch.randn(shape, dtype=torch.bfloat16, device=device)

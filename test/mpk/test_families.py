@@ -6,7 +6,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import mpk
 from mpk import stages
-from mpk.dialects import program
+from mpk.dialects import program, tensor
 from mpk.errors import UnsupportedError
 from mpk.runtime.task_interpreter import TaskInterpreter
 from support import (
@@ -27,13 +27,18 @@ RIGHT = {
     "gpt2": {},
     "mistral": {"sliding_window": 12},
     "gemma": {},
-    "gemma2": {"sliding_window": 12, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 16},
+    "gemma2": {
+        "sliding_window": 12,
+        "attn_logit_softcapping": 1.5,
+        "query_pre_attn_scalar": 16,
+        "num_hidden_layers": 3,
+    },
     "gemma3_text": {"sliding_window": 12, "num_hidden_layers": 5, "sliding_window_pattern": 2},
     "phi3": {},
     "gpt_neox": {"hidden_size": 320, "head_dim": 80},  # RoPE turns 20 columns, which splits a quad
     "olmo2": {},
     "granite": {"residual_multiplier": 0.5, "logits_scaling": 4.0, "attention_multiplier": 0.1},
-    "smollm3": {"no_rope_layer_interval": 2},
+    "smollm3": {"no_rope_layer_interval": 3, "num_hidden_layers": 4},
     "starcoder2": {},
     "phi": {},
 }
@@ -102,3 +107,11 @@ def test_a_change_in_place_through_an_alias_is_refused(alias, monkeypatch):
 def test_is_refused(family, changes, reason):
     with pytest.raises(UnsupportedError, match=reason):
         mpk.LLM(random_model(tiny_config(family, pad_token_id=0, **changes)), "cpu")
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "smollm3", "olmo2"])
+def test_layers_of_two_kinds_roll_into_one_body(family):
+    config = tiny_config(family, pad_token_id=None, **RIGHT[family])
+    fused, _ = stages.fused(config, 1, FEW_SMS, ())
+    (attention,) = (op for op in fused.walk() if isinstance(op, tensor.AttentionOp))
+    assert tensor.trips_of(attention) == config.num_hidden_layers

@@ -74,7 +74,7 @@ MPK_DEVICE Tile<1, Size> merge_stripes(const Tile<Stripes, Size>& averages, cons
   return result;
 }
 
-// A Window of 0 is no window.
+// A Window of 0 is no window. Otherwise a layer may still be given one of its own.
 template <int KvHeads, int Size, int Stripes, int Window = 0>
 class CacheStripe {
  public:
@@ -82,8 +82,10 @@ class CacheStripe {
   static constexpr int kBlocksPerPage = kPageBytes / kBlockBytes < kWarps ? kPageBytes / kBlockBytes : kWarps;
   static_assert(Size % 16 == 0 && kBlocksPerPage > 0);
 
-  MPK_DEVICE CacheStripe(const Launch& launch, bf16* cache, int layer, int head, int stripe, int position, int slot)
+  MPK_DEVICE CacheStripe(const Launch& launch, bf16* cache, int layer, int head, int stripe, int position, int slot,
+                         int window = Window)
       : position(position),
+        window(window),
         pages(launch.page_table + slot * launch.page_table_pitch),
         first(reinterpret_cast<char*>(cache) + (layer * launch.cache_pages * KvHeads + head) * kBlockBytes),
         newest_page(pages[position / kBlockPositions]) {
@@ -138,7 +140,7 @@ class CacheStripe {
 
     // `newest` is the new token's position, counted from the block's start.
     template <class Score>
-    MPK_DEVICE void add(const char* keys, const bf16* query, int newest, Score score) {
+    MPK_DEVICE void add(const char* keys, const bf16* query, int newest, int window, Score score) {
       float chains[2][4] = {};
 #pragma unroll
       for (int s = 0; s < Size / 16; ++s) {
@@ -149,7 +151,7 @@ class CacheStripe {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int age = newest - (lane() / 4 + i / 2 * 8);
-        weights[i] = age >= 0 && (Window == 0 || age < Window) ? score(chains[0][i] + chains[1][i]) : -INFINITY;
+        weights[i] = age >= 0 && (Window == 0 || age < window) ? score(chains[0][i] + chains[1][i]) : -INFINITY;
       }
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
@@ -222,7 +224,7 @@ class CacheStripe {
     if (newest < kBlockPositions) append(shared.fresh, keys, newest);
 #pragma unroll
     for (int octet = 0; octet < Octets; ++octet)
-      running[octet].add(keys, shared.queries[least(octet * 8 + lane() / 4, Heads - 1)], newest, score);
+      running[octet].add(keys, shared.queries[least(octet * 8 + lane() / 4, Heads - 1)], newest, window, score);
   }
 
   // The stripe's average and the log of its total weight.
@@ -252,7 +254,7 @@ class CacheStripe {
   }
 
   MPK_DEVICE void move_to(int stripe) {
-    first_block = own_block_from(Window > 0 && position >= Window ? (position - Window + 1) / kBlockPositions : 0, stripe);
+    first_block = own_block_from(Window > 0 && position >= window ? (position - window + 1) / kBlockPositions : 0, stripe);
     blocks = (position / kBlockPositions + Stripes - first_block) / Stripes;
   }
 
@@ -275,7 +277,7 @@ class CacheStripe {
     ptx::sync_warp();
   }
 
-  int position, first_block, blocks;
+  int position, window, first_block, blocks;
   const int* pages;
   char* first;
   int newest_page;

@@ -16,8 +16,9 @@ class CacheStripes : CacheStripe<KvHeads, Size, Stripes, Window> {
   static_assert(Count <= kWarps);
 
  public:
-  MPK_DEVICE CacheStripes(const Launch& launch, bf16* cache, int layer, int head, int first_stripe, int position, int slot)
-      : Stripe(launch, cache, layer, head, first_stripe, position, slot), first_stripe(first_stripe) {
+  MPK_DEVICE CacheStripes(const Launch& launch, bf16* cache, int layer, int head, int first_stripe, int position, int slot,
+                          int window = Window)
+      : Stripe(launch, cache, layer, head, first_stripe, position, slot, window), first_stripe(first_stripe) {
     rounds = 0, used = last_round = 0;
 #pragma unroll
     for (int n = 0; n < Count; ++n) {

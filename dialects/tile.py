@@ -272,11 +272,13 @@ class MapOp(TileOp):
 
 
 class ReductionOp(TileOp):
+    """The result may have another width, so that a task can reduce a matmul's input and scale its product."""
+
     input = operand_def(VectorType)
     result = result_def(VectorType)
 
     def verify_(self) -> None:
-        self.expect_tile(self.result, self.expect_tile(self.input))
+        self.expect_tile(self.result, (self.expect_tile(self.input)[0], self.expect_tile(self.result)[1]))
 
 
 @irdl_op_definition

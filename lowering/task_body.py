@@ -126,8 +126,9 @@ class TaskBodyPrinter:
             case tile.ColumnsOp():
                 region = self.address(op.region)
                 return f"columns<{rows}, {columns}>({region.start(-1)}, {region.extent(-1)})"
-            case tile.ReductionOp():
-                return f"reduce_rows<{'Sum' if isinstance(op, tile.SumOp) else 'Max'}>({tiles})"
+            case tile.ReductionOp() if columns <= NARROW_COLUMNS or shape_of(op.input)[1] > NARROW_COLUMNS:
+                width = "" if columns == shape_of(op.input)[1] else f", {columns}"
+                return f"reduce_rows<{'Sum' if isinstance(op, tile.SumOp) else 'Max'}{width}>({tiles})"
             case tile.RotateHalfOp() if columns <= NARROW_COLUMNS:
                 return f"rotate_half<{op.turned // 2}>({tiles})"
             case tile.PadOp() if columns <= NARROW_COLUMNS:

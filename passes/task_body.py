@@ -16,7 +16,7 @@ from mpk.dialects.layouts import Layout
 from mpk.dialects.shapes import Shape, element_of, shape_of, shape_text
 from mpk.dialects.symbols import SymbolOp
 from mpk.errors import UnsupportedError
-from mpk.passes.resources import ROW_ALIGNMENT
+from mpk.passes.resources import NARROW_COLUMNS, ROW_ALIGNMENT
 
 ZERO = AffineExpr.constant(0)
 LAYER = AffineExpr.symbol(0)
@@ -109,21 +109,23 @@ class TaskBody:
             self.tiles[value, window] = self._compute(value, window)
         return self.tiles[value, window]
 
-    def multiply(self, linear: tensor.LinearOp, windows: Sequence[Window], buffer: SSAValue | None = None) -> None:
-        """Emits the products for all of `windows` in one pass over the input, which `buffer` may hold."""
-        terms = Span.whole(shape_of(linear.input)[1])
-        if not self._is_stored(linear.weight) or element_of(linear.weight) != bf16:
-            raise UnsupportedError(f"a linear's weight must be a bf16 weight or argument, not {linear.weight.type}")
-        rows = windows[0].rows
-        x = self.view("read", buffer, rows, terms) if buffer else self.tile_of(linear.input, Window(rows, terms))
-        weights = [self.view("read", self.buffer_of(linear.weight), window.columns, terms) for window in windows]
-        products = self.emit(tile.MatmulOp, [x, *weights], *(window.tile_shape for window in windows))
+    def multiply(self, linear: tensor.LinearOp, windows: Sequence[Window], buffers: Sequence[SSAValue] = ()) -> None:
+        """Emits the products for all of `windows` in one pass over the input, whose parts `buffers` may hold."""
+        rows, products = windows[0].rows, list[SSAValue]()
+        for index, (source, weight) in enumerate(parts_of(linear)):
+            terms = Span.whole(shape_of(source)[1])
+            if not self._is_stored(weight) or element_of(weight) != bf16:
+                raise UnsupportedError(f"a linear's weight must be a bf16 weight or argument, not {weight.type}")
+            x = self.view("read", buffers[index], rows, terms) if buffers else self.tile_of(source, Window(rows, terms))
+            weights = [self.view("read", self.buffer_of(weight), window.columns, terms) for window in windows]
+            own = self.emit(tile.MatmulOp, [x, *weights], *(window.tile_shape for window in windows))
+            products = [self.map("add", *pair) for pair in zip(products, own, strict=True)] if index else list(own)
         for window, product in zip(windows, products, strict=True):
             biased = product if linear.bias is None else self.map("add", product, self.tile_of(linear.bias, window))
             self.tiles[linear.result, window] = biased
 
     def multiply_experts(
-        self, op: tensor.ExpertsOp, windows: Sequence[Window], buffer: SSAValue | None, choices: SSAValue
+        self, op: tensor.ExpertsOp, windows: Sequence[Window], buffers: Sequence[SSAValue], choices: SSAValue
     ) -> None:
         """As `multiply`. A task takes its columns of every chosen expert, so tasks are equal whatever is chosen."""
         (experts, _, terms), rows, chosen = shape_of(op.weight), windows[0].rows, Span.whole(op.chosen)
@@ -131,7 +133,7 @@ class TaskBody:
             raise UnsupportedError(f"experts must be a bf16 weight, not {op.weight.type}")
         width, spread = Span.whole(shape_of(op.input)[1]), 1 if op.shares else op.chosen
         operands = [
-            self.view("read", buffer, rows, width) if buffer else self.tile_of(op.input, Window(rows, width)),
+            self.view("read", buffers[0], rows, width) if buffers else self.tile_of(op.input, Window(rows, width)),
             self.load(self.view("read", choices, rows, chosen), (rows.size, op.chosen)),
         ]
         for window in windows:
@@ -199,11 +201,8 @@ class TaskBody:
                 indices = self.view("read", chosen, ONE if count == 1 else window.rows)
                 self.loads.append(tile.GatherOp.of([table, indices], [tile.tile_type(*shape)]))
                 return self.loads[-1].results[0]
-            case tensor.MeanOp():
-                return self._mean(self._whole_rows(op.input, window))
             case tensor.ReductionOp():
-                kind = tile.SumOp if isinstance(op, tensor.SumOp) else tile.MaxOp
-                return self.emit(kind, [self._whole_rows(op.input, window)], shape)[0]
+                return self._reduce(op, window)
             case tensor.NormOp():
                 x = self._whole_rows(op.input, window)
                 if isinstance(op, tensor.LayerNormOp):
@@ -307,6 +306,14 @@ class TaskBody:
                 indices.append(flat.index(position * terms + term))
         return self._indexed(tile.DotOp, regions, indices, window, terms=terms)
 
+    def _reduce(self, op: tensor.ReductionOp, window: Window) -> SSAValue:
+        width = shape_of(op.input)[-1]
+        # Narrow rows lie in one warp each, so their totals cannot fill a wide tile.
+        spreads = not window.heads and (width > NARROW_COLUMNS or window.columns.size <= NARROW_COLUMNS)
+        x = self._whole_rows(op.input, replace(window, columns=Span.whole(width)) if spreads else window)
+        (total,) = self.emit(tile.MaxOp if isinstance(op, tensor.MaxOp) else tile.SumOp, [x], window.tile_shape)
+        return self.map("mul", total, 1 / width) if isinstance(op, tensor.MeanOp) else total
+
     def _whole_rows(self, value: SSAValue, window: Window) -> SSAValue:
         self._expect_whole_rows(value, window)
         return self.tile_of(value, window)
@@ -362,6 +369,16 @@ class TaskBody:
             )
         spans = [columns] if len(shape) == 1 else [ONE if shape[0] == 1 else rows, columns]
         return self.load(self.view("read", self.buffer_of(value), *spans), window.tile_shape)
+
+
+def parts_of(linear: tensor.Projection) -> list[tuple[SSAValue, SSAValue]]:
+    """Inputs and weights. Operands that are concatenated at the same places are read part by part, with no copy."""
+    x, weight = linear.input.owner, linear.weight.owner
+    if isinstance(linear, tensor.LinearOp) and isinstance(x, tensor.ConcatOp) and isinstance(weight, tensor.ConcatOp):
+        widths = [[shape_of(part)[1] for part in op.inputs] for op in (x, weight)]
+        if widths[0] == widths[1] and x.parent is weight.parent is linear.parent:
+            return list(zip(x.inputs, weight.inputs, strict=True))
+    return [(linear.input, linear.weight)]
 
 
 def shifted(window: Window, columns: int) -> Window:

@@ -13,7 +13,7 @@ from mpk.errors import UnsupportedError
 from mpk.passes.base import users_of
 from mpk.passes.grid_builder import GridBuilder, path_of
 from mpk.passes.resources import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, PAGE_ROWS, ROW_ALIGNMENT
-from mpk.passes.task_body import ONE, Span, TaskBody, Window, shifted
+from mpk.passes.task_body import ONE, Span, TaskBody, Window, parts_of, shifted
 
 MAX_TILE_ELEMENTS = 32768
 """A larger input of several rows would spill, or crowd the ring out of shared memory."""
@@ -53,14 +53,14 @@ class _ColumnCut:
             shares *= ceil_div(width, shares * (NARROW_COLUMNS // grain * grain))
         self.size = round_up(max(ceil_div(width, shares), min(width, PAGE_ROWS)), grain)
         self.tasks = ceil_div(width, self.size)
-        self.input: SSAValue | None = None
-        """The buffer that holds the linear's input, if tasks read it in place."""
+        self.inputs: list[SSAValue] = []
+        """The buffers that hold the parts of the linear's input, if tasks read it in place."""
         self.choices: SSAValue | None = None
         self.partial: list[SSAValue] = []
 
     def run(self) -> None:
         if self.linear and self.batched:
-            self.input = self.in_memory(self.linear.input, bf16)
+            self.inputs = [self.in_memory(part, bf16) for part, _ in parts_of(self.linear)]
         if isinstance(self.linear, tensor.ExpertsOp):
             self.choices = self.in_memory(self.linear.choices, bf16)
             if not isinstance(self.choices.owner, task.AllocOp):  # only such a buffer can have tags
@@ -107,10 +107,10 @@ class _ColumnCut:
             starts = sorted({user.start.value.data if isinstance(user, tensor.SliceOp) else 0 for user in users})
             windows = [shifted(window, start) for start in starts]
             if isinstance(self.linear, tensor.LinearOp):
-                body.multiply(self.linear, windows, self.input)
+                body.multiply(self.linear, windows, self.inputs)
             else:
                 assert self.choices is not None
-                body.multiply_experts(self.linear, windows, self.input, self.choices)
+                body.multiply_experts(self.linear, windows, self.inputs, self.choices)
         stored = {
             value: body.store(body.tile_of(value, window), buffer, rows, window.columns)
             for value, buffer in self.outputs.items()

@@ -141,6 +141,8 @@ class _Task:
                 return [torch.full(shape, as_on_trip(op, self.layer).value.value.data)]
             case tile.ColumnsOp():
                 return [(self.start(op.region)[-1] + torch.arange(inputs[0].shape[-1])).float().expand(shape[0], -1)]
+            case tile.ReductionOp() if shape != shape_of(op.input):
+                return [row_function(op, *inputs)[:, :1].expand(shape)]
             case tile.MapOp() | tile.ReductionOp() | tile.RotateHalfOp():
                 return [row_function(op, *_same_width(inputs))]
             case tile.PadOp():

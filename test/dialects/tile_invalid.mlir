@@ -145,11 +145,11 @@ func.func @f() {
 
 // -----
 
-// CHECK: mpk_tile.sum: expected a tile of [1, 4], but got [1, 1]
+// CHECK: mpk_tile.sum: expected a tile of [1, 4], but got [2, 4]
 func.func @f() {
   mpk_task.grid @g shape([1]) {
     %one = mpk_tile.constant 1.0 : vector<1x4xf32>
-    %t = mpk_tile.sum %one : vector<1x1xf32>
+    %t = mpk_tile.sum %one : vector<2x4xf32>
   }
   func.return
 }

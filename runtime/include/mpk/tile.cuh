@@ -103,10 +103,12 @@ struct Max {
   MPK_DEVICE static float of(float a, float b) { return a > b || a != a ? a : b; }
 };
 
-// Every element becomes the reduction of its row.
-template <class Reduction, int Rows, int Columns>
-MPK_DEVICE Tile<Rows, Columns> reduce_rows(const Tile<Rows, Columns>& tile) {
+// Every element becomes the reduction of its row. With a Width, the result has so many columns.
+template <class Reduction, int Width = 0, int Rows, int Columns>
+MPK_DEVICE Tile<Rows, Width ? Width : Columns> reduce_rows(const Tile<Rows, Columns>& tile) {
   using Layout = Tile<Rows, Columns>;
+  using Result = Tile<Rows, Width ? Width : Columns>;
+  static_assert(Result::kNarrow || !Layout::kNarrow);
   float totals[Layout::kOwnRows];
 #pragma unroll
   for (float& total : totals) total = Reduction::kNeutral;
@@ -125,15 +127,16 @@ MPK_DEVICE Tile<Rows, Columns> reduce_rows(const Tile<Rows, Columns>& tile) {
       if (lane() == 0) exchange.of_warp[r][warp()] = totals[r];
     sync_compute_warps();
 #pragma unroll
-    for (int r = 0; r < Rows; ++r) {
-      totals[r] = exchange.of_warp[r][0];
+    for (int r = 0; r < Result::kOwnRows; ++r) {
+      const float* parts = exchange.of_warp[least(Result::row(r), Rows - 1)];
+      totals[r] = parts[0];
 #pragma unroll
-      for (int w = 1; w < kWarps; ++w) totals[r] = Reduction::of(totals[r], exchange.of_warp[r][w]);
+      for (int w = 1; w < kWarps; ++w) totals[r] = Reduction::of(totals[r], parts[w]);
     }
     sync_compute_warps();
   }
-  Layout result;
-  result.width = tile.width;
+  Result result;
+  result.width = Width ? Width : tile.width;
   result.each([&](int r, int q, int e) { result.values[r][q][e] = totals[r]; });
   return result;
 }

@@ -20,19 +20,20 @@ DIALECTS = {
     "mpk_sched": "sched:MPK_SCHED",
 }
 PASSES = {
-    "mpk-recognize": "recognize:Recognize",
-    "mpk-merge-linears": "merge_linears:MergeLinears",
-    "mpk-encode-weights": "encode_weights:EncodeWeights",
-    "mpk-fuse": "fuse:Fuse",
-    "mpk-roll": "roll:Roll",
-    "mpk-tile": "tile:Tile",
-    "mpk-plan-buffers": "plan_buffers:PlanBuffers",
-    "mpk-events": "events:Events",
-    "mpk-schedule": "schedule:Schedule",
-    "mpk-use-tags": "use_tags:UseTags",
-    "mpk-verify-schedule": "verify_schedule:VerifySchedule",
-    "mpk-pipeline": "pipeline:Pipeline",
-    "mpk-expand": "expand:Expand",
+    "mpk-recognize": "passes.recognize:Recognize",
+    "mpk-merge-linears": "passes.merge_linears:MergeLinears",
+    "mpk-encode-weights": "passes.encode_weights:EncodeWeights",
+    "mpk-fuse": "passes.fuse:Fuse",
+    "mpk-roll": "passes.roll:Roll",
+    "mpk-tile": "passes.tile:Tile",
+    "mpk-plan-buffers": "passes.plan_buffers:PlanBuffers",
+    "mpk-events": "passes.events:Events",
+    "mpk-schedule": "passes.schedule:Schedule",
+    "mpk-use-tags": "passes.use_tags:UseTags",
+    "mpk-verify-schedule": "passes.verify_schedule:VerifySchedule",
+    "mpk-pipeline": "passes.pipeline:Pipeline",
+    "mpk-expand": "passes.expand:Expand",
+    "mpk-superoptimize": "superoptimizer.superoptimize:Superoptimize",
 }
 
 
@@ -48,6 +49,6 @@ class CudaTarget(Target):
 
 UNIVERSE = Universe(
     all_dialects={name: partial(resolve_name, f"mpk.dialects.{place}") for name, place in DIALECTS.items()},
-    all_passes={name: partial(resolve_name, f"mpk.passes.{place}") for name, place in PASSES.items()},
+    all_passes={name: partial(resolve_name, f"mpk.{place}") for name, place in PASSES.items()},
     all_targets={CudaTarget.name: lambda: CudaTarget},
 )

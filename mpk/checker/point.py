@@ -1,0 +1,131 @@
+"""A random point: the arguments, weights and caches that all programs of a comparison are given."""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+import numpy as np
+from xdsl.dialects import func
+from xdsl.dialects.builtin import i1
+
+from mpk.checker.algebra import Algebra, Array, Undecidable
+from mpk.checker.floats import Floats, round_to
+from mpk.dialects import program, task, tensor, tile
+from mpk.dialects.shapes import DYNAMIC, INDICES, Shape, element_of, shape_of
+from mpk.dialects.symbols import SymbolOp
+from mpk.passes.resources import BLOCK_POSITIONS
+
+MAX_ELEMENTS = 2**31
+LOSSY = ("fp8", "int4")
+Piece = tuple[tuple[str, ...], Shape, bool, str | None]
+"""Sources that are drawn as one, their shape, whether they are transposed, and a lossy encoding."""
+
+
+class Layout:
+    """What the programs of a comparison say about the sizes of their inputs."""
+
+    def __init__(self, functions: Sequence[func.FuncOp]) -> None:
+        ops = [op for function in functions for op in function.walk()]
+        stripes = [shape_of(op.buffer)[3] for op in ops if isinstance(op, task.CacheOp)]
+        attentions = [op for op in ops if isinstance(op, tensor.AttentionOp | tile.AttentionOp)]
+        windows = [op.window.value.data for op in attentions if op.window is not None]
+        self.context = max([BLOCK_POSITIONS * max(stripes, default=1), *windows]) + 3 * BLOCK_POSITIONS // 2
+        """Enough positions to reach into every stripe and past every window."""
+        self.rows = program.rows_of(functions[0])
+        self.arguments = [(self.static(shape_of(value), self.rows), element_of(value)) for value in functions[0].args]
+        weights = [op for op in ops if isinstance(op, tensor.WeightOp | task.WeightOp)]
+        self.heights = {
+            (names[0], op.recipe.transposed): self.shape_of(op)[0]
+            for op in weights
+            for names in op.recipe.sources_by_layer()
+            if len(names) == 1
+        }
+        pieces = {piece for op in weights for names in op.recipe.sources_by_layer() for piece in self.pieces(op, names)}
+        if len({names for names, *_ in pieces}) > len({names[0] for names, *_ in pieces}) or any(
+            names != others and not set(names).isdisjoint(others)
+            for names, *_ in pieces
+            if len(names) > 1
+            for others, *_ in pieces
+        ):
+            raise Undecidable("the programs join weights in different ways, and do not give the sizes of the parts")
+        elements = sum(math.prod(shape) for shape in [*(piece[1] for piece in pieces), *(a[0] for a in self.arguments)])
+        elements += sum(self.rows * self.context * 2 * math.prod(shape_of(op.key)[1:]) for op in attentions)
+        if elements > MAX_ELEMENTS:
+            raise Undecidable(f"the inputs have {elements} elements, and the limit is {MAX_ELEMENTS}")
+
+    @staticmethod
+    def static(shape: Shape, rows: int) -> Shape:
+        return tuple(rows if size == DYNAMIC else size for size in shape)
+
+    def shape_of(self, op: SymbolOp) -> Shape:
+        stacked = op.layered and isinstance(op, task.WeightOp)
+        return self.static(shape_of(op.results[0])[stacked:], self.context) or (1,)
+
+    def pieces(self, op: SymbolOp, names: Sequence[str]) -> list[Piece]:
+        """Neighbouring sources of unknown size count as one."""
+        (height, *rest), transposed = self.shape_of(op), op.recipe.transposed
+        known = {name: self.heights[name, transposed] for name in names if (name, transposed) in self.heights}
+        runs = [tuple(run) for _, run in groupby(enumerate(names), lambda at: at[0] if at[1] in known else None)]
+        left = height - sum(known.get(name, 0) for name in names)
+        if left < 0 or sum(run[0][1] not in known for run in runs) != (left > 0):
+            raise Undecidable(f"the sizes of the weights {', '.join(names)} are unknown, or differ between programs")
+        encoding = op.recipe.encoding if op.recipe.encoding in LOSSY else None
+        return [(tuple(n for _, n in run), (known.get(run[0][1], left), *rest), transposed, encoding) for run in runs]
+
+
+class Point:
+    def __init__(self, layout: Layout, algebra: Algebra, seed: int) -> None:
+        self.layout = layout
+        self.algebra = algebra
+        self.seed = seed
+        self.weights: dict[object, Array] = {}
+        self.arguments: list[Array] = []
+        self.draw_arguments(0)
+
+    def generator(self, *key: object) -> np.random.Generator:
+        return np.random.default_rng(int.from_bytes(hashlib.sha256(repr((self.seed, key)).encode()).digest()))
+
+    def draw_arguments(self, turn: int, spread: Callable[[Array], Array] | None = None) -> None:
+        """Indices differ from each other, as slots must. On even turns the first is as large as can be."""
+        self.arguments = []
+        for index, (shape, element) in enumerate(self.layout.arguments):
+            generator, count = self.generator(index, turn), math.prod(shape)
+            if element in INDICES:
+                values = generator.permutation(max(count, self.layout.context))
+                if turn % 2 == 0:
+                    values = np.roll(values, -int(values.argmax()))
+                self.arguments.append(values[:count].reshape(shape))
+            elif not isinstance(self.algebra, Floats):
+                self.arguments.append(self.algebra.random(generator, shape))
+            else:
+                normal = generator.standard_normal(shape, np.float32)
+                self.arguments.append(
+                    round_to(normal > 0 if element == i1 else (spread or np.asarray)(normal), element)
+                )
+
+    def weight(self, op: SymbolOp, layer: int) -> Array:
+        pieces = self.layout.pieces(op, op.recipe.sources_by_layer()[layer if op.layered else 0])
+        if tuple(pieces) not in self.weights:
+            parts = [self._piece(*piece) for piece in pieces]
+            same = not any(any(part.strides) for part in parts)
+            joined = parts[0] if len(parts) == 1 else None
+            if joined is None:
+                shape = self.layout.shape_of(op)
+                joined = np.broadcast_to(parts[0].flat[0], shape) if same else np.concatenate(parts)
+            self.weights[tuple(pieces)] = joined
+        return self.weights[tuple(pieces)]
+
+    def _piece(self, names: tuple[str, ...], shape: Shape, transposed: bool, encoding: str | None) -> Array:
+        stored = shape[::-1] if transposed and len(shape) == 2 else shape
+        if (names, stored, encoding) not in self.weights:
+            values = self.algebra.random(self.generator(names, encoding), stored)
+            if isinstance(self.algebra, Floats) and len(stored) == 2:  # so that products stay near 1
+                values *= 2.0 ** -round(math.log2(max(stored)) / 2)
+            self.weights[names, stored, encoding] = values
+        values = self.weights[names, stored, encoding]
+        return values.T if transposed and len(shape) == 2 else values
+
+    def cache(self, name: str, slot: int, head: int, length: int, size: int) -> Array:
+        """What one head's keys and values are before the call, as [position, key or value, size]."""
+        return np.array(self.algebra.random(self.generator(name, slot, head), (length, 2, size)))

@@ -11,6 +11,7 @@ from mpk.dialects import program
 from mpk.errors import Error
 from mpk.passes import pipeline
 from mpk.passes.expand import Expand
+from mpk.superoptimizer.superoptimize import Superoptimize
 from mpk.universe import UNIVERSE
 
 ROOT = Path(__file__).parents[1]
@@ -33,7 +34,9 @@ def run(capsys, tmp_path):
 
 
 def test_the_universe_names_every_dialect_and_pass():
-    assert {name: get() for name, get in UNIVERSE.all_passes.items()} == {p.name: p for p in (*pipeline.PASSES, Expand)}
+    assert {name: get() for name, get in UNIVERSE.all_passes.items()} == {
+        p.name: p for p in (*pipeline.PASSES, Expand, Superoptimize)
+    }
     assert {name: get() for name, get in UNIVERSE.all_dialects.items()} == {d.name: d for d in program.DIALECTS}
 
 

@@ -59,6 +59,16 @@ def compare(first: ModuleOp, others: Sequence[ModuleOp], seed: int = 0) -> list[
     return [verdicts[function] for function in functions]
 
 
+def obstacle(module: ModuleOp) -> str | None:
+    """Why no comparison with `module` could be decided, if that is so."""
+    function = program.entry_of(module)
+    try:
+        _Comparison(function, [], 0).degree_of(function, exponents=False)
+    except Undecidable as reason:
+        return str(reason)
+    return None
+
+
 def _other_signature(first: func.FuncOp, second: func.FuncOp) -> str | None:
     def signature(function: func.FuncOp) -> list[list[object]]:
         rows, groups = program.rows_of(function), (function.args, program.returned_by(function))

@@ -10,7 +10,8 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from mpk.checker.algebra import Algebra, Array, Undecidable
 from mpk.checker.point import Point
-from mpk.dialects import task, tensor, tile
+from mpk.dialects import sched, task, tensor, tile
+from mpk.dialects.by_trip import as_on_trip
 from mpk.dialects.shapes import DYNAMIC, INDICES, Shape, element_of, shape_of
 from mpk.dialects.symbols import SymbolOp
 from mpk.passes.resources import BLOCK_POSITIONS
@@ -52,7 +53,7 @@ class _Run:
         """The ops that a task and the body of a custom op share."""
         match op:
             case tile.ConstantOp():
-                return [np.broadcast_to(self.algebra.constant(op.value.value.data), shape_of(op.result))]
+                return [np.broadcast_to(self.constant(op), shape_of(op.result))]
             case tile.MapOp():
                 return [self.apply(op.function.data, *_same_width(inputs))]
             case tile.ReductionOp():
@@ -62,6 +63,9 @@ class _Run:
             case tile.RotateHalfOp():
                 return [self.padded(self.rotated(inputs[0][..., : op.turned]), inputs[0].shape[-1], 0)]
         raise Undecidable(f"the checker does not know {op.name}")
+
+    def constant(self, op: tensor.ConstantOp | tile.ConstantOp) -> Array:
+        return self.algebra.constant(as_on_trip(op, self.trip).value.value.data)
 
     def rotated(self, x: Array) -> Array:
         front, back = np.split(x, 2, -1)
@@ -86,8 +90,8 @@ class _Run:
         for position, entry in self.entries.get(place, {}).items():
             cache = cache.astype(np.result_type(cache, entry), copy=False)
             cache[position : position + 1] = entry
-        if op.window is not None:
-            seen[: -op.window.value.data] = False
+        if (window := as_on_trip(op, self.trip).window) is not None:
+            seen[: -window.value.data] = False
         keys, values = cache[seen, 0], cache[seen, 1]
         products = self.algebra.dot(self.algebra.rounded(queries, bf16), keys) if len(keys) else queries[:, :0]
         scores = self.apply("mul", products, self.algebra.constant(op.scale.value.data))
@@ -114,6 +118,7 @@ class _Tensors(_Run):
                 for trip in range(op.trips.value.data):
                     self.trip, carried = trip, list(inputs)
                     inputs = tuple(self.block(op.body.block, carried))
+                self.trip = 0
                 return inputs
             case tensor.ValueOp():
                 result = [self.compute(op, *inputs)]
@@ -128,7 +133,7 @@ class _Tensors(_Run):
         x: Array = inputs[0] if inputs else np.empty(0)
         match op:
             case tensor.ConstantOp():
-                return algebra.constant(op.value.value.data)
+                return self.constant(op)
             case tensor.MapOp():
                 truthful = op.function.data in ("lt", "le", "eq") or all(element_of(v) == i1 for v in op.inputs)
                 if element_of(op.result) == i1 and (not truthful or op.function.data in ("add", "sub")):
@@ -215,6 +220,8 @@ class _Tasks(_Run):
                     return self.compute(op, shape_of(op.results[0]) if op.results else (), *inputs)
                 except (ValueError, IndexError):
                     raise Undecidable(f"{op.name} got a region that its buffer's end cuts too short") from None
+            case _ if not isinstance(op, task.EventsOp | sched.ScheduleOp):
+                return super().step(op, *inputs)
         return []
 
     def region(self, op: task.ViewOp, whole: Any) -> Any:

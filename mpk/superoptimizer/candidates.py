@@ -12,11 +12,12 @@ from itertools import product
 from pathlib import Path
 
 from tqdm import tqdm  # type: ignore[import-untyped]
-from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp, StringAttr, i64
+from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, IntegerAttr, ModuleOp, StringAttr, i64
 
 from mpk import checker, dialects, lowering, passes, superoptimizer
-from mpk.checker.compare import compare
+from mpk.checker.compare import compare, obstacle
 from mpk.dialects import program, tensor
+from mpk.dialects.by_trip import excepted_trips
 from mpk.dialects.target import Target
 from mpk.errors import Error, UnsupportedError, expect_integer
 from mpk.lowering.cuda import emit_cuda
@@ -93,6 +94,8 @@ class _Search:
         self.target = Target.of(module)
         # With every op alone, equal layers roll into a loop, whose body is then searched once.
         self.module = pipeline.run_passes(module.clone(), [Recognize(), Fuse(neighbours=False), Roll()])
+        if reason := obstacle(_shortened(self.module)):
+            raise UnsupportedError(f"the search could not check what it finds: {reason}; use the default pipeline")
         self.function = program.entry_of(self.module)
         self.tilings = list(self._tilings())
         self.groupers = {t: Grouper(t, self.target, program.rows_of(self.function), context) for t in self.tilings}
@@ -125,7 +128,7 @@ class _Search:
         while built:
             limit = CONTENDERS * built[0][0].estimate
             close = [entry for entry in built if entry[0].estimate <= limit or DEFAULT in entry[0].steps]
-            verdicts = compare(_one_trip(self.module), [short for _, short in close])
+            verdicts = compare(_shortened(self.module), [short for _, short in close])
             if good := [replace(c, verdict=str(v)) for (c, _), v in zip(close, verdicts, strict=True) if v]:
                 return good
             built, self.failure = [entry for entry in built if entry not in close], str(verdicts[0])
@@ -181,7 +184,7 @@ class _Search:
             tiled = pipeline.run_passes(fused.clone(), [tiling])
             if (key := str(tiled)) in built:
                 return
-            short = pipeline.run_passes(_one_trip(fused), [tiling])
+            short = pipeline.run_passes(_shortened(fused), [tiling])
             emit_cuda(pipeline.run_passes(short.clone(), [pipeline.Pipeline()]))
         except Error as error:
             self.failure = str(error)
@@ -197,10 +200,14 @@ def _best(forms: Sequence[Form]) -> list[Form]:
     return [by_cost[cost] for cost in sorted(by_cost)[:FORMS]]
 
 
-def _one_trip(module: ModuleOp) -> ModuleOp:
-    """A copy in which each loop runs once. All trips have one body, so that is enough to check."""
+def _shortened(module: ModuleOp) -> ModuleOp:
+    """A copy in which each loop has one trip of each kind. The others would only repeat the check."""
     short = module.clone()
-    for op in short.walk():
-        if isinstance(op, tensor.RepeatOp):
-            op.trips = IntegerAttr(1, i64)
+    for loop in (op for op in short.walk() if isinstance(op, tensor.RepeatOp)):
+        exceptions = {op: trips for op in loop.walk() if (trips := excepted_trips(op))}
+        kinds = {tuple(n in trips for trips in exceptions.values()): n for n in range(loop.trips.value.data)}
+        loop.trips = IntegerAttr(len(kinds), i64)
+        for op, trips in exceptions.items():
+            kept = [place for place, trip in enumerate(kinds.values()) if trip in trips]
+            op.properties["except_on"] = DenseArrayBase.from_list(i64, kept)
     return short

@@ -39,7 +39,7 @@ class Group:
     def to_op(self, inputs: Sequence[SSAValue], in_loop: bool = True) -> tensor.FusedOp:
         body, values = Block(), dict(zip(self.inputs, inputs, strict=True))
         for term in self.members:
-            changes = {"first": None, "step": None} if term.is_a(SymbolOp) and not in_loop else {}
+            changes = {} if in_loop else dict.fromkeys(("first", "step", "except_on"))
             body.add_op(op := term.to_op([values[operand] for operand in term.operands], **changes))
             values[term] = op.results[0]
         body.add_op(tensor.YieldOp.of([values[term] for term in self.results]))

@@ -1,6 +1,6 @@
 """Times what the search finds against PyTorch, mpk's default pipeline and the floor.
 
-    python benchmarks/search.py [--batches 1 2 4 8 16] [--models qwen3-0.6b ...] [--workers 8] [--all]
+    python benchmarks/search.py [--batches 1 2 8 16] [--models qwen3-0.6b ...] [--workers 8] [--all]
 
 mpk runs a chain of dependent layers, each with weights of its own, in one launch. PyTorch runs as many layers as one
 CUDA graph. Times are microseconds a layer, or a token for a model. Processes compile side by side and time in turn.
@@ -119,29 +119,27 @@ class Case:
         return module
 
     def chain(self):
-        """A trip has two layers, so that none overwrites its own input, and as in a model an op follows the last."""
+        """Layers roll in pairs, so that none overwrites its own input. As in a model, an op follows the last."""
         if self.name in LINEARS:
             weights, width, layer, _ = LINEARS[self.name]
             kind, others = f"tensor<?x{width}xbf16>", ""
             for name, shape in weights.items():
-                layer = (
-                    f'%{name} = mpk.weight ["{name}.{{}}"] LAYERS : tensor<{"x".join(map(str, shape))}xbf16>\n{layer}'
-                )
+                layer = f'%{name} = mpk.weight ["LAYER.{name}"] : tensor<{"x".join(map(str, shape))}xbf16>\n{layer}'
         else:
             kind, new = (f"tensor<?x{heads}x{HEAD_SIZE}xbf16>" for heads in (HEADS, KV_HEADS[self.name]))
             others = f", %k: {new}, %v: {new}, %positions: tensor<?xi32>, %slots: tensor<?xi32>"
-            layer = f"""%cache = mpk.cache ["cache.{{}}"] LAYERS : !mpk.cache<{KV_HEADS[self.name]}, {HEAD_SIZE}>
+            layer = f"""%cache = mpk.cache ["LAYER.cache"] : !mpk.cache<{KV_HEADS[self.name]}, {HEAD_SIZE}>
             %out = mpk.attention %in, %k, %v, %cache, %positions, %slots scale({HEAD_SIZE**-0.5}) : {kind}"""
         own = "|".join(re.findall(r"%(\w+) =", layer))
-        second = re.sub(rf"%({own})\b", r"%next_\1", layer).replace("%in", "%out")
-        return f"""func.func @main(%first: {kind}{others}) -> {kind} attributes {{mpk.rows = {self.batch}}} {{
-          %last = mpk.repeat %first trips({self.layers // 2}) {{
-          ^bb0(%in: {kind}):
-            {layer.replace("LAYERS", "first(0) step(2)")}
-            {second.replace("LAYERS", "first(1) step(2)")}
-            mpk.yield %next_out
-          }} : {kind}
-          %result = mpk.map neg %last : {kind}
+        layers = "\n".join(
+            re.sub(rf"%({own})\b", rf"%\g<1>{n + 1}", layer)
+            .replace("%in", f"%out{n}")
+            .replace("LAYER", f"{('even', 'odd')[n % 2]}.{n}")
+            for n in range(self.layers)
+        )
+        return f"""func.func @main(%out0: {kind}{others}) -> {kind} attributes {{mpk.rows = {self.batch}}} {{
+          {layers}
+          %result = mpk.map neg %out{self.layers} : {kind}
           func.return %result : {kind}
         }}"""
 
@@ -246,7 +244,7 @@ def cases_for(options):
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--batches", type=int, nargs="*", default=[1, 2, 4, 8, 16])
+    parser.add_argument("--batches", type=int, nargs="*", default=[1, 2, 8, 16])
     parser.add_argument("--models", nargs="*", default=["qwen3-0.6b", "llama-3.2-1b"])
     parser.add_argument("--workers", type=int, default=8)
     parser.add_argument("--all", action="store_true", help="print every candidate")

@@ -43,7 +43,6 @@ TILINGS = 3
 """The best forms are kept with their best tiling, and the very best with so many."""
 CONTENDERS = 1.2
 """A candidate is checked if its estimate is at most so many times the best."""
-DEFAULT = "run the default pipeline"
 STRIPES = (16, 8, 4, 2, 1)
 
 
@@ -116,18 +115,18 @@ class _Search:
             entries = [*self.finalists(forms), (self.module, self.tilings[0], ["keep the given groups"])]
             if with_default:
                 fused = pipeline.run_passes(self.given.clone(), pipeline.STAGES["fused"])
-                entries.append((fused, Tile(), [DEFAULT]))
+                entries.append((fused, Tile(), ["run the default pipeline"]))
             built: dict[str, tuple[Candidate, ModuleOp]] = {}
-            for fused, tiling, steps in entries:
-                self.build(built, fused, tiling, steps)
+            *_, last = [self.build(built, fused, tiling, steps) for fused, tiling, steps in entries]
             bar.set_description("checking")
-            return self.checked(sorted(built.values(), key=lambda e: (round(e[0].estimate, 6), len(e[0].steps))))
+            ranked = sorted(built.values(), key=lambda entry: (round(entry[0].estimate, 6), len(entry[0].steps)))
+            return self.checked(ranked, last if with_default else None)
 
-    def checked(self, built: list[tuple[Candidate, ModuleOp]]) -> list[Candidate]:
-        """Those far behind the best are looked at only if all before them fail."""
+    def checked(self, built: list[tuple[Candidate, ModuleOp]], rival: Candidate | None) -> list[Candidate]:
+        """Those far behind the best are looked at only if all before them fail, but for `rival`."""
         while built:
             limit = CONTENDERS * built[0][0].estimate
-            close = [entry for entry in built if entry[0].estimate <= limit or DEFAULT in entry[0].steps]
+            close = [entry for entry in built if entry[0].estimate <= limit or entry[0] is rival]
             verdicts = compare(_shortened(self.module), [short for _, short in close])
             if good := [replace(c, verdict=str(v)) for (c, _), v in zip(close, verdicts, strict=True) if v]:
                 return good
@@ -137,8 +136,10 @@ class _Search:
     def enumerate(self, budget: float, bar: "tqdm[None]") -> dict[Piece, list[Form]]:
         """The pieces take turns, until the time is up or none has a form left."""
         weights = [op for op in self.function.walk() if isinstance(op, tensor.WeightOp)]
-        uses = Counter(name for op in weights for name in op.names for _ in op.result.uses)
-        shared, grouper = frozenset(name for name in uses if uses[name] > 1), self.groupers[self.tilings[0]]
+        sources = [(op, name) for op in weights for names in op.recipe.sources_by_layer() for name in names]
+        uses = Counter(name for op, name in sources for _ in op.result.uses)
+        shared = frozenset(pattern for op, name in sources if uses[name] > 1 for pattern in op.names)
+        grouper = self.groupers[self.tilings[0]]
         waiting = {piece: forms_of(piece.roots, grouper, shared) for piece in pieces_of(self.function.body.block)}
         found: dict[Piece, list[Form]] = {piece: [] for piece in waiting}
         began = time.monotonic()
@@ -178,20 +179,21 @@ class _Search:
 
     def build(
         self, built: dict[str, tuple[Candidate, ModuleOp]], fused: ModuleOp, tiling: Tile, steps: Sequence[str]
-    ) -> None:
+    ) -> Candidate | None:
         """Adds the candidate and what to check of it, unless it is there already or cannot be printed as CUDA."""
         try:
             tiled = pipeline.run_passes(fused.clone(), [tiling])
             if (key := str(tiled)) in built:
-                return
+                return built[key][0]
             short = pipeline.run_passes(_shortened(fused), [tiling])
             emit_cuda(pipeline.run_passes(short.clone(), [pipeline.Pipeline()]))
         except Error as error:
             self.failure = str(error)
-            return
+            return None
         function, steps = program.entry_of(tiled), (*steps, f"tile as {tiling.spec()}")
         function.attributes[STEPS] = ArrayAttr(map(StringAttr, steps))
         built[key] = Candidate(steps, str(fused), str(tiled), estimate(function, self.target, self.context)), short
+        return built[key][0]
 
 
 def _best(forms: Sequence[Form]) -> list[Form]:

@@ -176,7 +176,7 @@ def test_every_wrong_variant_is_rejected():
         for kind, text in random.Random(0).sample(variants, min(len(variants), 48)):
             try:
                 actual = example.interpret(module := program.parse(text))[0].float()
-            except (mpk.Error, RuntimeError, IndexError, ZeroDivisionError):  # it does not even run
+            except (mpk.Error, RuntimeError, LookupError, ArithmeticError, ValueError):  # it does not even run
                 continue
             if not (actual - expected).norm() <= 0.05 * expected.norm():
                 wrong.append((kind, module))

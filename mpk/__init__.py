@@ -5,11 +5,30 @@ from typing import TYPE_CHECKING
 
 from mpk.errors import Error
 
-__all__ = ["LLM", "Error", "load"]
+__all__ = [
+    "LLM",
+    "Error",
+    "PersistentKernel",
+    "bfloat16",
+    "compile",
+    "custom_op",
+    "emit_cuda",
+    "equivalent",
+    "import_module",
+    "int64",
+    "load",
+    "run_pipeline",
+    "superoptimize",
+]
 
 if TYPE_CHECKING:
+    from mpk.compiler import compile, import_module
+    from mpk.embedding import emit_cuda, run_pipeline
+    from mpk.language.op import custom_op
+    from mpk.layers import PersistentKernel, bfloat16, int64
     from mpk.llm import LLM
     from mpk.loader import load
+    from mpk.search import equivalent, superoptimize
 else:
     # These need torch, which takes seconds to import, and which the compiler proper never loads.
     _HOMES = {

@@ -10,6 +10,7 @@
 #pragma once
 #include <mpk/encodings.cuh>
 #include <mpk/ring.cuh>
+#include <mpk/scout.cuh>
 #include <mpk/tile.cuh>
 
 namespace mpk {
@@ -19,6 +20,12 @@ constexpr int kChunk = 4 * kThreads;
 constexpr int kWeightRowBytes = kPageBytes / 8;
 static_assert(kChunk == kWarps * kSlice);
 static_assert(kWeightRowBytes >= 2 * kChunk && kWeightRowBytes % 128 == 64, "rows must fall on different banks");
+
+// Rows that fill more pages would reach the scout in too different an order from the loader's.
+constexpr int kShortRowPages = 3;
+
+MPK_DEVICE constexpr bool is_scout(const Scout*) { return true; }
+MPK_DEVICE constexpr bool is_scout(const void*) { return false; }
 
 template <int Columns, int K, int Count, class Encoding = Plain>
 struct Matmul {
@@ -83,8 +90,14 @@ struct Matmul {
 #pragma unroll 1
           for (int at = 0; at < kRowBytes; at += kPieceBytes) {
             const int bytes = kRowBytes % kPieceBytes ? least(kPieceBytes, kRowBytes - at) : kPieceBytes;
-            fetcher.template fetch<8>(least(8, width - first), bytes, kWeightRowBytes, kInFlight,
-                                      [&](int n) { return weight.piece(first, n, pitch_bytes, at, bytes); });
+            const int count = least(8, width - first);
+            // Each request takes the copy engine a fixed time, so the scout asks for short rows in one piece.
+            if (is_scout(&fetcher) && kHeadersBytes == 0 && kPagesPerRow <= kShortRowPages && pitch_bytes == kRowBytes)
+              fetcher.template fetch<1>(1, count * bytes, 0, 0,
+                                        [&](int) { return weight.piece(first, 0, pitch_bytes, count * at, bytes); });
+            else
+              fetcher.template fetch<8>(count, bytes, kWeightRowBytes, kInFlight,
+                                        [&](int n) { return weight.piece(first, n, pitch_bytes, at, bytes); });
           }
   }
 

@@ -18,6 +18,7 @@ from mpk.executable import assemble, choose_device
 from mpk.importer.arithmetic import Refusal
 from mpk.importer.module import type_of
 from mpk.importer.partition import Part, Partition, build
+from mpk.importer.stand_ins import standing_in
 from mpk.importer.tracing import describe, trace
 from mpk.module_state import ModuleState
 
@@ -34,24 +35,21 @@ class _Traced:
         if not isinstance(example_inputs, torch.Tensor | tuple | list):
             raise Error(f"example_inputs must be a tuple of arguments, not a {type(example_inputs).__name__}")
         examples = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else tuple(example_inputs)
-        module = function if isinstance(function, torch.nn.Module) else None
-        self.name = type(module).__name__ if module else getattr(function, "__name__", "the function")
+        owner = getattr(function, "__self__", function)  # a method has its module's parameters
+        self.module = module = owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
+        self.name = type(module).__name__ if module is owner else getattr(function, "__name__", "the function")
         paths, self.structure = pytree.tree_flatten_with_path(examples)
         self.leaves = [leaf for _, leaf in paths]
-        self.inputs = _input_names(module.forward if module else function, paths)
-        self.state: dict[str, torch.Tensor] = {}
-        if module is not None:
-            self.state |= (*module.named_parameters(), *module.named_buffers())
+        self.inputs = _input_names(module.forward if module is function else function, paths)
+        self.state: dict[str, torch.Tensor] = dict((*module.named_parameters(), *module.named_buffers()))
         self.tensors = [*(leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)), *self.state.values()]
 
         def run(*tensors: torch.Tensor) -> list[Any]:
             given = iter(tensors)
             leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
             arguments = pytree.tree_unflatten(leaves, self.structure)
-            if module is None:
+            with standing_in(module, dict(zip(map(id, self.state.values()), given, strict=True))) as self.assigned:
                 result = function(*arguments)
-            else:
-                result = torch.func.functional_call(module, dict(zip(self.state, given, strict=True)), arguments)
             outputs, self.result_structure = pytree.tree_flatten(result)
             return outputs
 
@@ -65,6 +63,11 @@ class _Traced:
             raise UnsupportedError(
                 f"cannot compile {self.name}: {'; '.join(list(reasons)[:8])}. {SEE_DOCS}, and "
                 "torch.compile(backend='mpk') leaves the rest to PyTorch"
+            )
+        if self.assigned:
+            raise UnsupportedError(
+                f"cannot compile {self.name}: it assigns to its '{self.assigned[0]}', which a kernel would not do. "
+                "If that is a cache, call the module once first; if not, use torch.compile(backend='mpk')"
             )
 
     def captured(self) -> dict[Node, torch.Tensor]:
@@ -108,7 +111,7 @@ class Compiled:
         self._others = [None if isinstance(leaf, torch.Tensor) else (leaf,) for leaf in traced.leaves]
         self._flat = self._structure == pytree.tree_structure((0,) * len(traced.inputs)) and not any(self._others)
         self._single = self._result_structure.is_leaf()
-        self._state = ModuleState(function, list(traced.state), self._captured)
+        self._state = ModuleState(traced.module, list(traced.state), self._captured)
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:
         if keywords:

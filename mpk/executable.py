@@ -71,6 +71,8 @@ def _assemble(partition: Partition, device: str) -> Runner:
             values[node] = hold(operator.attrgetter(str(node.target))(trace.module))
         elif node not in values and in_pytorch and all(source in values for source in node.all_input_nodes):
             values[node] = graph.node_copy(node, values.__getitem__)
+            if node.target is torch.ops.aten.view.default:  # an input may have other strides than its example
+                values[node].target = torch.ops.aten.reshape.default
     graph.eliminate_dead_code()
     forward: Runner = GraphModule(root, graph).forward
     return forward

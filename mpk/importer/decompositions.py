@@ -28,6 +28,9 @@ def table() -> dict[Any, Callable[..., Any]]:
     return get_decompositions([getattr(aten, name) for name in FROM_TORCH.split()]) | {
         aten.full_like.default: _full_like,
         aten.empty_like.default: lambda x, **options: _full_like(x, 0, **options),
+        aten.zero.default: lambda x: _full_like(x, 0),
+        aten.fill.Scalar: _full_like,
+        aten.fill.Tensor: aten.copy.default,
         aten._native_multi_head_attention.default: _multi_head_attention,
         aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     }

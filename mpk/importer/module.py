@@ -5,7 +5,6 @@ Every value that is computed is a matrix: the last axis gives its columns, and a
 
 from __future__ import annotations
 
-import inspect
 import math
 import operator
 from collections.abc import Sequence
@@ -14,14 +13,14 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from xdsl.dialects.builtin import bf16, f32, i1
+from xdsl.dialects.builtin import bf16, f16, f32, i1
 from xdsl.ir import Attribute, Block, BlockArgument, SSAValue
 
 from mpk.dialects import tensor
 from mpk.dialects.shapes import FLOATS, NUMBERS, Shape, broadcast, element_of, shape_of, tensor_type
 from mpk.dialects.syntax import Op
 from mpk.dialects.task import MAX_ELEMENTS_IN_ALLOC
-from mpk.importer.arithmetic import Arithmetic, Operand, Refusal, dtype_at, mutates, shape_at
+from mpk.importer.arithmetic import Arithmetic, Operand, Refusal, mutates, shape_at
 from mpk.importer.views import View, Views, aliases, as_matrix
 from mpk.language import lower
 from mpk.passes.resources import ROW_ALIGNMENT
@@ -68,10 +67,6 @@ class ModuleImporter(Views, Arithmetic):
                 raise Refusal(f"mpk has no tensors of {getattr(result, 'dtype', type(result).__name__)} of that size")
         if not aliases(node) and ELEMENTS[self.example.dtype] not in NUMBERS:
             raise Refusal("mpk does no arithmetic on integers")
-        try:
-            inspect.signature(handler).bind(*node.args, **node.kwargs)
-        except TypeError:
-            raise Refusal("mpk does not have this form of it") from None
         result = handler(*node.args, **node.kwargs)
         self.values[node] = self.spread(result, self.shape) if isinstance(result, SSAValue) else result
 
@@ -119,7 +114,7 @@ class ModuleImporter(Views, Arithmetic):
             raise Refusal("its constants must be real numbers")
         if function == "add" and (element or self.element) == i1:
             raise Refusal("mpk does not add truth values")
-        values = [x if isinstance(x, SSAValue) else self.add(tensor.ConstantOp.scalar(x)) for x in operands]
+        values = [x if isinstance(x, SSAValue) else self.add(tensor.ConstantOp.scalar(float(x))) for x in operands]
         return self.emit(tensor.MapOp, values, broadcast(*map(shape_of, values)) or (), element, function=function)
 
     def matrix(self, view: View, shape: Shape | None = None) -> SSAValue:
@@ -185,7 +180,8 @@ class ModuleImporter(Views, Arithmetic):
         return view if exact else self.map("cast", x)
 
     def aten_copy(self, _: Node, source: Node, non_blocking: bool = False) -> SSAValue:
-        return self.aten_ne(source, 0.0) if self.element == i1 else self.map("cast", source)
+        value = self.lined_up(self.view(source), self.shape)  # even a number, since a map needs a tensor
+        return self.map("where", value, 1.0, 0.0) if self.element == i1 else self.map("cast", value)
 
     def aten_mul(self, x: Operand, y: Operand) -> View | SSAValue:
         # Attention scales its queries and keys. If their product takes the factors, they need no copy.
@@ -217,16 +213,24 @@ class ModuleImporter(Views, Arithmetic):
         return self.map("eq", self.aten_eq(x, y), 0.0)
 
     def compare(self, function: str, *operands: Operand) -> SSAValue:
-        """As in torch, a number is first rounded to the tensor's type."""
-        dtype = next(dtype_at(x) for x in operands if isinstance(x, Node))
-        rounds = dtype.is_floating_point
-        return self.map(
-            function,
-            *(
-                float(torch.tensor(x, dtype=dtype, device="cpu")) if rounds and isinstance(x, float) else x
-                for x in operands
-            ),
-        )
+        dtype = torch.result_type(*(x.meta["val"] if isinstance(x, Node) else x for x in operands))
+        return self.map(function, *(self.rounded(x, dtype) if dtype.is_floating_point else x for x in operands))
+
+    def rounded(self, x: Operand, dtype: torch.dtype) -> Operand:
+        """An operand as torch compares it. Unrounded, a value would not even equal its own maximum."""
+        number = self.number(x) if isinstance(x, Node) else x
+        if isinstance(number, int | float):
+            return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))
+        if not isinstance(x, Node):
+            return x
+        view = self.view(x)
+        element = ELEMENTS.get(dtype) if dtype.itemsize == 2 or view.factor != 1 else element_of(view.value)
+        exact = view.factor == 1 and element == element_of(view.value)
+        if element not in (bf16, f16) or (exact and not isinstance(view.value.owner, tensor.ValueOp)):
+            return x
+        value = self.lined_up(view, self.shape)
+        value = value if exact else self.apply("cast", [value], element)
+        return self.strided(View.of(value, shape_of(value)), shape_of(value))  # which reads it from memory
 
     def aten_logical_not(self, x: Node) -> SSAValue:
         return self.map("eq", x, 0.0)

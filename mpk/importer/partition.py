@@ -61,7 +61,8 @@ class Partition:
                     self.stages[node] = stage if aliases(node) else stage | 1
                     continue
             except Refusal as refusal:
-                if stage % 2 or not aliases(node):  # any view of an input is free
+                # A view of an input is free, unless it counts on the strides of the example.
+                if stage % 2 or not aliases(node) or node.target is torch.ops.aten.as_strided.default:
                     self.refused[node] = str(refusal)
             self.stages[node] = stage + stage % 2
             if mutates(node):  # once every kernel has read the old value

@@ -37,6 +37,8 @@ def assigned(x):
     y = torch.zeros_like(x)
     y[:, 1:3] = x[:, :2] * 2
     y[0] += 1
+    y[1, 4] = 1.5
+    y[..., 14:].zero_()
     return y
 
 
@@ -78,7 +80,7 @@ def cases():
         "joined": (lambda x: torch.stack(x.split([3, 10, 3], -1)[::2], 1).repeat(1, 2, 1, 1).flatten(1), x),
         "einsum": (lambda x: torch.einsum("bik,bjk->jbi", x, x * 2), x),
         "assigned": (assigned, x),
-        "truths": (lambda x: ((x > 0.1) & ~(x >= 1), (x != 0).to(x.dtype) * x), x),
+        "truths": (lambda x: ((x > 0.1) & ~(x >= 1), (x != 0).to(x.dtype) * x, x * False), x),
         "custom": (lambda x: GATE(x[..., :10], x.mean(-1, keepdim=True)), x),
         "nested": (lambda xs, n: {"sum": xs[0] + n * xs[1], "none": None}, [x[0], x[1]], 3),
     }
@@ -123,6 +125,20 @@ def test_agrees_with_eager_on_the_gpu(name):
         if isinstance(module, nn.Module):
             module.eval().requires_grad_(False)
         assert_agrees(module, inputs, mpk.compile(module, inputs)(*inputs))
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+def test_comparisons_see_rounded_values(device):
+    def function(x, limit):
+        y, half = x * 1.1, x.half() * x.half()
+        return y == y.amax(0), half == half.amax(0), x.clamp(max=0.1) == 0.1, x <= limit, x < 257
+
+    x = torch.linspace(-3, 3, 24).view(3, 8).bfloat16()
+    x[0, 0], x[0, 1], limit = 256, 0.1, torch.tensor(0.1)
+    ir = mpk.import_module(function, (x, limit))
+    FEW_SMS.attach(ir)
+    mpk.run_pipeline(ir)
+    torch.testing.assert_close(mpk.load(ir, {}, device)(x, limit[None]), function(x, limit))
 
 
 def mlp(dtype=torch.bfloat16):

@@ -13,18 +13,30 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import mpk
+from mpk.dialects.tensor import ExpertsOp
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "test"))
+import routing
+
 import support
 
 MOST_PARAMETERS = 20_000_000
+WISHES = {
+    # The contexts reach past any window, and both kinds of layer appear.
+    "sliding_window": 12,
+    "sliding_window_pattern": 2,
+    "hidden_size": 128,
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 8),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 24),
+    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
+    **dict.fromkeys(("num_experts_per_tok", "moe_k"), 2),
+}
+"""For the configs that have these settings."""
 
 
 def tiny_model(family: str) -> torch.nn.Module:
     defaults = transformers.AutoConfig.for_model(family).to_dict()
-    # The contexts reach past any window, and both kinds of layer appear.
-    wishes = {"sliding_window": 12, "sliding_window_pattern": 2, "hidden_size": 128}
-    changes = {name: value for name, value in wishes.items() if defaults.get(name) is not None}
+    changes = {name: value for name, value in WISHES.items() if defaults.get(name) is not None}
     config = support.tiny_config(family, pad_token_id=0, **changes)
     with torch.device("meta"):
         if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
@@ -40,7 +52,11 @@ def outcome(family: str, device: str) -> tuple[str, str]:
     except Exception as error:
         return "not built", str(error)
     try:
-        ours, theirs = support.assert_correct(support.engine_for(model, device, target=support.FEW_SMS), model)
+        engine = support.engine_for(model, device, target=support.FEW_SMS)
+        # One tipped tie in transformers' own run would excuse any error of ours.
+        routed = any(isinstance(op, ExpertsOp) for op in engine.fused.walk())
+        check = routing.assert_follows_but_for_near_ties if routed else support.assert_follows
+        ours, theirs = check(model, *support.generate_and_replay(engine, model))
     except mpk.Error as error:
         return "refused", str(error)
     except Exception as error:

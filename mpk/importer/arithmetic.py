@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -37,6 +38,11 @@ class Arithmetic(ABC):
             if node.kwargs or len(node.args) != FUNCTIONS[MAPS[name]].arity:
                 raise Refusal("it is supported only without options")
             return lambda *operands: self.map(MAPS[name], *operands)
+        if handler is not None:
+            try:
+                inspect.signature(handler).bind(*node.args, **node.kwargs)
+            except TypeError:
+                raise Refusal("mpk does not have this form of it") from None
         return handler
 
     def affine(self, value: SSAValue, gain: Node | None, bias: Node | None) -> SSAValue:

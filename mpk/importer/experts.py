@@ -1,15 +1,20 @@
 """Traces transformers' modules of experts as two `mpk.experts` ops around their own activation."""
 
+import operator
 from functools import partial
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from mpk.dialects.tile import MAX_EXPERTS, TURN
 from mpk.errors import UnsupportedError
+from mpk.language.parser import parse
 
 UNSUPPORTED = {"has_bias": True, "is_transposed": True, "is_concatenated": False, "has_post_expert_norm": True}
 """What transformers' experts interface can say of a module, and mpk cannot compile."""
+OF_WHOLE_ROWS = {"sum", "mean", "max", "rotate_half", "width", "slice"}
+"""In a custom op."""
 
 
 @torch.library.custom_op("mpk::experts", mutates_args=())
@@ -35,6 +40,7 @@ def _forward(
     reasons = [f"{name}={value}" for name, value in UNSUPPORTED.items() if getattr(module, name, None) == value]
     # A gate of the model's own might mix columns, and here those of several experts lie side by side.
     reasons += ["a gate of their own"] * (module._apply_gate.__name__ != "_default_apply_gate")
+    reasons += ["a forward of their own"] * (not type(module).forward.__module__.startswith("transformers."))
     count, _, width = module.down_proj.shape
     reasons += [f"more than {MAX_EXPERTS} in a layer"] * (count > MAX_EXPERTS)
     reasons += [f"a width that is no multiple of {TURN}"] * (width % TURN != 0)
@@ -44,3 +50,22 @@ def _forward(
     wide = module._apply_gate(wide) if module.has_gate else module.act_fn(wide)
     result: torch.Tensor = _experts(wide, module.down_proj, top_k_index, top_k_weights)
     return result
+
+
+def keeps_experts_apart(node: Node) -> bool:
+    """Whether `node` comes from the first `mpk::experts` by ops that cannot tell that experts lie side by side."""
+    aten, source = torch.ops.aten, next(iter(node.all_input_nodes), node)
+    if node.target is torch.ops.mpk.experts.default or node.op == "placeholder":
+        return True
+    if node.target is aten.chunk.default:  # the gate and the up projection
+        return source.target is torch.ops.mpk.experts.default and node.args[1] == 2
+    if node.target is torch.ops.mpk.custom.default:
+        apart = OF_WHOLE_ROWS.isdisjoint(step.kind for step in parse(str(node.args[1])).steps)
+    else:
+        copies = aten.to, aten.type_as, aten.contiguous, aten.detach, aten.detach_, aten.lift_fresh_copy, aten.dropout
+        apart = (
+            node.target is operator.getitem
+            or getattr(node.target, "overloadpacket", None) in copies
+            or torch.Tag.pointwise in getattr(node.target, "tags", ())
+        )
+    return apart and all(map(keeps_experts_apart, node.all_input_nodes))

@@ -24,6 +24,7 @@ from mpk.dialects.syntax import Op
 from mpk.dialects.tile import MAX_EXPERTS
 from mpk.errors import UnsupportedError
 from mpk.importer.arithmetic import Arithmetic, Operand, Refusal, dtype_at, mutates, shape_at
+from mpk.importer.experts import keeps_experts_apart
 from mpk.language import lower
 
 ELEMENTS: dict[torch.dtype, Attribute] = {torch.bfloat16: bf16, torch.float32: f32}
@@ -163,7 +164,7 @@ class GraphImporter(Arithmetic):
         if isinstance(operand, SSAValue):
             return operand
         if not isinstance(operand, Node):
-            return self.add(tensor.ConstantOp.scalar(operand))
+            return self.add(tensor.ConstantOp.scalar(float(operand)))
         _element(operand)
         value, rows, missing = (
             self.value(operand),
@@ -251,7 +252,7 @@ class GraphImporter(Arithmetic):
         return values[0] if len(values) == 1 else self.emit(tensor.ConcatOp, values)
 
     def reduce(self, kind: type[tensor.ReductionOp], x: Node, axes: Sequence[int], keepdim: bool) -> SSAValue:
-        if len(axes) != 1 or not keepdim:
+        if len(axes or ()) != 1 or not keepdim:
             raise Refusal("it is supported along one axis, with keepdim=True")
         self.expect_last_axis(x, axes[0])
         return self.emit(kind, [self.broadcast(x)])
@@ -286,6 +287,8 @@ class GraphImporter(Arithmetic):
     def mpk_experts(self, x: Node, weight: Node, choices: Node, shares: Node | None) -> SSAValue:
         if not isinstance(self.value(choices).owner, tensor.TopKOp):
             raise Refusal("its experts must be chosen by torch.topk")
+        if shares and not keeps_experts_apart(x):
+            raise Refusal("the activation of its experts must work on each element alone")
         operands = [self.value(x), self.weight(weight), self.value(choices), *([self.value(shares)] if shares else [])]
         return self.emit(tensor.ExpertsOp, operands)
 

@@ -45,7 +45,9 @@ def graft(model: PreTrainedModel, config: PreTrainedConfig) -> None:
 
 
 def _differences(path: str, given: torch.nn.Module, built: torch.nn.Module) -> Iterator[str]:
-    if _outline(given) != _outline(built):
+    inherits = not path and isinstance(given, type(built)) and type(given).forward is type(built).forward
+    other_class = type(given) is not type(built) and not inherits
+    if other_class or _outline(given) != _outline(built) or _has_other_settings(given, built):
         yield path
         return
     # Unlike named_children, this lists a module under each of its names.
@@ -57,7 +59,14 @@ def _differences(path: str, given: torch.nn.Module, built: torch.nn.Module) -> I
 def _outline(module: torch.nn.Module) -> object:
     children = {name for name, child in module._modules.items() if child is not None}
     shapes = {name: weight.shape for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)}
-    return type(module), children, shapes, module.source if isinstance(module, CustomOp) else None
+    return children, shapes, module.source if isinstance(module, CustomOp) else None
+
+
+def _has_other_settings(given: torch.nn.Module, built: torch.nn.Module) -> bool:
+    """Such as a norm's epsilon. Only an innermost module with no buffers can be taken over for that."""
+    settings = {name: value for name, value in vars(built).items() if isinstance(value, float | str)}
+    plain = not given._modules and not given._buffers
+    return plain and any(getattr(given, name, value) != value for name, value in settings.items())
 
 
 def _on_meta(path: str, model: PreTrainedModel) -> torch.nn.Module:

@@ -66,3 +66,28 @@ def test_a_replacement_that_holds_a_buffer_is_refused():
     model.model.norm = torch.nn.BatchNorm1d(64)
     with pytest.raises(mpk.Error, match=r"'model\.norm' .* 'running_mean' is not one"):
         Checkpoint(model)
+
+
+def test_a_replacement_may_differ_in_a_setting_alone():
+    model = random_model(tiny_config("llama", num_hidden_layers=1))
+    model.model.norm = type(model.model.norm)(64, eps=0.4375)
+    assert "0.4375" in fused_text(Checkpoint(model).config).replace("4.375000e-01", "0.4375")
+
+
+@pytest.mark.parametrize("function", [lambda x: torch.add(x, x, out=x * 2), lambda x: x.sum(None, True) * x])
+def test_an_unknown_form_of_a_known_op_is_refused(function):
+    model = random_model(tiny_config("llama", num_hidden_layers=1))
+    model.model.norm = torch.nn.Identity()
+    model.model.norm.forward = function
+    with pytest.raises(mpk.Error, match=r"cannot compile aten\.(add|sum)\.\w+ in model\.norm"):
+        fused_text(Checkpoint(model).config)
+
+
+def test_a_subclass_of_a_model_is_refused_only_for_a_forward_of_its_own():
+    model = random_model(tiny_config("llama", num_hidden_layers=1))
+    expected = fused_text(Checkpoint(model).config)
+    model.__class__ = type("Mine", (type(model),), {})
+    assert fused_text(Checkpoint(model).config) == expected
+    type(model).forward = lambda self: None
+    with pytest.raises(mpk.Error, match="'Mine' is not what the model's config builds"):
+        Checkpoint(model)

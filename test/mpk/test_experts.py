@@ -39,6 +39,29 @@ def test_experts_of_another_kind_are_refused():
         import_decode_step(config)
 
 
+@pytest.mark.parametrize("body", ["x - max(x)", "x / width(x)", None])
+def test_an_activation_that_would_see_other_experts_is_refused(body):
+    model = random_model(tiny_config("mixtral", **FAMILIES["mixtral"], num_hidden_layers=1))
+    model.model.layers[0].mlp.experts.act_fn = (
+        mpk.custom_op(f"def f(x): return {body}") if body else torch.nn.Softmax(-1)
+    )
+    with pytest.raises(UnsupportedError, match="must work on each element alone"):
+        engine_for(model, "cpu")
+
+
+def test_experts_with_a_forward_of_their_own_are_refused():
+    model = random_model(tiny_config("mixtral", **FAMILIES["mixtral"], num_hidden_layers=1))
+    experts = model.model.layers[0].mlp.experts
+
+    class Doubled(type(experts)):
+        def forward(self, *arguments):
+            return 2 * super().forward(*arguments)
+
+    experts.__class__ = Doubled
+    with pytest.raises(UnsupportedError, match="a forward of their own"):
+        engine_for(model, "cpu")
+
+
 ROUTED = """
 func.func @main(%scores: tensor<?x12xf32>, %x: tensor<?x40xbf16>) -> (tensor<?x3xf32>, tensor<?x20xf32>)
     attributes {mpk.rows = 9} {

@@ -58,7 +58,7 @@ def keeps_experts_apart(node: Node) -> bool:
     if node.target is torch.ops.mpk.experts.default or node.op == "placeholder":
         return True
     if node.target is aten.chunk.default:  # the gate and the up projection
-        return source.target is torch.ops.mpk.experts.default and node.args[1] == 2
+        return source.target is torch.ops.mpk.experts.default and bool(node.args[1] == 2)
     if node.target is torch.ops.mpk.custom.default:
         apart = OF_WHOLE_ROWS.isdisjoint(step.kind for step in parse(str(node.args[1])).steps)
     else:

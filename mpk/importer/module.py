@@ -213,7 +213,8 @@ class ModuleImporter(Views, Arithmetic):
         return self.map("eq", self.aten_eq(x, y), 0.0)
 
     def compare(self, function: str, *operands: Operand) -> SSAValue:
-        dtype = torch.result_type(*(x.meta["val"] if isinstance(x, Node) else x for x in operands))
+        examples: list[Any] = [x.meta["val"] if isinstance(x, Node) else x for x in operands]
+        dtype = torch.result_type(*examples)
         return self.map(function, *(self.rounded(x, dtype) if dtype.is_floating_point else x for x in operands))
 
     def rounded(self, x: Operand, dtype: torch.dtype) -> Operand:

@@ -1,6 +1,5 @@
 """Traces transformers' modules of experts as two `mpk.experts` ops around their own activation."""
 
-import operator
 from functools import partial
 from typing import Any
 
@@ -9,12 +8,15 @@ from torch.fx import Node
 
 from mpk.dialects.tile import MAX_EXPERTS, TURN
 from mpk.errors import UnsupportedError
+from mpk.importer.arithmetic import MAPS, Arithmetic
+from mpk.importer.tracing import op_name
 from mpk.language.parser import parse
 
 UNSUPPORTED = {"has_bias": True, "is_transposed": True, "is_concatenated": False, "has_post_expert_norm": True}
 """What transformers' experts interface can say of a module, and mpk cannot compile."""
 OF_WHOLE_ROWS = {"sum", "mean", "max", "rotate_half", "width", "slice"}
 """In a custom op."""
+MOVES = {"getitem", "to", "type_as", "clone", "contiguous", "detach", "dropout"}
 
 
 @torch.library.custom_op("mpk::experts", mutates_args=())
@@ -54,18 +56,14 @@ def _forward(
 
 def keeps_experts_apart(node: Node) -> bool:
     """Whether `node` comes from the first `mpk::experts` by ops that cannot tell that experts lie side by side."""
-    aten, source = torch.ops.aten, next(iter(node.all_input_nodes), node)
+    source = next(iter(node.all_input_nodes), node)
     if node.target is torch.ops.mpk.experts.default or node.op == "placeholder":
         return True
-    if node.target is aten.chunk.default:  # the gate and the up projection
+    if node.target is torch.ops.aten.chunk.default:  # the gate and the up projection
         return source.target is torch.ops.mpk.experts.default and bool(node.args[1] == 2)
     if node.target is torch.ops.mpk.custom.default:
         apart = OF_WHOLE_ROWS.isdisjoint(step.kind for step in parse(str(node.args[1])).steps)
     else:
-        copies = aten.to, aten.type_as, aten.contiguous, aten.detach, aten.detach_, aten.lift_fresh_copy, aten.dropout
-        apart = (
-            node.target is operator.getitem
-            or getattr(node.target, "overloadpacket", None) in copies
-            or torch.Tag.pointwise in getattr(node.target, "tags", ())
-        )
+        name = op_name(node).removeprefix("aten.").removesuffix("_")
+        apart = name in MAPS or name in MOVES or hasattr(Arithmetic, f"aten_{name}")
     return apart and all(map(keeps_experts_apart, node.all_input_nodes))

@@ -14,6 +14,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
+from mpk.dialects.ranks import ranks_of
 from mpk.dialects.sched import MPK_SCHED, ScheduleOp
 from mpk.dialects.shapes import DYNAMIC, FLOATS, element_of, shape_of, tensor_type
 from mpk.dialects.syntax import Op
@@ -117,6 +118,7 @@ def _complaint_about(function: func.FuncOp) -> str | None:
     if sum(isinstance(op, ScheduleOp) for op in function.body.ops) > 1:
         return "has more than one schedule"
     rows_of(function)
+    ranks_of(function)
     if DECODE in function.attributes and not _is_decode_step(function):
         return (
             f"is marked {DECODE}, so it must take tokens, positions and slots as tensor<?xi32> and return logits "

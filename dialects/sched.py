@@ -52,6 +52,15 @@ class ScheduleOp(Op):
         """The way each family of events is signalled, by its producer and consumer."""
         return {op.ends: op.way.data for op in self.body.ops if isinstance(op, SignalOp)}
 
+    @property
+    def schedulers(self) -> dict[tuple[str, str], int]:
+        """The remote scheduler of each family that has one."""
+        return {
+            op.ends: op.scheduler.value.data
+            for op in self.body.ops
+            if isinstance(op, SignalOp) and op.scheduler is not None
+        }
+
     def verify_(self) -> None:
         self.require_positive(*self.properties)
         self.require(
@@ -145,6 +154,9 @@ class TagOp(Op):
 class SignalOp(Op):
     """Says how a family of events is signalled: by a `counter`, or by the `tags` of the data that it guards.
 
+    Remote events that are counted need a remote `scheduler`: a warp beside that worker, which waits for the events
+    of its rank in the order of the `run` ops, and passes each on to all ranks.
+
     mpk_sched.signal tags producer(@qkv) consumer(@attention)
     """
 
@@ -153,6 +165,7 @@ class SignalOp(Op):
     way = prop_def(StringAttr)
     producer = prop_def(SymbolRefAttr)
     consumer = prop_def(SymbolRefAttr)
+    scheduler = opt_prop_def(IntegerAttr)
     traits = traits_def(HasParent(ScheduleOp))
 
     @property

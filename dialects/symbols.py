@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, MemRefType, StringAttr
 from xdsl.irdl import opt_prop_def, prop_def
 
 from mpk.dialects.encodings import ENCODINGS
+from mpk.dialects.ranks import Shard, ShardAttr, spans_ranks
 from mpk.dialects.syntax import Op
 
 LAYER_MARK = "{}"
@@ -20,6 +21,7 @@ class Recipe:
     transposed: bool
     layers: range | None
     encoding: str | None = None
+    shard: Shard | None = None
 
     def sources_by_layer(self) -> list[list[str]]:
         if self.layers is None:
@@ -32,7 +34,7 @@ class SymbolOp(Op):
 
     With `first` and `step` there is one value for each trip of a loop: trip n puts first + n * step in
     place of the `{}` in each name. With `encoding`, a matrix is stored in fewer bytes, and its value is
-    what decoding gives.
+    what decoding gives. With `shard`, each rank has only its own part of the joined sources.
     """
 
     HEAD: ClassVar[str] = "sources"
@@ -42,6 +44,7 @@ class SymbolOp(Op):
     first = opt_prop_def(IntegerAttr)
     step = opt_prop_def(IntegerAttr)
     encoding = opt_prop_def(StringAttr)
+    shard = opt_prop_def(ShardAttr)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -60,12 +63,25 @@ class SymbolOp(Op):
         if self.first is not None and self.step is not None:
             first, step = self.first.value.data, self.step.value.data
             layers = range(first, first + step * self.layer_count(), step)
-        return Recipe(self.names, self.transposed is not None, layers, self.encoding.data if self.encoding else None)
+        encoding, shard = self.encoding.data if self.encoding else None, self.shard.data if self.shard else None
+        return Recipe(self.names, self.transposed is not None, layers, encoding, shard)
 
     def verify_symbol(self) -> None:
         self.require(self.names, "needs at least one source name")
         self.require((self.first is None) == (self.step is None), "needs both of first and step, or neither")
         self.require(self.step is None or self.step.value.data > 0, "step must be positive")
+        if self.shard is not None:
+            shard, kind = self.shard.data, self.results[0].type
+            self.require(spans_ranks(self), "a shard needs a function with mpk.ranks")
+            self.require(self.name.endswith("weight") and isinstance(kind, TensorType | MemRefType), "has no shards")
+            assert isinstance(kind, TensorType | MemRefType)
+            shape = kind.get_shape()[self.layered and isinstance(kind, MemRefType) :]
+            self.require(
+                all(min(size, sharers) > 0 for _, size, sharers in shard.stretches)
+                and shape[shard.axis : shard.axis + 1] == (shard.size,)
+                and min(shape) > 0,
+                f"the shard's stretches must fill axis {shard.axis} of {kind}",
+            )
         if self.encoding is not None:
             known, kind = ", ".join(ENCODINGS), self.results[0].type
             self.require(self.encoding.data in ENCODINGS, f"unknown encoding {self.encoding}; choose from {known}")

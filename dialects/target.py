@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 
 from xdsl.dialects.builtin import DictionaryAttr, IntegerAttr, ModuleOp, StringAttr, i64
 
@@ -24,6 +24,10 @@ class Target:
     @property
     def bulk_copy(self) -> bool:
         return self.arch >= 90
+
+    def shared_by(self, ranks: int) -> Target:
+        """What each of so many ranks has of the GPU."""
+        return replace(self, sms=max(1, self.sms // ranks), bandwidth=self.bandwidth // ranks)
 
     @staticmethod
     def named(name: str) -> Target:

@@ -20,6 +20,7 @@ from xdsl.dialects.builtin import (
     StringAttr,
     SymbolRefAttr,
     TensorType,
+    UnitAttr,
 )
 from xdsl.ir import Data, Dialect, Operation, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind
@@ -27,6 +28,7 @@ from xdsl.irdl import (
     irdl_attr_definition,
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
     prop_def,
     region_def,
     result_def,
@@ -36,6 +38,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.traits import HasParent, NoTerminator
 
+from mpk.dialects.ranks import SHARE_ALIGNMENT, ranks_of, spans_ranks
 from mpk.dialects.shapes import DYNAMIC, Shape, element_of, shape_of, shape_text
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.syntax import INTEGER_LIMIT, Op
@@ -99,10 +102,14 @@ class TaskSet(Data[tuple[range, ...]]):
 class AllocOp(Op):
     """Memory that tasks write. It holds nothing at the start of a call.
 
+    Each rank has a copy. If it is `symmetric`, its last axis has an equal share for each rank, which that rank
+    writes in all copies at once.
+
     %hidden = mpk_task.alloc : memref<1x64xbf16>
     """
 
     name = "mpk_task.alloc"
+    symmetric = opt_prop_def(UnitAttr)
     buffer = result_def(MemRefType)
 
     def verify_(self) -> None:
@@ -112,6 +119,14 @@ class AllocOp(Op):
             math.prod(shape) <= MAX_ELEMENTS_IN_ALLOC,
             f"has {math.prod(shape)} elements; the limit is {MAX_ELEMENTS_IN_ALLOC}",
         )
+        self.require(
+            not self.symmetric or (spans_ranks(self) and shape[-1] % (ranks_of(self) * SHARE_ALIGNMENT) == 0),
+            f"symmetric memory needs mpk.ranks, and a multiple of {SHARE_ALIGNMENT} columns for each rank",
+        )
+
+
+def is_symmetric(buffer: SSAValue) -> bool:
+    return isinstance(buffer.owner, AllocOp) and buffer.owner.symmetric is not None
 
 
 @irdl_op_definition
@@ -143,6 +158,7 @@ class ResultOp(Op):
 
     def verify_(self) -> None:
         self.require(isinstance(self.buffer.owner, AllocOp), "the operand must come from mpk_task.alloc")
+        self.require(not is_symmetric(self.buffer), "a result cannot be symmetric")
         _verify_same_elements(self, self.tensor, self.buffer)
 
 
@@ -285,6 +301,7 @@ class ViewOp(Op):
     """The region of a buffer that a task may `read`, `write`, or, for a cache, `update`.
 
     `at` gives its first element and the type its size. A region is cut short where its buffer ends.
+    A symmetric buffer is written by `put`, whose region lies in the writer's share and is cut short where that ends.
 
     %w = mpk_task.view read %weights at((d0)[s0] -> (s0, d0 * 32, 0)) : memref<1x32x64xbf16>
     """
@@ -309,7 +326,17 @@ class ViewOp(Op):
 
     @property
     def reads(self) -> bool:
-        return self.mode.data != "write"
+        return self.mode.data not in ("write", "put")
+
+    @property
+    def puts(self) -> bool:
+        return self.mode.data == "put"
+
+    @property
+    def extents(self) -> Shape:
+        """The shape of what the region lies in."""
+        *outer, width = shape_of(self.buffer)
+        return (*outer, width // ranks_of(self) if self.puts else width)
 
     @property
     def writes(self) -> bool:
@@ -319,6 +346,7 @@ class ViewOp(Op):
         owner, at, rank = self.buffer.owner, self.at.data, len(shape_of(self.buffer))
         self.require(isinstance(owner, AllocOp | ArgumentOp | WeightOp | CacheOp), "the operand must be a whole buffer")
         modes = ["update"] if isinstance(owner, CacheOp) else ["read"] + ["write"] * isinstance(owner, AllocOp)
+        modes = ["read", "put"] if is_symmetric(self.buffer) else modes
         self.require(self.mode.data in modes, f"this buffer allows {' or '.join(modes)}, not '{self.mode.data}'")
         self.require(
             (at.num_dims, at.num_symbols, len(at.results)) == (len(self.grid.sizes), 1, rank),
@@ -355,6 +383,8 @@ def view_of(value: SSAValue) -> ViewOp:
 class EventsOp(Op):
     """The events by which one grid waits for another: for its latest run before the waiting one, if any.
 
+    With `remote`, a consumer waits for those producers on every rank.
+
     mpk_task.events producer(@qkv) consumer(@attention) {
       mpk_task.event count(3) producers([0:2, 4:5]) consumers([0:16])
     }
@@ -363,6 +393,7 @@ class EventsOp(Op):
     name = "mpk_task.events"
     producer = prop_def(SymbolRefAttr)
     consumer = prop_def(SymbolRefAttr)
+    remote = opt_prop_def(UnitAttr)
     body = region_def("single_block")
     traits = traits_def(NoTerminator(), HasParent(func.FuncOp))
 
@@ -380,6 +411,7 @@ class EventsOp(Op):
 
     def verify_(self) -> None:
         self.require(len(self.events) == len(self.body.ops), "holds only mpk_task.event")
+        self.require(not self.remote or spans_ranks(self), "remote events need a function with mpk.ranks")
         function = self.parent_op()
         assert function is not None
         grids = {grid.label: grid for grid in grids_in(function)}

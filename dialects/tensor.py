@@ -43,6 +43,7 @@ from xdsl.traits import IsTerminator, Pure
 from mpk.dialects import tile
 from mpk.dialects.functions import complaint
 from mpk.dialects.layouts import Layout
+from mpk.dialects.ranks import SHARE_ALIGNMENT, ShardAttr, ranks_of, spans_ranks
 from mpk.dialects.shapes import (
     DYNAMIC,
     FLOATS,
@@ -459,6 +460,50 @@ Projection = LinearOp | ExpertsOp
 """The ops that stream a weight."""
 
 
+class CollectiveOp(ValueOp):
+    """Joins a value of every rank. All ranks get the same bits."""
+
+    input = operand_def(TensorType)
+
+    def expect_share(self) -> Shape:
+        shape = self.expect_rows(self.input)
+        self.require(spans_ranks(self), "needs a function with mpk.ranks")
+        self.require(
+            len(shape) == 2 and shape[1] % SHARE_ALIGNMENT == 0,
+            f"needs a matrix with a multiple of {SHARE_ALIGNMENT} columns, not {shape_text(shape)}",
+        )
+        return shape
+
+
+@irdl_op_definition
+class AllReduceOp(CollectiveOp):
+    """The sum of all ranks' inputs.
+
+    %y = mpk.all_reduce %partial : tensor<?x64xbf16>
+    """
+
+    name = "mpk.all_reduce"
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        self.expect_shape(self.expect_share())
+
+
+@irdl_op_definition
+class AllGatherOp(CollectiveOp):
+    """All ranks' inputs side by side, as far as the result reaches.
+
+    %logits = mpk.all_gather %own : tensor<?x203xf32>
+    """
+
+    name = "mpk.all_gather"
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        (rows, share), width = self.expect_share(), self.expect_rows(self.result)[-1]
+        self.expect_shape((rows, min(width, share * ranks_of(self))))
+
+
 class NormOp(ValueOp):
     input = operand_def(TensorType)
     eps = prop_def(FloatAttr)
@@ -736,6 +781,8 @@ MPK = Dialect(
         LinearOp,
         TopKOp,
         ExpertsOp,
+        AllReduceOp,
+        AllGatherOp,
         RmsNormOp,
         LayerNormOp,
         RopeOp,
@@ -746,5 +793,5 @@ MPK = Dialect(
         RepeatOp,
         YieldOp,
     ],
-    [CacheType],
+    [CacheType, ShardAttr],
 )

@@ -73,7 +73,8 @@ class TileOp(Op):
 
     def expect_view(self, value: SSAValue, mode: str, *elements: Attribute) -> Shape:
         owner = value.owner
-        self.require(isinstance(owner, ViewOp) and owner.mode.data == mode, f"needs an mpk_task.view {mode}")
+        modes = ("write", "put") if mode == "write" else (mode,)
+        self.require(isinstance(owner, ViewOp) and owner.mode.data in modes, f"needs an mpk_task.view {mode}")
         self.require(element_of(value) in elements, f"needs {' or '.join(map(str, elements))}, not {element_of(value)}")
         matrix = as_matrix(shape_of(value))
         self.require(matrix, f"the region {value.type} is not a matrix")

@@ -8,7 +8,7 @@ from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineConstan
 
 from mpk.dialects import task
 from mpk.dialects.layouts import Layout
-from mpk.dialects.shapes import DYNAMIC, Shape, shape_of, shape_text
+from mpk.dialects.shapes import DYNAMIC, Shape, shape_text
 from mpk.dialects.tile import QUAD, as_matrix
 from mpk.errors import UnsupportedError
 from mpk.lowering.layout import DECODE_ARGUMENTS, KernelLayout
@@ -61,7 +61,7 @@ class Address:
     def __init__(self, view: task.ViewOp, layout: KernelLayout) -> None:
         self.view = view
         self.layout = layout
-        self.shape = shape_of(view.buffer)
+        self.shape = view.extents
         self.buffer = layout.buffers.get(view.buffer)
         dimensions = len(view.grid.sizes)
         self.variables = [*(f"d{axis}" for axis in range(dimensions)), "layer"]

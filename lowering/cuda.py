@@ -16,6 +16,7 @@ from mpk.passes.pipeline import run_passes
 from mpk.passes.verify_schedule import VerifySchedule
 
 HEADERS = ("attention", "batch_attention", "batch_matmul", "decode", "experts", "indexed", "matmul", "transfer")
+RANKS_NOTE = "// Each parameter is an array with room for all ranks. Row y of the grid is the rank of its entry y."
 SHARED_PARAMETERS = "const Launch& launch, const Buffers& buffers"
 
 
@@ -37,16 +38,18 @@ class KernelPrinter:
 
     def source(self) -> str:
         layout = self.layout
+        fields = [f"{kind} {name};" for name, kind in abi.LAUNCH_FIELDS.items()]
         sections = [
             [
                 f"// Printed by mpk for sm_{layout.target.arch}. Launch {abi.KERNEL_NAME}(Launch, Buffers) with "
-                f"{layout.workers} blocks of {abi.BLOCK_THREADS} threads",
+                f"{layout.workers} blocks of {layout.threads} threads",
                 f"// and {layout.shared_bytes} bytes of dynamic shared memory. All blocks must be resident at once.",
+                *[RANKS_NOTE] * layout.spans_ranks,
                 "#include <stdint.h>",
             ],
             ["namespace mpk {"],
             self.constants(),
-            block("struct Launch", (f"{kind} {name};" for name, kind in abi.LAUNCH_FIELDS.items()), "};"),
+            block("struct Launch", [*fields, "int64_t peers[kRanks];"], "};"),
             ["}  // namespace mpk"],
             [f"#include <mpk/{header}.cuh>" for header in HEADERS],
             ["namespace mpk {"],
@@ -62,6 +65,8 @@ class KernelPrinter:
         scout, rate = layout.schedule.scout, layout.schedule.scout_rate
         values = {
             "kWorkers": layout.workers,
+            "kRanks": layout.ranks,
+            "kRemoteSchedulers": layout.remote_schedulers,
             "kRows": layout.rows if layout.decodes else 1,
             "kWarps": resources.WARPS,
             "kPages": layout.schedule.pages.value.data,
@@ -80,10 +85,12 @@ class KernelPrinter:
             "kSiteStart": abi.SITE_START,
             "kSiteLoader": abi.SITE_LOADER,
             "kSiteMeeting": abi.SITE_MEETING,
+            "kSiteRanks": abi.SITE_RANKS,
             "kSitesPerLayer": len(layout.sites),
         }
         lines = [f"inline constexpr int {name} = {value};" for name, value in values.items()]
-        return [*lines, f"inline constexpr bool kBulkCopy = {str(layout.target.bulk_copy).lower()};"]
+        flags = {"kBulkCopy": layout.target.bulk_copy, "kSpansRanks": layout.spans_ranks}
+        return [*lines, *(f"inline constexpr bool {name} = {str(value).lower()};" for name, value in flags.items())]
 
     def loops(self, run: sched.RunOp) -> bool:
         """Whether a worker may have several of the grid's tasks."""
@@ -155,6 +162,11 @@ class KernelPrinter:
         index = linear([(layers * count, "layer")], self.layout.first_counter[family] + trip * count + event)
         return f"launch.counters + ({index}) * kCounterPitch"
 
+    def line(self, family: task.EventsOp, event: int, layers: int, trip: int) -> str:
+        """The line of arrivals that goes with that counter."""
+        count = len(family.events)
+        return linear([(layers * count, "layer")], self.layout.first_line[family] + trip * count + event)
+
     def waits(self, family: task.EventsOp) -> list[str]:
         labels = list(self.layout.grids)
         producer, consumer = (self.layout.grids[end] for end in family.ends)
@@ -164,11 +176,14 @@ class KernelPrinter:
             return []
         layers, trip = (1, 0 if comes_first else -1) if same_loop else (0, producer.trips - 1)
         site = f"site({self.layout.sites.index(family)}, layer)"
-        lines = [
-            f"{_among(event.consumers, consumer)}"
-            f"await_event(worker, {site}, {self.counter(family, index, layers, trip)}, {event.count.value.data});"
-            for index, event in enumerate(family.events)
-        ]
+        lines = []
+        for index, event in enumerate(family.events):
+            place = family, index, layers, trip
+            if family.remote:
+                wait = f"await_remote_event(worker, launch, {site}, {self.line(*place)});"
+            else:
+                wait = f"await_event(worker, {site}, {self.counter(*place)}, {event.count.value.data});"
+            lines.append(_among(event.consumers, consumer) + wait)
         return lines if comes_first else block("if (layer > 0)", lines)
 
     def signals(self, family: task.EventsOp, count: str) -> list[str]:
@@ -179,11 +194,26 @@ class KernelPrinter:
             for event, counter in zip(family.events, counters, strict=True)
         ]
 
+    def passed_on(self, run: sched.RunOp) -> list[str]:
+        """What remote schedulers do for the events that a grid signals."""
+        lines, looped = [], bool(self.layout.grids[run.label].loop)
+        for family in self.layout.first_line:
+            if family.ends[0] == run.label:
+                places = [(family, index, looped, 0) for index in range(len(family.events))]
+                calls = [
+                    f"scheduler.pass_on({self.counter(*place)}, {event.count.value.data}, {self.line(*place)});"
+                    for event, place in zip(family.events, places, strict=True)
+                ]
+                lines += block(f"if (ptx::block_index() == {self.layout.schedule.schedulers[family.ends]})", calls)
+        return lines
+
     def step(self, verb: str, role: str) -> list[str]:
         """One role's list of work for a step."""
 
         def calls(runs: Iterable[object], layer: str) -> list[str]:
             own = [run for run in runs if isinstance(run, sched.RunOp)]
+            if verb == "serve":
+                return [line for run in own for line in self.passed_on(run)]
             labels = [run.label for run in own if verb == "run" or self.fetch(run)]
             return [f"{verb}_{self.names[label]}({role}, launch, buffers, {layer});" for label in labels]
 
@@ -197,20 +227,26 @@ class KernelPrinter:
 
     def kernel(self) -> list[str]:
         layout = self.layout
-        start = "run_once(launch, fetch, compute);"
+        start = "run_once(launch, fetch, compute, serve);"
         if layout.decodes:
             logits, tokens = (layout.buffers[buffer] for buffer in layout.result_buffers())
             results = ", ".join(f"strided(buffers.{b.name}, {b.strides[0]})" for b in (logits, tokens))
-            start = f"run_token_loop<{shape_of(logits.value)[-1]}>(launch, {results}, fetch, compute);"
+            start = f"run_token_loop<{shape_of(logits.value)[-1]}>(launch, {results}, fetch, compute, serve);"
+        parameters, own = ["Launch launch", "Buffers buffers"], []
+        if layout.spans_ranks:
+            parameters = ["OfRanks<Launch> launches", "OfRanks<Buffers> all_buffers"]
+            own = ["const Launch& launch = launches.own();", "const Buffers& buffers = all_buffers.own();"]
         head = (
             f'extern "C" __global__ __launch_bounds__(kBlockThreads, 1) void {abi.KERNEL_NAME}(\n'
-            "    const __grid_constant__ Launch launch, const __grid_constant__ Buffers buffers)"
+            f"    {', '.join(f'const __grid_constant__ {parameter}' for parameter in parameters)})"
         )
         fetch = block("const auto fetch = [&](auto& fetcher)", self.step("fetch", "fetcher"), "};")
         compute = block(
             "const auto compute = [&](Worker& worker) __attribute__((always_inline))", self.step("run", "worker"), "};"
         )
-        return block(head, [*fetch, *compute, start])
+        served = self.step("serve", "scheduler") if layout.remote_schedulers else []
+        serve = block("const auto serve = [&](RemoteScheduler& scheduler)", served, "};")
+        return block(head, [*own, *fetch, *compute, *serve, start])
 
 
 def _among(tasks: task.TaskSet, grid: task.GridOp) -> str:

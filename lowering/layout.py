@@ -11,6 +11,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from mpk.dialects import program, sched, task
 from mpk.dialects.encodings import ENCODINGS, INTERLEAVED_ROWS
+from mpk.dialects.ranks import ranks_of, spans_ranks
 from mpk.dialects.shapes import Shape, element_of, round_up, shape_of
 from mpk.dialects.target import Target
 from mpk.errors import Error, UnsupportedError
@@ -26,11 +27,15 @@ TIMES = ("start", "inputs", "end")
 """What a profiled task records."""
 WORKER_BITS = 10
 """A record is a time in nanoseconds, above so many bits that name the worker."""
-SITE_START, SITE_LOADER, SITE_MEETING = 1, 2, 3
+MEETING_LINES = 2
+"""The first lines of a rank's arrivals, by which ranks meet between steps."""
+
+SITE_START, SITE_LOADER, SITE_MEETING, SITE_RANKS = 1, 2, 3, 4
 FIXED_SITES = {
     SITE_START: "shared memory at its usual address, which this driver does not give",
     SITE_LOADER: "its loader",
     SITE_MEETING: "the other workers at the end of a step",
+    SITE_RANKS: "the other ranks at the end of a step",
 }
 
 LAUNCH_FIELDS = {
@@ -48,8 +53,11 @@ LAUNCH_FIELDS = {
     "page_table": "const int*",
     "page_table_pitch": "int64_t",
     "cache_pages": "int64_t",
+    "rank": "int64_t",
+    "arrivals": "uint32_t*",
 }
-"""The kernel's first parameter, 8 bytes a field. The second holds the address of each buffer."""
+"""The kernel's first parameter, 8 bytes a field. `peers` follows: for each rank, how many bytes its symmetric
+memory lies beyond this one's. The second parameter holds the address of each buffer."""
 
 C_TYPES: dict[Attribute, str] = {bf16: "bf16", f16: "f16", f32: "float", i1: "bool", i32: "int", i64: "int64_t"}
 DECODE_ARGUMENTS = ("token", "position", "slot")
@@ -105,6 +113,9 @@ class KernelLayout:
         self.workers = schedule.workers.value.data
         self.rows = program.rows_of(self.function)
         self.decodes = program.DECODE in self.function.attributes
+        self.ranks, self.spans_ranks = ranks_of(self.function), spans_ranks(self.function)
+        self.remote_schedulers = max(schedule.schedulers.values(), default=-1) + 1
+        self.threads = BLOCK_THREADS + 32 * (self.remote_schedulers > 0)
         self.shared_bytes = resources.shared_bytes(self.function, schedule.pages.value.data)
         self.grids = {grid.label: grid for grid in task.grids_in(self.function)}
         self.buffers = self._buffers(self.function)
@@ -116,6 +127,14 @@ class KernelLayout:
         for family in self.counted:
             self.first_counter[family] = self.counters
             self.counters += len(family.events) * self.grids[family.ends[0]].trips
+
+        self.first_line: dict[task.EventsOp, int] = {}
+        """Each counter of a remote event has a line of arrivals, in which the ranks say that theirs is full."""
+        self.lines = MEETING_LINES
+        for family in self.counted:
+            if family.remote:
+                self.first_line[family] = self.lines
+                self.lines += len(family.events) * self.grids[family.ends[0]].trips
 
         self.first_claims: dict[str, int] = {}
         """Each trip of a dynamic grid counts its claims."""
@@ -165,7 +184,7 @@ class KernelLayout:
         layer, site = divmod(code, len(self.sites))
         grid = self._waiting_grid(site)
         if grid is None:
-            return math.inf, 0, -site
+            return math.inf, site == SITE_RANKS, -site
         grids = list(self.grids.values())
         return next(n for n, other in enumerate(grids) if (other.loop or other) is (grid.loop or grid)), layer, site
 

@@ -99,7 +99,8 @@ class TaskBodyPrinter:
             to = self.address(op.region)
             pitch, width = to.rows(shape_of(op.value))
             tag = f", {to.tag()}" if to.tagged else ""
-            return [f"store({self.names[op.value]}, strided({to.pointer}, {pitch}), {width}{tag});"]
+            call = f"put<{to.shape[-1]}>(launch, " if to.view.puts else "store("
+            return [f"{call}{self.names[op.value]}, strided({to.pointer}, {pitch}), {width}{tag});"]
         expression = self.expression(op)
         name = f"{op.name.removeprefix('mpk_tile.')}{len(self.names)}".replace("load", "loaded")
         if isinstance(op, tile.MatmulOp | tile.ExpertsOp):

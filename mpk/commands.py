@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ import safetensors.torch
 
 from mpk import text
 from mpk.batching.request import FinishReason
-from mpk.batching.service import Service, Settings
+from mpk.batching.service import Service, Settings, load_engine
+from mpk.batching.team import Team, follow, joined
 from mpk.dialects import program
 from mpk.dialects.target import Target
 from mpk.errors import Error, expect_integer
@@ -31,6 +32,19 @@ CUT_SHORT = {
 
 
 def generate(options: Namespace) -> None:
+    lead_or_follow(_generate, options)
+
+
+def lead_or_follow(command: Callable[[Namespace, Team | None], None], options: Namespace) -> None:
+    """Under torchrun, only rank 0 runs the command. The others load their shards and follow it."""
+    with joined(options.device) as team:
+        if team and team.rank:
+            follow(team, load_engine(Checkpoint(options.model), *_engine_options(options), team))
+        else:
+            command(options, team)
+
+
+def _generate(options: Namespace, team: Team | None) -> None:
     expect_integer("--max-new-tokens", options.max_new_tokens, 0)
     sampling = options.temperature, options.top_k, options.top_p, options.seed
     settings = Settings(*sampling, options.stop, options.stop_token_id)
@@ -44,7 +58,7 @@ def generate(options: Namespace) -> None:
         raise Error(f"--chat-template-kwargs needs a chat template, but {reason}")
     else:
         encoded = [text.encode(checkpoint, prompt) for prompt in prompts]
-    with closing(load_service(checkpoint, options)) as service:
+    with closing(load_service(checkpoint, options, team)) as service:
         if not options.prompts:
             return _print_stream(service.stream(service.request(encoded[0], options.max_new_tokens, settings)))
         for number, tokens in enumerate(encoded, 1):
@@ -57,9 +71,12 @@ def generate(options: Namespace) -> None:
             print(json.dumps({"prompt": prompt, "text": made.text, "finish_reason": made.finish_reason}), flush=True)
 
 
-def load_service(checkpoint: Checkpoint, options: Namespace) -> Service:
-    sizes = options.max_context, options.max_batch, options.gpu_memory
-    return Service.load(checkpoint, options.device, *sizes, options.weights)
+def load_service(checkpoint: Checkpoint, options: Namespace, team: Team | None) -> Service:
+    return Service.load(checkpoint, *_engine_options(options), team)
+
+
+def _engine_options(options: Namespace) -> tuple[str | None, int | None, int, float | None, str]:
+    return options.device, options.max_context, options.max_batch, options.gpu_memory, options.weights
 
 
 def compile_model(options: Namespace) -> None:

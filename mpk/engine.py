@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import time
 from collections import ChainMap
@@ -18,18 +19,21 @@ from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i64
 from xdsl.passes import ModulePass
 
 from mpk import stages, tuning
-from mpk.dialects import program, task
+from mpk.dialects import program, task, tensor
 from mpk.dialects.shapes import ceil_div, shape_of
 from mpk.dialects.target import Target
 from mpk.errors import Error, expect_integer
 from mpk.importer.causal_lm import context_limit
 from mpk.lowering.layout import KernelLayout
 from mpk.notices import notice
+from mpk.passes.grid_builder import path_of
 from mpk.passes.resources import BLOCK_POSITIONS, MAX_ROWS
+from mpk.passes.shard import Shard
 from mpk.runtime import devices, gpu
 from mpk.runtime.decoding import Decoder, InterpretedDecoder, Listener, Row
 from mpk.runtime.emulator import EmulatorLauncher
 from mpk.runtime.prefill import Prefiller
+from mpk.runtime.ranks import Ranks
 from mpk.runtime.state import State, cache_bytes_per_position, weight_bytes
 from mpk.runtime.token_loop import DecodeKernel
 
@@ -59,11 +63,13 @@ class Engine:
         batching: bool = False,
         cache_tokens: int | None = None,
         chunk: int | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         """`options` are passes that take the place of the pipeline's own of the same kind, and of a tuning record's.
 
         Without `batching` there is one kernel, and each slot has a whole context. With it there are smaller kernels
-        too, and a `pool` of pages to `deal`, for `cache_tokens` or by default for as many as fit.
+        too, and a `pool` of pages to `deal`, for `cache_tokens` or by default for as many as fit. With `ranks`,
+        the model is split between them, and every process among them must make the same calls.
         """
         limit = context_limit(config)
         context = None if context is None else expect_integer("for this model, max_context", context, 1, limit)
@@ -76,6 +82,13 @@ class Engine:
         self.device = device
         self.rows = rows
         target = target or (gpu.target_of(memory) if device == "cuda" else Target.named("h100"))
+        together = ranks or Ranks()
+        if ranks:
+            target, options, tuned = target.shared_by(len(ranks.own)), [Shard(ranks.count), *options], False
+            settings = json.dumps(config.to_dict() | {"_name_or_path": None}, sort_keys=True, default=str)
+            ranks.agree(settings, "have different models; give all the same --model")
+            given = device, target, options, context, rows, batching, cache_tokens, chunk
+            ranks.agree(given, "have different options or kinds of GPU; give all the same")
         self.fused, rope = stages.fused(config, rows, target, options)
         function = program.entry_of(self.fused)
         self.vocabulary = shape_of(program.returned_by(function)[0])[1]
@@ -83,10 +96,11 @@ class Engine:
         if device == "cuda":
             contexts = 1 if batching else rows
             self.context = fitting_context(function, contexts, self.context, context is not None, gpu_memory)
+        self.context = min(together.numbers(self.context))
         pages = rows * ceil_div(self.context, BLOCK_POSITIONS)
         if batching:
             cache_tokens = cache_tokens or max(self.context, cache_room(function, device, gpu_memory))
-            pages = min(pages, ceil_div(cache_tokens, BLOCK_POSITIONS))
+            pages = min(pages, *together.numbers(ceil_div(cache_tokens, BLOCK_POSITIONS)))
         # An idle row still writes a key and a value, so each row has a page of its own before the pool.
         self.pool = range(rows, rows + pages) if batching else range(pages)
         positions = pages * BLOCK_POSITIONS
@@ -94,6 +108,8 @@ class Engine:
         notice(
             "context %d, batch %d: %.2f GB of weights, %.2f GB of KV cache for %d tokens", self.context, rows, *sizes
         )
+        if ranks:
+            notice("those sizes are for each of %d ranks%s", ranks.count, _left_whole(function))
         self.options = [
             *(tuning.load(self.tuning_record, self.context) if tuned and device == "cuda" else ()),
             *options,
@@ -101,8 +117,10 @@ class Engine:
         self.tables = rope.compute(self.context)
         began = time.perf_counter()
         sources = ChainMap(self.tables, weights)  # type: ignore[arg-type]
-        self.state = State(sources, memory, rows, self.context, self.pool.stop)
+        self.state = State(sources, memory, rows, self.context, self.pool.stop, ranks)
         self.state.load(function)
+        marks = [(name, mark) for name, mark in sorted(self.state.marks.items()) if name not in self.tables]
+        together.agree(marks, "have different weights; give all the same --model")
         self.state.sources = {}
         self.loading_seconds = time.perf_counter() - began
         smaller = [size for size in BATCH_SIZES if size < rows and batching and device != "cpu"]
@@ -110,7 +128,7 @@ class Engine:
         self._smaller = dict(zip(smaller, decoders, strict=True))
         self.prefiller = Prefiller(function, self.state, chunk)
         if batching:
-            self.deal([self.pool[: self.state.page_table.shape[1]]])
+            Engine.deal(self, [self.pool[: self.state.page_table.shape[1]]])
             self.prefiller.warm_up(0)
 
     @property
@@ -133,7 +151,13 @@ class Engine:
             entries[: len(own)] = own
         self.state.page_table.copy_(torch.from_numpy(table))
 
-    def decode(self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener) -> list[list[int]]:
+    def prefill(self, tokens: Sequence[int], start: int) -> None:
+        """One chunk, into the first slot."""
+        self.prefiller.run_chunk(tokens, start, 0)
+
+    def decode(
+        self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
+    ) -> list[list[int]]:
         """One launch of the smallest kernel that holds `rows`, which are in the first slots."""
         size, decoder = self._smallest(len(rows))
         idle = [Row(0, 0, slot, 0) for slot in range(len(rows), size)]
@@ -210,6 +234,13 @@ class Engine:
             gpu.compile_source(source, Target.of(module).arch)
         else:
             EmulatorLauncher(source, KernelLayout(module))
+
+
+def _left_whole(function: func.FuncOp) -> str:
+    weights = [op.weight.owner for op in function.walk() if isinstance(op, tensor.Projection)]
+    whole = [name for op in weights if isinstance(op, tensor.WeightOp) and not op.shard for name in op.names]
+    names = dict.fromkeys(path_of(name.removesuffix(".weight"))[-1] for name in whole)
+    return f"; each has the whole of {', '.join(names)}" if names else ""
 
 
 def _available_bytes(limit_gb: float | None) -> int:

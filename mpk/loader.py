@@ -12,6 +12,7 @@ import torch
 from xdsl.dialects.builtin import ModuleOp
 
 from mpk.dialects import program, target
+from mpk.dialects.ranks import ranks_of
 from mpk.errors import Error, expect_integer
 from mpk.importer.checkpoint import LazyWeights, read_safetensors
 from mpk.passes import pipeline
@@ -20,6 +21,7 @@ from mpk.passes.verify_schedule import VerifySchedule
 from mpk.runtime import devices, gpu
 from mpk.runtime.arguments import Signature
 from mpk.runtime.kernel import Kernel
+from mpk.runtime.ranks import Ranks
 from mpk.runtime.state import State
 from mpk.runtime.task_interpreter import TaskInterpreter
 from mpk.runtime.tensor_interpreter import TensorInterpreter
@@ -33,7 +35,8 @@ class Program:
 
     def __init__(self, module: ModuleOp, weights: Mapping[str, torch.Tensor], device: str, context: int) -> None:
         function = program.entry_of(module)
-        self._state = state = State(weights, devices.memory_of(device), program.rows_of(function), context)
+        ranks = Ranks(ranks_of(function))
+        self._state = state = State(weights, devices.memory_of(device), program.rows_of(function), context, None, ranks)
         self._turn = threading.Lock()
         by_tasks = device != "cpu" or level_of(function) != "tensor"
         self._signature = Signature(function, state, by_tasks)
@@ -41,7 +44,7 @@ class Program:
         if device != "cpu":
             compiled = module.clone()
             if device == "cuda" and target.ATTRIBUTE not in compiled.attributes:
-                gpu.target_of(state.device).attach(compiled)
+                gpu.target_of(state.device).shared_by(ranks.count).attach(compiled)
             kind = DecodeKernel if program.DECODE in function.attributes else Kernel
             self._run = kind(pipeline.run_passes(compiled, [pipeline.Pipeline()]), state)
         else:

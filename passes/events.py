@@ -9,10 +9,11 @@ from xdsl.ir import Block, Region
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import task, tile
+from mpk.dialects.ranks import ranks_of
 from mpk.dialects.target import Target
 from mpk.errors import ScheduleError
 from mpk.passes.base import FunctionPass
-from mpk.passes.task_graph import Mask, Run, TaskGraph, equal_rows
+from mpk.passes.task_graph import Mask, Run, TaskGraph, by_distance, equal_rows
 
 TRIPS_THAT_SHOW_ALL = 3
 """A first trip, one in the middle and a last."""
@@ -24,7 +25,8 @@ class Events(FunctionPass):
 
     Tasks that need the same producers share one event, and a wait that other events imply is dropped.
     With `coarse=true` a task waits for whole grids. That is the default if tasks read their inputs in
-    place: such reads rule out tags, and fine events gain nothing as counters.
+    place: such reads rule out tags, and fine events gain nothing as counters. Events are remote if
+    tasks of different ranks conflict.
     """
 
     name = "mpk-events"
@@ -39,16 +41,20 @@ class Events(FunctionPass):
         assert last is not None
         place = next((op for op in function.body.ops if isinstance(op, task.ResultOp)), last)
         coarse = tile.is_batched(function) if self.coarse is None else self.coarse
-        for (producer, consumer), pairs in self.needed_waits(TaskGraph(function, TRIPS_THAT_SHOW_ALL), coarse).items():
+        graph = TaskGraph(function, TRIPS_THAT_SHOW_ALL, ranks_of(function))
+        for (producer, consumer), pairs in self.needed_waits(graph, coarse).items():
+            near, far = by_distance(pairs, ranks_of(function))
             events = [
                 task.EventOp.of(
                     count=len(producers),
                     producers=task.TaskSet.containing(producers),
                     consumers=task.TaskSet.containing(consumers),
                 )
-                for consumers, producers in equal_rows(pairs)
+                for consumers, producers in equal_rows(near | far)
             ]
-            family = task.EventsOp.of(regions=[Region(Block(events))], producer=producer, consumer=consumer)
+            family = task.EventsOp.of(
+                regions=[Region(Block(events))], producer=producer, consumer=consumer, remote=bool(far.any())
+            )
             Rewriter.insert_op(family, InsertPoint.before(place))
 
     def needed_waits(self, graph: TaskGraph, coarse: bool) -> dict[tuple[str, str], Mask]:
@@ -79,6 +85,13 @@ class Events(FunctionPass):
                 known = np.unpackbits(ancestors[run.tasks], axis=1)[:, earlier.tasks].astype(bool)
                 if (pairs & ~known).any():
                     ends = earlier.grid.label, run.grid.label
-                    waits[ends] = pairs | waits.get(ends, coarse)
+                    waits[ends] = _widened(pairs, pairs & ~known, run.ranks, coarse) | waits.get(ends, False)
                     follow(run, graph.latest(earlier.grid.label, run) or earlier, waits[ends])
         return waits
+
+
+def _widened(pairs: Mask, missing: Mask, ranks: int, coarse: bool) -> Mask:
+    """The pairs to wait for. They cross ranks only if some that do are `missing`."""
+    reach = np.eye(ranks, dtype=bool) | by_distance(missing, ranks)[1].any()
+    within: Mask = reach.repeat(len(pairs) // ranks, 0).repeat(pairs.shape[1] // ranks, 1)
+    return within if coarse else pairs & within

@@ -40,7 +40,7 @@ class Expand(FunctionPass):
         _expect_few(sum(grid.count * grid.trips for grid in task.grids_in(function)), MAX_TASKS, "tasks")
         graph = TaskGraph(function)
         waits = {
-            (_label(producer, first), _label(run, second)): None
+            (_label(producer, first), _label(run, second)): family.remote is not None
             for family in task.events_in(function)
             for run in graph.runs_of[family.ends[1]]
             if (producer := graph.latest(family.ends[0], run))
@@ -51,7 +51,9 @@ class Expand(FunctionPass):
         _expect_few(len(waits), MAX_WAITS, "waits")
         old = [op for op in function.body.ops if isinstance(op, task.GridOp | task.RepeatOp | task.EventsOp)]
         new: list[Operation] = [_single_task(run, index) for run in graph.runs for index in range(run.count)]
-        Rewriter.insert_op([*new, *(_single_wait(*ends) for ends in waits)], InsertPoint.after(old[-1]))
+        Rewriter.insert_op(
+            [*new, *(_single_wait(*ends, remote) for ends, remote in waits.items())], InsertPoint.after(old[-1])
+        )
         for op in old:
             Rewriter.erase_op(op)
 
@@ -76,7 +78,7 @@ def _single_task(run: Run, index: int) -> task.GridOp:
     return grid
 
 
-def _single_wait(producer: str, consumer: str) -> task.EventsOp:
+def _single_wait(producer: str, consumer: str, remote: bool) -> task.EventsOp:
     only = task.TaskSet.containing([0])
     event = task.EventOp.of(count=1, producers=only, consumers=only)
-    return task.EventsOp.of(regions=[Region(Block([event]))], producer=producer, consumer=consumer)
+    return task.EventsOp.of(regions=[Region(Block([event]))], producer=producer, consumer=consumer, remote=remote)

@@ -26,7 +26,7 @@ ROWWISE = (
     tensor.TopKOp,
 )
 """Ops that are cheap enough for every task to recompute."""
-PRODUCTS = (tensor.LinearOp, tensor.ExpertsOp, tensor.MatmulOp)
+WITH_EPILOGUE = (tensor.LinearOp, tensor.ExpertsOp, tensor.MatmulOp, tensor.CollectiveOp)
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ class _Grouper:
         groups: list[list[Operation]] = []
         # Epilogues go first: there an op is computed once, and in a prologue by every task.
         for op in ops:
-            if isinstance(op, (*PRODUCTS, tensor.AttentionOp)):
-                groups.append(self.epilogue(op) if self.neighbours and isinstance(op, PRODUCTS) else [op])
+            if isinstance(op, (*WITH_EPILOGUE, tensor.AttentionOp)):
+                groups.append(self.epilogue(op) if self.neighbours and isinstance(op, WITH_EPILOGUE) else [op])
                 self.claimed.update(groups[-1])
         for group in groups:
-            if not isinstance(group[0], tensor.MatmulOp):
+            if not isinstance(group[0], tensor.MatmulOp | tensor.CollectiveOp):
                 self.add_prologue(group)
         for op in reversed(ops):
             if op not in self.claimed and (not isinstance(op, FREE) or self.must_be_stored(op)):
@@ -96,7 +96,7 @@ class _Grouper:
         choices = [user for user in users if isinstance(user, tensor.ArgmaxOp) and user in self.order]
         # The tasks label their values by the region that they store them in.
         if (
-            isinstance(linear, tensor.LinearOp)
+            isinstance(linear, tensor.LinearOp | tensor.AllGatherOp)
             and len(choices) == 1
             and {type(user) for user in users} == {tensor.ArgmaxOp, func.ReturnOp}
         ):
@@ -181,7 +181,7 @@ def _reads_from_memory(user: Operation, source: Operation) -> bool:
     joins_matrices = isinstance(user, tensor.ConcatOp) and len(shape_of(user.result)) == 2
     if isinstance(user, tensor.MatmulOp) or joins_matrices:
         return not isinstance(source, tensor.StridedOp)
-    return isinstance(user, tensor.StridedOp)
+    return isinstance(user, tensor.StridedOp | tensor.CollectiveOp)
 
 
 def _has_its_rows(op: Operation, held: SSAValue) -> bool:

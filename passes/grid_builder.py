@@ -9,6 +9,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.ir.affine import AffineExpr
 
 from mpk.dialects import program, task, tensor, tile
+from mpk.dialects.ranks import ranks_of
 from mpk.dialects.shapes import DYNAMIC, Shape, ceil_div, element_of, round_up, shape_of, shape_text
 from mpk.dialects.symbols import LAYER_MARK, SymbolOp
 from mpk.errors import UnsupportedError
@@ -93,6 +94,12 @@ class GridBuilder:
 
     def allocate_for(self, value: SSAValue) -> SSAValue:
         return self.allocate((self.static_shape(value)[0], row_size(value)), element_of(value), None)
+
+    def allocate_shares(self, value: SSAValue) -> SSAValue:
+        """A symmetric buffer with room for every rank's `value`."""
+        rows, share = self.static_shape(value)
+        kind = MemRefType(element_of(value), (rows, share * ranks_of(self.function)))
+        return self.declare(task.AllocOp.of(types=[kind], symmetric=True), None)
 
     def buffer_of(self, value: SSAValue, shape: Shape | None = None) -> SSAValue:
         op = value.owner

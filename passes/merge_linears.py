@@ -38,7 +38,8 @@ class MergeLinears(FunctionPass):
 
 
 def _private_weight(value: SSAValue) -> tensor.WeightOp | None:
-    return value.owner if isinstance(value.owner, tensor.WeightOp) and value.has_one_use() else None
+    op = value.owner
+    return op if isinstance(op, tensor.WeightOp) and value.has_one_use() and op.shard is None else None
 
 
 def _merge(family: list[tensor.LinearOp]) -> None:

@@ -46,7 +46,8 @@ class Ordering:
 
     def __init__(self, graph: TaskGraph, schedule: sched.ScheduleOp, conflicts: list[Conflict]) -> None:
         self.graph = graph
-        self.workers = schedule.workers.value.data
+        self.real = schedule.workers.value.data
+        self.workers = self.real * graph.runs[0].ranks
         self.worker = np.zeros(graph.task_count, np.int64)
         self.previous = np.zeros(graph.task_count, np.int64)
         """The task before each on its worker; -1 names a spare last entry that is always done."""
@@ -55,8 +56,10 @@ class Ordering:
         self.waits = self._waits(schedule, conflicts)
         self.dynamic = {run.label for run in schedule.runs if run.dynamic}
         self._check_dynamic_waits(order)
+        if schedule.schedulers:
+            self._check_waits_look_back(order)
         self.done = np.arange(graph.task_count + 1) == graph.task_count
-        self.finished = np.zeros((graph.task_count + 1, self.workers), np.int32)
+        self.finished = np.zeros((graph.task_count + 1, self.workers), np.min_scalar_type(self.turn.max()))
         self.published = np.zeros_like(self.finished)
         while order:
             remaining = np.count_nonzero(~self.done)
@@ -72,9 +75,9 @@ class Ordering:
 
     def _deal(self, schedule: sched.ScheduleOp) -> list[Run]:
         order = []
-        real = schedule.workers.value.data
-        last = np.full(real, -1)
-        turns = np.zeros(real, np.int32)
+        real = self.real
+        last = np.full(self.workers, -1)
+        turns = np.zeros(self.workers, np.int32)
         for op in schedule.body.ops:
             members = [inner for inner in op.walk() if isinstance(inner, sched.RunOp)]
             for trip in range(members[0].trips if members else 0):
@@ -84,9 +87,10 @@ class Ordering:
                     if member.dynamic:
                         self._deal_dynamic(run)
                         continue
-                    for start in range(0, run.count, real):
-                        indices = np.arange(start, min(run.count, start + real))
-                        tasks, workers = run.first + indices, (member.first.value.data + indices) % real
+                    for start in range(0, run.grid.count, real):
+                        indices = np.arange(start, min(run.grid.count, start + real))
+                        tasks = run.first + run.on_each_rank(indices.tolist())
+                        workers = np.add.outer(np.arange(run.ranks) * real, (member.first.value.data + indices) % real)
                         turns[workers] += 1
                         self.worker[tasks], self.previous[tasks] = workers, last[workers]
                         self.turn[tasks], last[workers] = turns[workers], tasks
@@ -111,13 +115,28 @@ class Ordering:
                             f"dynamic @{between.grid.label} can put them on one worker in the other order"
                         )
 
+    def _check_waits_look_back(self, order: list[Run]) -> None:
+        """A remote scheduler serves events in the order of the runs, so no run may need a later one."""
+        place = {run: index for index, run in enumerate(order)}
+        for run in order:
+            for wait in self.waits[run]:
+                if place[wait.producer] > place[run]:
+                    raise ScheduleError(
+                        f"deadlock: @{run.grid.label} waits for @{wait.producer.grid.label}, which is run later; "
+                        "a remote scheduler serves events in the order of the runs"
+                    )
+
     def _waits(self, schedule: sched.ScheduleOp, conflicts: list[Conflict]) -> dict[Run, list[Wait]]:
         waits: dict[Run, list[Wait]] = defaultdict(list)
         function, signals, tagged = schedule.parent_op(), schedule.signals, schedule.tagged
         assert function is not None
         for family in task.events_in(function):
             if signals.get(family.ends) == "counter" and family.events:
-                groups = [(np.array(e.consumers.tasks), np.array(e.producers.tasks)) for e in family.events]
+                source, waiting = (self.graph.runs_of[end][0] for end in family.ends)
+                groups: list[tuple[Integers, Integers]] = []
+                for event in family.events:
+                    ends = waiting.on_each_rank(event.consumers.tasks), source.on_each_rank(event.producers.tasks)
+                    groups += [(ends[0].ravel(), ends[1].ravel())] if family.remote else zip(*ends, strict=True)
                 for run in self.graph.runs_of[family.ends[1]]:
                     if producer := self.graph.latest(family.ends[0], run):
                         waits[run].append(Wait.between(producer, groups, publishes=True))
@@ -138,10 +157,11 @@ class Ordering:
             return False
         learned = []
         for clocks in (self.finished, self.published):
-            known = np.zeros((run.count, self.workers), np.int32)
+            known = np.zeros((run.count, self.workers), clocks.dtype)
             for wait in self.waits[run]:
                 if wait.publishes or clocks is self.finished:
-                    joined = np.maximum.reduceat(clocks[wait.producers], wait.group_starts)[wait.group_of_consumer]
+                    groups = np.split(wait.producers, wait.group_starts[1:])
+                    joined = np.stack([clocks[group].max(0) for group in groups])[wait.group_of_consumer]
                     if len(set(wait.consumers.tolist())) == len(wait.consumers):
                         known[wait.consumers] = np.maximum(known[wait.consumers], joined)
                     else:
@@ -168,7 +188,8 @@ class Ordering:
                 for group in wait.group_of_consumer[wait.consumers == current - run.first]:
                     for producer in groups[group][~self.done[groups[group]]][:1]:
                         blocker, reason = int(producer), "waits for"
-            reasons[current] = f"{run.describe(current - run.first)} on worker {self.worker[current]} {reason}"
+            worker = "" if run.grid.label in self.dynamic else f" on worker {self.worker[current] % self.real}"
+            reasons[current] = f"{run.describe(current - run.first)}{worker} {reason}"
             current = blocker
         cycle = list(reasons.values())[list(reasons).index(current) :]
         return "deadlock: " + "\n  ".join([*cycle, "the first of these"])

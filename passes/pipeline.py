@@ -19,6 +19,7 @@ from mpk.passes.plan_buffers import PlanBuffers
 from mpk.passes.recognize import Recognize
 from mpk.passes.roll import Roll
 from mpk.passes.schedule import Schedule
+from mpk.passes.shard import Shard
 from mpk.passes.tile import Tile
 from mpk.passes.use_tags import UseTags
 from mpk.passes.verify_schedule import VerifySchedule
@@ -28,6 +29,7 @@ STAGES: dict[str, tuple[ModulePass, ...]] = {
     "fused": (
         Recognize(),  # a norm is one op before fusion has to place it
         MergeLinears(),  # siblings become one stream, and a gated MLP becomes one linear and its epilogue
+        Shard(),  # does nothing unless given ranks; after the merge, so that a rank's Q, K and V stay one stream
         EncodeWeights(),  # does nothing unless given a format
         Fuse(),  # each group is one hand-off between SMs, so fewer is faster
         Roll(),  # everything after this sees one layer

@@ -27,7 +27,8 @@ class PlanBuffers(FunctionPass):
         place = {grid: index for index, grid in enumerate(task.grids_in(function))}
         lifetimes = []
         for op in function.body.ops:
-            if isinstance(op, task.AllocOp) and (views := _plain_views(op.buffer, place)):
+            # Reusing symmetric memory any sooner than a loop does would cost a wait for all ranks.
+            if isinstance(op, task.AllocOp) and not op.symmetric and (views := _plain_views(op.buffer, place)):
                 lifetimes.append((place[views[0].grid], place[views[-1].grid], views[0].grid.loop, op))
         last_use: dict[SSAValue, tuple[int, task.RepeatOp | None]] = {}
         for first, last, loop, op in sorted(lifetimes, key=lambda lifetime: lifetime[:2]):

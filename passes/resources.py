@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from mpk.dialects import program, task, tile
+from mpk.dialects.ranks import spans_ranks
 from mpk.dialects.shapes import ceil_div, round_up, shape_of
 from mpk.dialects.target import Target
 
@@ -53,7 +54,7 @@ def shared_bytes(function: func.FuncOp, pages: int) -> int:
 
 
 def control_bytes(function: func.FuncOp) -> int:
-    return 512 if program.rows_of(function) <= MAX_TILE_ROWS else 1024
+    return 512 if program.rows_of(function) <= MAX_TILE_ROWS and not spans_ranks(function) else 1024
 
 
 def batch_group(op: tile.MatmulOp | tile.ExpertsOp) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import cycle
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import bf16
@@ -27,7 +28,7 @@ class Schedule(FunctionPass):
     has more such tasks than workers. By default there
     are as many `workers` as the largest grid can use, and as many `pages` as shared memory holds.
     The scouts together ask for `scout_share` of the memory's peak rate: any faster, and hand-offs queue
-    behind them.
+    behind them. Remote events are dealt to `remote_schedulers` warps.
     """
 
     name = "mpk-schedule"
@@ -41,6 +42,7 @@ class Schedule(FunctionPass):
     run_ahead: bool = True
     profile: bool = False
     dynamic: bool | None = None
+    remote_schedulers: int = 1
 
     def run(self, function: func.FuncOp, target: Target) -> None:
         workers = min(target.sms, max(grid.count for grid in task.grids_in(function)))
@@ -54,8 +56,16 @@ class Schedule(FunctionPass):
                 f"but the GPU has {target.shared_bytes}; use a smaller batch"
             )
         pages = min(room, resources.MAX_PAGES) if self.pages is None else self.pages
+        if self.remote_schedulers < 1:
+            raise Error(f"{self.name}: remote_schedulers must be positive, not {self.remote_schedulers}")
+        schedulers = cycle(range(min(self.remote_schedulers, workers)))
         body: list[Operation] = [
-            sched.SignalOp.of(way="counter", producer=family.producer, consumer=family.consumer)
+            sched.SignalOp.of(
+                way="counter",
+                producer=family.producer,
+                consumer=family.consumer,
+                scheduler=next(schedulers) if family.remote else None,
+            )
             for family in task.events_in(function)
         ]
         dealt = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any, Protocol
 
 from xdsl.dialects.builtin import MemRefType, bf16
@@ -89,7 +90,7 @@ class TaskBody:
         return self.loads[-1].results[0]
 
     def store(self, value: SSAValue, buffer: SSAValue, *spans: Span) -> SSAValue:
-        region = self.view("write", buffer, *spans)
+        region = self.view("put" if task.is_symmetric(buffer) else "write", buffer, *spans)
         self.stores.append(tile.StoreOp.of([value, region]))
         return region
 
@@ -201,6 +202,13 @@ class TaskBody:
                 indices = self.view("read", chosen, ONE if count == 1 else window.rows)
                 self.loads.append(tile.GatherOp.of([table, indices], [tile.tile_type(*shape)]))
                 return self.loads[-1].results[0]
+            case tensor.CollectiveOp():
+                # Every rank adds the shares in the same order, and so gets the same bits.
+                buffer = self.buffer_of(op.result)
+                sums = isinstance(op, tensor.AllReduceOp)
+                starts = range(0, shape_of(buffer)[1], shape_of(op.input)[1]) if sums else [0]
+                regions = [self.view("read", buffer, window.rows, shifted(window, start).columns) for start in starts]
+                return reduce(partial(self.map, "add"), [self.load(region, shape) for region in regions])
             case tensor.ReductionOp():
                 return self._reduce(op, window)
             case tensor.NormOp():

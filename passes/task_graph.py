@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 
@@ -14,7 +14,7 @@ from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
 from mpk.dialects import task
-from mpk.dialects.shapes import DYNAMIC, shape_of
+from mpk.dialects.shapes import DYNAMIC, Shape, shape_of
 from mpk.errors import UnsupportedError
 
 Integers = NDArray[np.int64]
@@ -25,7 +25,7 @@ MAX_TASKS = 1_000_000
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """One execution of a grid. Its tasks are numbered from `first` among all of the step's."""
+    """One execution of a grid. Its tasks are numbered from `first` among all of the step's, rank by rank."""
 
     grid: task.GridOp
     layer: int
@@ -37,12 +37,22 @@ class Run:
         return slice(self.first, self.first + self.count)
 
     def describe(self, index: int) -> str:
-        return f"task {index} of @{self.grid.label}" + (f" in trip {self.layer}" if self.grid.loop else "")
+        rank, index = divmod(index, self.grid.count)
+        trip = f" in trip {self.layer}" if self.grid.loop else ""
+        return f"task {index} of @{self.grid.label}{trip}" + (f" on rank {rank}" if self.ranks > 1 else "")
+
+    @property
+    def ranks(self) -> int:
+        return self.count // self.grid.count
+
+    def on_each_rank(self, tasks: list[int]) -> Integers:
+        """[rank, task]: the run's numbers for these tasks of its grid."""
+        return np.add.outer(np.arange(self.ranks) * self.grid.count, tasks)
 
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """What each task of a run touches through one view."""
+    """What each task of a run touches through one view. With several ranks, a first axis tells whose copy."""
 
     run: Run
     view: task.ViewOp
@@ -50,15 +60,40 @@ class Access:
     @cached_property
     def starts(self) -> Integers:
         """[task, axis]"""
-        return _starts(self.view, self.run.layer)
+        if self.run.ranks == 1:
+            return _starts(self.view, self.run.layer)
+        return self._on_all_ranks(self.of_one_rank.starts, 0)
 
     @cached_property
     def stops(self) -> Integers:
-        return _stops(self.view, self.starts)
+        if self.run.ranks == 1:
+            return _stops(self.view, self.starts)
+        return self._on_all_ranks(self.of_one_rank.stops, 1)
+
+    @cached_property
+    def of_one_rank(self) -> Access:
+        return Access(replace(self.run, count=self.run.grid.count), self.view)
+
+    @property
+    def space(self) -> Shape:
+        return (self.run.ranks,) * (self.run.ranks > 1) + shape_of(self.view.buffer)
+
+    def _on_all_ranks(self, corners: Integers, past: int) -> Integers:
+        ranks = np.repeat(np.arange(self.run.ranks), len(corners))
+        spread = np.column_stack([ranks + past, np.tile(corners, (self.run.ranks, 1))])
+        if self.view.puts:
+            spread[:, 0] = past * self.run.ranks
+            spread[:, -1] += ranks * self.view.extents[-1]
+        return spread
 
     @cached_property
     def hull(self) -> list[tuple[int, int]]:
         return list(zip(self.starts.min(0).tolist(), self.stops.max(0).tolist(), strict=True))
+
+    @cached_property
+    def regions(self) -> tuple[task.ViewOp, bytes]:
+        """Equal for accesses of the same tasks to the same elements."""
+        return self.view, self.starts.tobytes()
 
     def overlap(self, earlier: Access) -> Mask | None:
         """[own task, earlier task]: whether their regions share an element. None if no two do."""
@@ -85,7 +120,7 @@ class Conflict:
 
 
 class TaskGraph:
-    def __init__(self, function: func.FuncOp, max_trips: int | None = None) -> None:
+    def __init__(self, function: func.FuncOp, max_trips: int | None = None, ranks: int = 1) -> None:
         grids = list(task.grids_in(function))
         total = sum(grid.count * grid.trips for grid in grids)
         if total > MAX_TASKS:
@@ -96,8 +131,8 @@ class TaskGraph:
             members = list(group)
             for layer in range(min(members[0].trips, max_trips or members[0].trips)):
                 for grid in members:
-                    self.runs.append(Run(grid, layer, self.task_count, grid.count))
-                    self.task_count += grid.count
+                    self.runs.append(Run(grid, layer, self.task_count, grid.count * ranks))
+                    self.task_count += grid.count * ranks
         self.runs_of: dict[str, list[Run]] = defaultdict(list)
         self.accesses: dict[SSAValue, list[Access]] = defaultdict(list)
         """For each buffer, in program order. A run's reads come before its writes."""
@@ -115,9 +150,10 @@ class TaskGraph:
         return next(run for run in self.runs if task_number < run.first + run.count)
 
     def covers_buffer(self, access: Access) -> bool:
-        key = access.view, access.starts.tobytes()
+        access = access.of_one_rank
+        key = access.regions
         if key not in self._covers:
-            whole = access.hull == [(0, size) for size in shape_of(access.view.buffer)]
+            whole = access.hull == [(0, size) for size in access.view.extents]
             self._covers[key] = whole and bool(regions_of([access.view], access.run.layer).all())
         return self._covers[key]
 
@@ -127,10 +163,16 @@ class TaskGraph:
             if not any(access.view.writes for access in accesses):
                 continue
             live: list[Access] = []
+            overlaps: dict[object, Mask | None] = {}  # most are the same in every trip
             for access in accesses:
                 live.append(access)
                 for earlier in live:
-                    if (access.view.writes or earlier.view.writes) and (pairs := access.overlap(earlier)) is not None:
+                    if not (access.view.writes or earlier.view.writes):
+                        continue
+                    key = access.run is earlier.run, access.regions, earlier.regions
+                    if key not in overlaps:
+                        overlaps[key] = access.overlap(earlier)
+                    if (pairs := overlaps[key]) is not None:
                         yield Conflict(earlier, access, pairs)
                 if access.view.writes and self.covers_buffer(access):
                     live = [access]
@@ -139,7 +181,7 @@ class TaskGraph:
 def regions_of(views: Iterable[task.ViewOp], layer: int = 0) -> Mask:
     """The elements of their buffer that any task reaches through `views`."""
     views = list(views)
-    reached = np.zeros(shape_of(views[0].buffer), bool)
+    reached = np.zeros(views[0].extents, bool)
     for view in views:
         starts = _starts(view, layer)
         mark(reached, starts, _stops(view, starts))
@@ -149,6 +191,13 @@ def regions_of(views: Iterable[task.ViewOp], layer: int = 0) -> Mask:
 def mark(elements: Mask, starts: Integers, stops: Integers) -> None:
     for start, stop in set(zip(map(tuple, starts.tolist()), map(tuple, stops.tolist()), strict=True)):
         elements[tuple(map(slice, start, stop))] = True
+
+
+def by_distance(pairs: Mask, ranks: int) -> tuple[Mask, Mask]:
+    """Pairs of all ranks' tasks as pairs of their grids' tasks: those within a rank, and those between two."""
+    blocks = pairs.reshape(ranks, len(pairs) // ranks, ranks, -1).transpose(0, 2, 1, 3)
+    own = np.eye(ranks, dtype=bool)
+    return np.logical_or.reduce(blocks[own]), np.logical_or.reduce(blocks[~own])
 
 
 def equal_rows(pairs: Mask) -> list[tuple[Integers, Integers]]:
@@ -168,6 +217,6 @@ def _starts(view: task.ViewOp, layer: int) -> Integers:
 
 
 def _stops(view: task.ViewOp, starts: Integers) -> Integers:
-    extents = [np.iinfo(np.int64).max if size == DYNAMIC else size for size in shape_of(view.buffer)]
+    extents = [np.iinfo(np.int64).max if size == DYNAMIC else size for size in view.extents]
     stops: Integers = np.minimum(starts + view.sizes, extents)
     return stops

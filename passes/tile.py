@@ -74,12 +74,16 @@ class _Tiler(GridBuilder):
             self.buffers[op.outputs[0]] = buffer
             return
         for output in op.outputs:
-            self.buffers[output] = self.allocate_for(output)
+            sent = output.uses and all(isinstance(use.operation, tensor.CollectiveOp) for use in output.uses)
+            self.buffers[output] = self.allocate_shares(output) if sent else self.allocate_for(output)
+        collectives = [inner for inner in op.body.ops if isinstance(inner, tensor.CollectiveOp)]
+        for collective in collectives:
+            self.buffers[collective.result] = self.shares_of(collective.input, op)
         matmul = next((inner for inner in op.body.ops if isinstance(inner, tensor.MatmulOp)), None)
         anchor = next(iter(op.anchors), None)
         if isinstance(anchor, tensor.AttentionOp):
             lower_attention(self, op, anchor, self.stripes)
-        elif anchor or any(isinstance(inner, tensor.ArgmaxOp) for inner in op.body.ops):
+        elif anchor or collectives or any(isinstance(inner, tensor.ArgmaxOp) for inner in op.body.ops):
             lower_by_columns(self, op, anchor)
         elif matmul:
             lower_matmul(self, op, matmul)
@@ -87,6 +91,14 @@ class _Tiler(GridBuilder):
             for value, output in zip(op.yielded, op.outputs, strict=True):
                 gathers = any(isinstance(inner, tensor.GatherOp) for inner in op.body.ops)
                 self.lower_by_rows("gather" if gathers else "rowwise", value, self.buffers[output], op)
+
+    def shares_of(self, value: SSAValue, fused: tensor.FusedOp) -> SSAValue:
+        """Tasks put a value that is only sent straight from their epilogue. Any other needs a grid to send it."""
+        if value in self.buffers and task.is_symmetric(self.buffers[value]):
+            return self.buffers[value]
+        buffer = self.allocate_shares(value)
+        self.lower_by_rows("send", value, buffer, fused)
+        return buffer
 
     def without_padding(self, view: tensor.StridedOp, fused: tensor.FusedOp) -> SSAValue | None:
         """A buffer for a view that is only returned, whose memory can be that of the caller's tensor."""

@@ -39,6 +39,7 @@ class _ColumnCut:
         self.fused = fused
         self.linear = linear
         self.choice = next((op for op in fused.body.ops if isinstance(op, tensor.ArgmaxOp)), None)
+        self.collective = next((op for op in fused.body.ops if isinstance(op, tensor.CollectiveOp)), None)
         self.outputs = {
             value: builder.buffers[output] for value, output in zip(fused.yielded, fused.outputs, strict=True)
         }
@@ -49,7 +50,7 @@ class _ColumnCut:
         grain = tile.TURN * experts.chosen if experts and not experts.shares else QUAD
         if grain > NARROW_COLUMNS:
             raise UnsupportedError(f"a row may choose at most {NARROW_COLUMNS // tile.TURN} experts on a GPU")
-        if self.batched or experts:
+        if self.batched or experts or isinstance(self.collective, tensor.AllReduceOp):
             shares *= ceil_div(width, shares * (NARROW_COLUMNS // grain * grain))
         self.size = round_up(max(ceil_div(width, shares), min(width, PAGE_ROWS)), grain)
         self.tasks = ceil_div(width, self.size)
@@ -66,9 +67,9 @@ class _ColumnCut:
             if not isinstance(self.choices.owner, task.AllocOp):  # only such a buffer can have tags
                 self.choices = self.builder.copy(self.linear.choices, self.builder.allocate_for(self.linear.choices))
         if self.choice:
-            if self.linear and self.choice.input not in self.outputs:
+            if (self.linear or self.collective) and self.choice.input not in self.outputs:
                 raise UnsupportedError("an argmax after a linear needs its values in memory; yield them too")
-            if not self.linear:
+            if not (self.linear or self.collective):
                 self.builder.buffers[self.choice.input] = self.in_memory(
                     self.choice.input, element_of(self.choice.input)
                 )
@@ -127,7 +128,8 @@ class _ColumnCut:
             bests = body.emit(tile.ArgmaxOp, [values, labels], (rows.size, QUAD), (rows.size, QUAD))
             for best, buffer in zip(bests, self.partial, strict=True):
                 body.store(best, buffer, rows, Span.part(0, QUAD))
-        self.builder.add_grid(body, _name_after_weight(self.linear.weight) if self.linear else "argmax")
+        name = self.collective.name.removeprefix("mpk.") if self.collective else "argmax"
+        self.builder.add_grid(body, _name_after_weight(self.linear.weight) if self.linear else name)
 
     def choose(self, output: SSAValue) -> None:
         """The best of the tasks' candidates."""

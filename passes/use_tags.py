@@ -11,11 +11,12 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import sched, task, tile
+from mpk.dialects.ranks import ranks_of
 from mpk.dialects.shapes import FLOATS, element_of, shape_of
 from mpk.dialects.target import Target
 from mpk.passes.base import FunctionPass, users_of
 from mpk.passes.events import TRIPS_THAT_SHOW_ALL
-from mpk.passes.task_graph import Access, Mask, TaskGraph, mark
+from mpk.passes.task_graph import Access, Mask, TaskGraph, by_distance, mark
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class UseTags(FunctionPass):
         schedule = sched.schedule_of(function)
         assert schedule is not None
         graph = TaskGraph(function, TRIPS_THAT_SHOW_ALL)
-        conflicts = list(graph.conflicts())
+        ranks = ranks_of(function)
+        conflicts = list(TaskGraph(function, TRIPS_THAT_SHOW_ALL, ranks).conflicts())
         buffers = list(dict.fromkeys(conflict.later.view.buffer for conflict in conflicts))
         if schedule.tagged:
             return
@@ -52,8 +54,10 @@ class UseTags(FunctionPass):
                 flows[ends] = flows[ends] | conflict.pairs
         families = {family.ends: family for family in task.events_in(function)}
         for op in schedule.body.ops:
-            if isinstance(op, sched.SignalOp) and op.ends in flows and _within(families[op.ends], flows[op.ends]):
-                op.way = StringAttr("tags")
+            if isinstance(op, sched.SignalOp) and op.ends in flows:
+                family, (near, far) = families[op.ends], by_distance(flows[op.ends], ranks)
+                if _within(family, far if family.remote else near):
+                    op.way, op.scheduler = StringAttr("tags"), None
 
 
 def _can_tag(buffer: SSAValue, graph: TaskGraph) -> bool:

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from mpk.dialects import program, sched, task, tile
+from mpk.dialects.ranks import ranks_of
 from mpk.dialects.shapes import DYNAMIC, shape_of
 from mpk.dialects.target import Target
 from mpk.errors import Error, ScheduleError
@@ -52,6 +53,8 @@ class VerifySchedule(FunctionPass):
             if buffer not in schedule.tagged:
                 raise ScheduleError(f"the loader reads {_name(buffer)} ahead of all events, so it needs tags")
         _check_caches(graph)
+        if (ranks := ranks_of(function)) > 1:  # what follows holds between the tasks of all ranks
+            graph = TaskGraph(function, ranks=ranks)
         conflicts = list(graph.conflicts())
         for conflict in conflicts:
             if conflict.earlier.run is conflict.later.run:
@@ -82,6 +85,12 @@ def _check_events(function: func.FuncOp, schedule: sched.ScheduleOp) -> None:
     for family in task.events_in(function):
         if family.ends not in schedule.signals:
             raise ScheduleError(f"nothing signals the events {family.label}; add an mpk_sched.signal")
+        scheduler, workers = schedule.schedulers.get(family.ends), schedule.workers.value.data
+        if family.remote and schedule.signals[family.ends] == "counter":
+            if scheduler not in range(workers):
+                raise ScheduleError(f"the remote events {family.label} need a scheduler from 0 to {workers - 1}")
+        elif scheduler is not None:
+            raise ScheduleError(f"the events {family.label} are no remote counters, so they take no scheduler")
         for event in family.events:
             count, producers = event.count.value.data, len(event.producers.tasks)
             if count != producers:
@@ -120,7 +129,7 @@ def _check_bounds(access: Access) -> None:
 def _check_alignment(access: Access) -> None:
     if not any(_moves_quads(user, access.view) for user in users_of(access.view)):
         return
-    shape = shape_of(access.view.buffer)
+    shape = access.view.extents
     # Whole quads move, so a region that began or ended inside one would touch its neighbour's elements.
     first, stop = access.starts[:, -1], access.stops[:, -1]
     alignment = resources.ROW_ALIGNMENT if _is_streamed(access.view) else tile.QUAD
@@ -154,6 +163,8 @@ def _check_written(graph: TaskGraph, buffer: SSAValue, accesses: list[Access]) -
                 f"@{access.run.grid.label} streams or gathers from {_name(buffer)}, which tasks write; "
                 "the loader runs ahead of all events, and indices must be checked before the launch"
             )
+        if access.view.puts and not graph.covers_buffer(access):
+            raise ScheduleError(f"@{access.run.grid.label} puts only part of its rank's share of {_name(buffer)}")
     for access in accesses:
         if access.view.writes:
             if graph.covers_buffer(access):
@@ -235,7 +246,7 @@ def _seen_between(conflict: Conflict, conflicts: list[Conflict]) -> Mask:
     That reader conflicts with the later write, and so is checked to come before it.
     """
     earlier, later = conflict.earlier, conflict.later
-    seen = np.zeros(shape_of(earlier.view.buffer), bool)
+    seen = np.zeros(earlier.space, bool)
     for other in conflicts:
         if other.earlier is earlier and other.later.view.reads:
             mark(seen, other.later.starts, other.later.stops)
@@ -254,8 +265,10 @@ def _shared(earlier: Access, first: int, later: Access, second: int) -> tuple[In
 def _fail_on(conflict: Conflict, pairs: Mask, reason: str) -> None:
     earlier, later = conflict.earlier, conflict.later
     second, first = np.argwhere(pairs)[0].tolist()
+    starts, stops = _shared(earlier, first, later, second)
+    axes, copy = len(later.view.sizes), f" of rank {starts[0]}" if later.run.ranks > 1 else ""
     raise ScheduleError(
-        f"race on {_place(later.view.buffer, *_shared(earlier, first, later, second))}: "
+        f"race on {_place(later.view.buffer, starts[-axes:], stops[-axes:])}{copy}: "
         f"{earlier.run.describe(first)} {earlier.view.mode.data}s it and "
         f"{later.run.describe(second)} {later.view.mode.data}s it, but {reason}"
     )

@@ -8,6 +8,8 @@ import torch
 from mpk.runtime.sampling import GREEDY, Sampling, sample
 from mpk.runtime.tensor_interpreter import TensorInterpreter
 
+DIFFERENT_REQUESTS = "were given different tokens or steps; give all ranks the same"
+
 
 class Row(NamedTuple):
     """Where one request stands."""
@@ -39,6 +41,7 @@ class InterpretedDecoder(TensorInterpreter):
     ) -> list[list[int]]:
         made: list[list[int]] = [[] for _ in rows]
         running = {index: row for index, row in enumerate(rows) if row.wanted}
+        self.state.ranks.agree((rows, stop_tokens), DIFFERENT_REQUESTS)
         while running:
             logits, likeliest = self(*torch.tensor([row[:3] for row in running.values()], dtype=torch.int32).T)
             for (index, row), scores, best in zip(running.copy().items(), logits, likeliest.tolist(), strict=True):
@@ -47,6 +50,6 @@ class InterpretedDecoder(TensorInterpreter):
                 running[index] = row._replace(token=token, position=row.position + 1, wanted=row.wanted - 1)
                 if row.wanted == 1 or token in stop_tokens:
                     del running[index]
-            if listener and not listener(made):
+            if any(self.state.ranks.numbers(listener is not None and not listener(made))):
                 break
         return made

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from mpk.errors import Error, KernelError
-from mpk.lowering.layout import BLOCK_THREADS, KERNEL_NAME, KernelLayout
+from mpk.lowering.layout import KERNEL_NAME, KernelLayout
 from mpk.runtime import compile_cache
 
 HOST = Path(__file__).parent / "host"
@@ -26,8 +26,13 @@ OPTIONS = [
     "-w",
 ]
 ENTRY = f"""
+template <class Launch, class Buffers>
+static void enter(void (*kernel)(Launch, Buffers), const void* launch, const void* buffers) {{
+  kernel(*static_cast<const Launch*>(launch), *static_cast<const Buffers*>(buffers));
+}}
+
 void machine::enter_kernel(const void* launch, const void* buffers) {{
-  mpk::{KERNEL_NAME}(*static_cast<const mpk::Launch*>(launch), *static_cast<const mpk::Buffers*>(buffers));
+  enter(mpk::{KERNEL_NAME}, launch, buffers);
 }}
 """
 
@@ -55,8 +60,8 @@ def _build(source: str, suffix: str, *arguments: str) -> Path:
 class EmulatorLauncher:
     device = torch.device("cpu")
 
-    def __init__(self, source: str, layout: KernelLayout) -> None:
-        self.layout = layout
+    def __init__(self, source: str, layout: KernelLayout, ranks: int = 1) -> None:
+        self.layout, self.ranks = layout, ranks
         self.seed = int(os.environ.get("MPK_EMULATOR_SEED") or 0)
         """Chooses the interleaving of the next launch."""
         machine = _build((HOST / "machine.cpp").read_text(), ".o", "-c", "-O2")
@@ -73,7 +78,8 @@ class EmulatorLauncher:
     def launch(self, launch: bytes, buffers: bytes) -> None:
         def run(seed: int) -> None:
             layout = self.layout
-            self.failure = self.emulate(launch, buffers, layout.workers, BLOCK_THREADS, layout.shared_bytes, seed)
+            shape = layout.workers, self.ranks, layout.threads
+            self.failure = self.emulate(launch, buffers, *shape, layout.shared_bytes, seed)
             self.idle.set()
 
         thread = threading.Thread(target=run, args=[self.seed], daemon=True)

@@ -11,7 +11,7 @@ import torch
 
 from mpk.dialects.target import Target
 from mpk.errors import Error, first_line
-from mpk.lowering.layout import BLOCK_THREADS, KERNEL_NAME, LAUNCH_FIELDS, KernelLayout
+from mpk.lowering.layout import KERNEL_NAME, LAUNCH_FIELDS, KernelLayout
 from mpk.runtime import compile_cache
 
 NVCC_OPTIONS = ["-std=c++17"]
@@ -72,7 +72,8 @@ def compile_source(source: str, arch: int, kind: str = "cubin") -> bytes:
 
 
 class GpuLauncher:
-    def __init__(self, source: str, layout: KernelLayout, device: torch.device) -> None:
+    def __init__(self, source: str, layout: KernelLayout, device: torch.device, ranks: int = 1) -> None:
+        """Of the program's ranks, `ranks` share this GPU."""
         self.device = device
         self.layout = layout
         card = target_of(device)
@@ -80,18 +81,19 @@ class GpuLauncher:
             raise Error(f"this program is for {layout.target}, but the GPU is {card}; compile it for this GPU")
         # The driver finishes the PTX of an older target.
         binary = compile_source(source, layout.target.arch, "cubin" if layout.target.arch == card.arch else "ptx")
-        self.shape = (layout.workers, 1), (BLOCK_THREADS, 1, 1)
+        self.shape = (layout.workers, ranks), (layout.threads, 1, 1)
         self.done = torch.cuda.Event()
         with driver_on(device) as driver:
             self.module = driver.module_from_buffer(binary + b"\0")
             self.function = self.module.get_function(KERNEL_NAME)
             self.function.set_attribute(driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, layout.shared_bytes)
-            self.function.prepare([f"{8 * len(LAUNCH_FIELDS)}s", f"{8 * len(layout.buffers)}s"])
+            fields = len(LAUNCH_FIELDS) + layout.ranks, len(layout.buffers)
+            self.function.prepare([f"{8 * count * layout.ranks}s" for count in fields])
             self.context = driver.Device(device.index).retain_primary_context()
-            fits = self.function.get_attribute(driver.function_attribute.MAX_THREADS_PER_BLOCK) >= BLOCK_THREADS
+            fits = self.function.get_attribute(driver.function_attribute.MAX_THREADS_PER_BLOCK) >= layout.threads
         # Workers wait for each other, so one that is not resident would stall them all.
-        if not fits or layout.workers > card.sms:
-            raise Error(f"{layout.workers} workers cannot all be resident on this GPU's {card.sms} SMs; compile for it")
+        if (workers := layout.workers * ranks) > card.sms or not fits:
+            raise Error(f"{workers} workers cannot all be resident on this GPU's {card.sms} SMs; compile for it")
 
     def shared_with_host(self, count: int) -> torch.Tensor:
         return torch.zeros(count, dtype=torch.int32, device="cpu", pin_memory=True)

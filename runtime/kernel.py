@@ -20,8 +20,10 @@ from mpk.errors import KernelError
 from mpk.lowering.cuda import emit_cuda
 from mpk.lowering.layout import COUNTER_PITCH, LAUNCH_FIELDS, KernelLayout, padded
 from mpk.runtime.binding import Binding
+from mpk.runtime.decoding import DIFFERENT_REQUESTS
 from mpk.runtime.emulator import EmulatorLauncher
 from mpk.runtime.gpu import GpuLauncher
+from mpk.runtime.peer_memory import PeerMemory
 from mpk.runtime.state import State, allocate, dtype_of
 
 PATIENCE_MS = 4000
@@ -46,28 +48,32 @@ class Kernel:
         self.layout = layout = KernelLayout(module)
         self.state = state
         source = source or emit_cuda(module)
-        on_gpu = state.device.type == "cuda"
+        on_gpu, here = state.device.type == "cuda", len(state.ranks.own)
+        assert layout.ranks == state.ranks.count
+        self.peers = PeerMemory(layout, state.ranks, state.device) if layout.spans_ranks else None
         self.launcher: Launcher = (
-            GpuLauncher(source, layout, state.device) if on_gpu else EmulatorLauncher(source, layout)
+            GpuLauncher(source, layout, state.device, here) if on_gpu else EmulatorLauncher(source, layout, here)
         )
         # A token loop keeps its results from step to step. Any other kernel gets the caller's memory for them.
         lent = set() if layout.decodes else set(layout.result_buffers())
         owned = [
             value for value in layout.buffers if value not in lent and not isinstance(value.owner, task.ArgumentOp)
         ]
-        self.memory = {value: self._memory_for(value) for value in owned}
-        self.addresses = struct.pack(f"{len(self.memory)}Q", *(tensor.data_ptr() for tensor in self.memory.values()))
+        self.memories = [{value: self._memory_for(value, own) for value in owned} for own in state.of_each_rank()]
+        """For each of this process's ranks. Each also has an equal part of the words below."""
+        addresses = [tensor.data_ptr() for memory in self.memories for tensor in memory.values()]
+        self.addresses = self._for_all_ranks(struct.pack(f"{len(addresses)}Q", *addresses))
         # A token loop reads these at every step, which would be slow in the host's memory.
-        self.faults = (self._words if layout.decodes else self.launcher.shared_with_host)(1 + layout.workers)
-        self.counters = self._words(layout.counters * COUNTER_PITCH)
-        self.meeting = self._words(2 * COUNTER_PITCH)
+        self.faults = (self._words if layout.decodes else self.launcher.shared_with_host)(here * (1 + layout.workers))
+        self.counters = self._words(here * layout.counters * COUNTER_PITCH)
+        self.meeting = self._words(here * 2 * COUNTER_PITCH)
         self.timeline = torch.zeros(
-            layout.times * bool(layout.schedule.profile), dtype=torch.int64, device=state.device
+            here * layout.times * bool(layout.schedule.profile), dtype=torch.int64, device=state.device
         )
-        self.cancel = self.launcher.shared_with_host(1)
+        self.cancel = self.launcher.shared_with_host(here)
         self._reset()
         if not layout.decodes:
-            self._binding = Binding(layout, self.memory, state.device)
+            self._binding, *self._other_bindings = (Binding(layout, memory, state.device) for memory in self.memories)
             self._faulted = self.faults.numpy().data
             self._after_epoch = self._launch_parameter({})[EPOCH.size :]
             self._turn = threading.Lock()
@@ -77,6 +83,12 @@ class Kernel:
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
         """Launches and returns, as a torch op does. The next call reports a fault in this one, as does `finish`."""
         addresses, results, _alive = self._binding.bind(arguments)
+        if self.peers:  # no rank may start the next call before all have ended this one, so it waits
+            others = [binding.bind(arguments) for binding in self._other_bindings]
+            with self._turn:
+                self.addresses = self._for_all_ranks(b"".join([addresses, *(other[0] for other in others)]))
+                self._run({}, lambda: False, lambda: 1)
+            return self._binding.shaped(results)
         with self._turn:
             if self._faulted[0]:
                 self._report_fault("the results of the call before this one are wrong: ")
@@ -101,25 +113,46 @@ class Kernel:
 
     def _report_fault(self, context: str) -> None:
         self._drain()
-        _, *sites = self.faults.tolist()
+        description = self._describe_fault()
         self._reset()
-        raise KernelError(context + self._describe_fault(sites))
+        raise KernelError(context + description)
 
     def _results(self) -> list[torch.Tensor]:
         shapes = [shape_of(value)[1:] for value in program.returned_by(self.layout.function)]
         results = zip(self.layout.result_buffers(), shapes, strict=True)
-        return [self.memory[buffer].clone().reshape(-1, *shape) for buffer, shape in results]
+        return [self.memories[0][buffer].clone().reshape(-1, *shape) for buffer, shape in results]
 
     def _launch_parameter(self, fields: dict[str, int]) -> bytes:
         table = self.state.page_table
-        fields |= {
-            name: getattr(self, name).data_ptr() for name in ("cancel", "faults", "counters", "timeline", "meeting")
-        }
         fields |= {"epoch": self.epoch, "patience_ms": PATIENCE_MS, "page_table": table.data_ptr()}
         fields |= {"page_table_pitch": table.shape[1], "cache_pages": self.state.pages}
-        return struct.pack(f"{len(LAUNCH_FIELDS)}Q", *(fields.get(name, 0) for name in LAUNCH_FIELDS))
+        words, own = [], self.state.ranks.own
+        for place, rank in enumerate(own):
+            for name in ("cancel", "faults", "counters", "timeline", "meeting"):
+                whole = getattr(self, name)
+                fields[name] = whole.data_ptr() + place * whole.nbytes // len(own)
+            if self.peers:
+                fields |= {"rank": rank, "arrivals": self.peers.blocks[rank].data_ptr()}
+            words += [fields.get(name, 0) for name in LAUNCH_FIELDS]
+            words += self.peers.distances(rank) if self.peers else [0]
+        return self._for_all_ranks(struct.pack(f"{len(words)}q", *words))
 
-    def _run(self, fields: dict[str, int], wants_to_stop: Callable[[], bool], steps_run: Callable[[], int]) -> None:
+    def _for_all_ranks(self, entries: bytes) -> bytes:
+        """A parameter has room for every rank, so that one kernel serves however they are spread."""
+        return entries * (self.layout.ranks // len(self.state.ranks.own))
+
+    def _run(
+        self,
+        fields: dict[str, int],
+        wants_to_stop: Callable[[], bool],
+        steps_run: Callable[[], int],
+        request: object = None,
+    ) -> None:
+        """The processes of a program's ranks meet before the launch, and again after it to learn of any fault."""
+        ranks = self.state.ranks
+        if self.peers:
+            self._drain()  # peers write this rank's memory as soon as they start
+            ranks.agree((self.epoch, request), DIFFERENT_REQUESTS)
         self.cancel[0] = 0
         try:
             self.launcher.launch(self._launch_parameter(fields), self.addresses)
@@ -133,21 +166,31 @@ class Kernel:
             self.cancel[0] = 1
             try:
                 self.launcher.wait()
+                ranks.numbers(True)
             finally:
                 self._reset()
             raise
         self.epoch += steps_run()
-        faulted, *sites = self.faults.tolist()
-        if faulted:
+        if any(ranks.numbers(any(self.faults.tolist()))):
+            description = self._describe_fault()
             self._reset()
-            if not self.cancel[0]:
-                raise KernelError(self._describe_fault(sites))
+            if self.peers or not self.cancel[0]:
+                raise KernelError(description)
 
-    def _describe_fault(self, sites: list[int]) -> str:
-        waits = [(self.layout.site_order(site), worker, site) for worker, site in enumerate(sites) if site]
-        _, worker, site = min(waits)
+    def _describe_fault(self) -> str:
+        own = self.state.ranks.own
+        waits = [
+            (self.layout.site_order(site), rank, worker, site)
+            for rank, (_, *sites) in zip(own, self.faults.view(len(own), -1).tolist(), strict=True)
+            for worker, site in enumerate(sites)
+            if site
+        ]
+        if not waits:
+            return "the kernel of another rank gave up, or was interrupted; see that rank's output"
+        _, rank, worker, site = min(waits)
+        of_rank = f" of rank {rank}" if self.peers else ""
         return (
-            f"the kernel gave up after {PATIENCE_MS / 1000:g} s: worker {worker} waited for "
+            f"the kernel gave up after {PATIENCE_MS / 1000:g} s: worker {worker}{of_rank} waited for "
             f"{self.layout.describe_site(site)}, and {len(waits) - 1} more workers were waiting. "
             "If other programs hold some of the GPU's SMs, stop them; otherwise this is a fault in mpk"
         )
@@ -157,7 +200,9 @@ class Kernel:
         self.epoch = 0
         for words in (self.faults, self.counters, self.meeting):
             words.zero_()
-        for value, memory in self.memory.items():
+        if self.peers:
+            self.peers.reset()
+        for value, memory in (entry for each in self.memories for entry in each.items()):
             if isinstance(value.owner, task.AllocOp):
                 tagged = self.layout.buffers[value].tagged
                 memory.fill_(NAN_WITH_TAG_ZERO if tagged else math.nan if memory.is_floating_point() else 0)
@@ -165,9 +210,11 @@ class Kernel:
     def _words(self, count: int) -> torch.Tensor:
         return torch.zeros(count, dtype=torch.int32, device=self.state.device)
 
-    def _memory_for(self, buffer: SSAValue) -> torch.Tensor:
+    def _memory_for(self, buffer: SSAValue, state: State) -> torch.Tensor:
         if isinstance(buffer.owner, SymbolOp):
-            return self.state[buffer.owner]
+            return state[buffer.owner]
+        if self.peers and task.is_symmetric(buffer):
+            return self.peers.buffer(state.rank, buffer)
         dtype = dtype_of(element_of(buffer))
         if self.layout.buffers[buffer].tagged:
             return self._words(math.prod(padded(shape_of(buffer))) * dtype.itemsize // 2)

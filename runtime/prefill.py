@@ -28,8 +28,9 @@ class Prefiller:
 
     def __init__(self, function: func.FuncOp, state: State, chunk: int | None = None) -> None:
         self.state = state
-        self.plan, self.past = Plan(function, state), Past(state)
+        self.plans, self.past = [Plan(function, own) for own in state.of_each_rank()], Past(state)
         head = program.returned_by(function)[0].owner  # which prefill leaves out
+        head = next((op.input.owner for op in head.walk() if isinstance(op, tensor.AllGatherOp)), head)
         linears = [op for op in function.walk() if isinstance(op, tensor.LinearOp) and not head.is_ancestor(op)]
         widest = max((shape_of(op.result)[1] for op in linears), default=0)
         self.chunk = chunk or (CHUNK if widest <= WIDEST_FOR_FULL_CHUNK else CHUNK // 2)
@@ -44,7 +45,11 @@ class Prefiller:
         positions = torch.arange(start, start + len(tokens), dtype=torch.int32, device=self.state.device)
         with torch.inference_mode(), sdpa_kernel(REPEATABLE_ATTENTION):
             chunk = Chunk(positions, start, self.state.page_table[slot], self.past)
-            self.plan(ids, positions, torch.full_like(ids, slot), chunk)
+            arguments = ids, positions, torch.full_like(ids, slot), chunk
+            if len(self.plans) == 1:
+                self.plans[0](*arguments)
+            else:
+                Plan.in_step(self.plans, arguments)
 
     def run(self, tokens: Sequence[int], slot: int, goes_on: Callable[[], bool] = lambda: True) -> bool:
         """All of `tokens`, from position 0. False if it was told to stop."""

@@ -32,6 +32,7 @@ class _Call:
     operands: tuple[int, ...]
     result: int
     last_used: list[int] = field(default_factory=list)
+    joins: bool = False
 
 
 class Plan:
@@ -59,6 +60,18 @@ class Plan:
             values[call.result] = call.function(*[values[operand] for operand in call.operands])
             for operand in call.last_used:
                 values[operand] = None
+
+    @staticmethod
+    def in_step(plans: Sequence[Plan], arguments: Sequence[object]) -> None:
+        """Runs the plans of ranks that are side by side, which meet at every collective op."""
+        each = [[*arguments, *plan._values[Plan.CHUNK + 1 :]] for plan in plans]
+        for calls in zip(*(plan._calls for plan in plans), strict=True):
+            inputs = [[values[n] for n in call.operands] for call, values in zip(calls, each, strict=True)]
+            joined = calls[0].function(*(own[0] for own in inputs)) if calls[0].joins else None
+            for call, values, own in zip(calls, each, inputs, strict=True):
+                values[call.result] = joined if call.joins else call.function(*own)
+                for operand in call.last_used:
+                    values[operand] = None
 
     def _prune(self) -> None:
         needed: set[int] = set()
@@ -120,6 +133,10 @@ class Plan:
                 taken = 1 if as_on_trip(source, trip).value.value.data else 2
                 if op.inputs[taken].type == op.result.type:
                     return operands[taken]
+            case tensor.CollectiveOp():
+                joined = self._call(partial(self.state.ranks.join, op), *operands)
+                self._calls[-1].joins = True
+                return self._call(partial(torch_kernels.cast, dtype=_dtype(op.result)), joined)
             case tensor.LinearOp():
                 return self._linear(op, op.result, 0)
             case tensor.SliceOp() if isinstance(source, tensor.LinearOp) and _is_only_sliced(source):

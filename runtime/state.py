@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 
 import torch
 from xdsl.dialects import func
@@ -18,7 +21,9 @@ from mpk.errors import Error, UnsupportedError
 from mpk.lowering.layout import padded
 from mpk.passes.resources import BLOCK_POSITIONS
 from mpk.runtime.encoded import EncodedWeight
+from mpk.runtime.ranks import Ranks
 
+MARKED = 64
 DTYPES: dict[Attribute, torch.dtype] = {
     bf16: torch.bfloat16,
     f16: torch.float16,
@@ -87,9 +92,14 @@ class State:
         slots: int,
         context: int,
         pages: int | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         """By default each slot has pages of its own. With `pages`, the caller deals them out in `page_table`."""
         self.sources = sources
+        self.ranks = ranks or Ranks()
+        self.rank = self.ranks.own[0]
+        self.marks: dict[str, int] = {}
+        """A checksum of the start of each source that was read, if other processes should have read the same."""
         self.device = device
         self.slots = slots
         self.context = context
@@ -97,11 +107,19 @@ class State:
         self.pages = pages or entries
         self.page_table = torch.arange(entries, dtype=torch.int32, device=device).view(slots, -1) % self.pages
         """[slot, position // 16]: the page that holds a position."""
-        self.tensors: dict[tuple[Recipe, Shape, object], torch.Tensor] = {}
+        self.tensors: dict[tuple[Recipe, Shape, object, int | None], torch.Tensor] = {}
+
+    def of_each_rank(self) -> list[State]:
+        """For this process's ranks. They share the page table, and the weights that are whole."""
+        states = [self, *(copy.copy(self) for _ in self.ranks.own[1:])]
+        for state, rank in zip(states[1:], self.ranks.own[1:], strict=True):
+            state.rank = rank
+        return states
 
     def load(self, function: func.FuncOp) -> None:
         for op in symbols_in(function):
-            self[op]
+            for state in self.of_each_rank():
+                state[op]
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
@@ -113,7 +131,8 @@ class State:
         """
         recipe, shape = op.recipe, layer_shape(op)
         dtype = None if is_cache(op) else dtype_of(element_of(op.results[0]))
-        if (recipe, shape, dtype) not in self.tensors:
+        key = recipe, shape, dtype, self.rank if recipe.shard or is_cache(op) else None
+        if key not in self.tensors:
             if dtype is None:
                 whole = (len(recipe.sources_by_layer()), self.pages, *shape)
                 # NaN, so that a read of a position that was never written cannot go unnoticed.
@@ -122,14 +141,14 @@ class State:
                 made = self._encode(recipe, shape)
             else:
                 made = self._assemble(recipe, shape, dtype)
-            self.tensors[recipe, shape, dtype] = made
-        return self.tensors[recipe, shape, dtype]
+            self.tensors[key] = made
+        return self.tensors[key]
 
     def decoded(self, op: SymbolOp) -> torch.Tensor:
         """The values of all layers. Those of an encoded weight are decoded once, and kept."""
         if op.recipe.encoding is None:
             return self[op]
-        key = op.recipe, layer_shape(op), "decoded"
+        key = op.recipe, layer_shape(op), "decoded", self.rank if op.shard else None
         if key not in self.tensors:
             self.tensors[key] = torch.stack(list(self._encoded(op.recipe, layer_shape(op), self[op])))
         return self.tensors[key]
@@ -146,6 +165,7 @@ class State:
     def _encode(self, recipe: Recipe, shape: Shape) -> torch.Tensor:
         weight = self._encoded(recipe, shape, torch.empty(0, dtype=torch.uint8, device=self.device))
         for layer, names in enumerate(recipe.sources_by_layer()):
+            weight.write(layer, 0, torch.empty(0, shape[1]))  # a shard may be all padding
             for first, piece in self._pieces(names, recipe, shape):
                 weight.write(layer, first, piece)
         return weight.memory
@@ -161,7 +181,23 @@ class State:
         return stack
 
     def _pieces(self, names: list[str], recipe: Recipe, shape: Shape) -> Iterator[tuple[int, torch.Tensor]]:
-        """Each source, with the row at which it starts."""
+        """This rank's part of each source, with the row at which it starts. Only those parts of a file are read."""
+        if recipe.shard is None:
+            yield from self._whole_pieces(names, recipe, shape)
+            return
+        (axis, whole, _), places = recipe.shard, list(recipe.shard.places(self.rank))
+        if axis and max(place.stop for place in places) > whole:
+            raise Error(f"rank {self.rank}'s shard of '{names[0]}' leaves axis {axis}; only rows can be padded")
+        for first, piece in self._whole_pieces(names, recipe, (*shape[:axis], whole, *shape[axis + 1 :])):
+            if axis:
+                yield first, torch.cat([piece.narrow(axis, place.start, len(place)) for place in places], axis)
+                continue
+            for row, place in zip(accumulate(map(len, places), initial=0), places, strict=False):
+                start, stop = max(place.start, first), min(place.stop, first + len(piece))
+                if start < stop:
+                    yield row + start - place.start, piece[start - first : stop - first]
+
+    def _whole_pieces(self, names: list[str], recipe: Recipe, shape: Shape) -> Iterator[tuple[int, torch.Tensor]]:
         filled = 0
         for count, name in enumerate(names, 1):
             piece = self._source(name, recipe)
@@ -178,4 +214,6 @@ class State:
             piece: torch.Tensor = torch.atleast_1d(self.sources[name].detach())
         except KeyError:
             raise Error(f"the program needs a weight named '{name}', but none was given") from None
+        if len(self.ranks.own) < self.ranks.count and piece.numel():
+            self.marks[name] = zlib.crc32(repr(piece[(0,) * (piece.ndim - 1)][:MARKED].tolist()).encode())
         return piece.t() if recipe.transposed and piece.ndim <= 2 else piece

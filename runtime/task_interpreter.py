@@ -27,11 +27,20 @@ class TaskInterpreter:
         """With a `seed`, tasks run in a random order that the events allow; without, in program order."""
         self.function = function
         self.state = state
-        self.graph = TaskGraph(function)
+        self.graph = TaskGraph(function, ranks=state.ranks.count)
         self.random = None if seed is None or not task.events_in(function) else random.Random(seed)
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
         given: dict[SSAValue, torch.Tensor] = dict(zip(self.function.args, arguments, strict=True))
+        copies = [self._buffers(given, state) for state in self.state.of_each_rank()]
+        for run, index in self._order():
+            _Task(run, index, copies, self.state).run()
+        results = [value.owner for value in program.returned_by(self.function)]
+        return [
+            copies[0][op.buffer].view(-1, *shape_of(op.tensor)[1:]) for op in results if isinstance(op, task.ResultOp)
+        ]
+
+    def _buffers(self, given: dict[SSAValue, torch.Tensor], state: State) -> dict[SSAValue, torch.Tensor]:
         buffers: dict[SSAValue, torch.Tensor] = {}
         for op in self.function.body.ops:
             match op:
@@ -43,15 +52,10 @@ class TaskInterpreter:
                 case task.ArgumentOp():
                     buffers[op.buffer] = given[op.tensor].reshape(shape_of(op.buffer))
                 case task.WeightOp():
-                    buffers[op.buffer] = self.state.decoded(op) if op.layered else self.state.decoded(op)[0]
+                    buffers[op.buffer] = state.decoded(op) if op.layered else state.decoded(op)[0]
                 case task.CacheOp():
-                    buffers[op.buffer] = self.state[op]
-        for run, index in self._order():
-            _Task(run, index, buffers, self.state).run()
-        results = [value.owner for value in program.returned_by(self.function)]
-        return [
-            buffers[op.buffer].view(-1, *shape_of(op.tensor)[1:]) for op in results if isinstance(op, task.ResultOp)
-        ]
+                    buffers[op.buffer] = state[op]
+        return buffers
 
     def _order(self) -> Iterator[tuple[Run, int]]:
         tasks = [(run, index) for run in self.graph.runs for index in range(run.count)]
@@ -63,8 +67,9 @@ class TaskInterpreter:
             for run in self.graph.runs_of[family.ends[1]]:
                 if producer := self.graph.latest(family.ends[0], run):
                     for event in family.events:
-                        for consumer in event.consumers.tasks:
-                            needs[run.first + consumer] += [producer.first + index for index in event.producers.tasks]
+                        sources = producer.first + producer.on_each_rank(event.producers.tasks)
+                        for (rank, _), consumer in np.ndenumerate(run.first + run.on_each_rank(event.consumers.tasks)):
+                            needs[consumer] += (sources.ravel() if family.remote else sources[rank]).tolist()
         # Depth first from random tasks, so that late tasks run as early as their events let them.
         done: set[int] = set()
         stack = self.random.sample(range(len(tasks)), len(tasks))
@@ -77,11 +82,12 @@ class TaskInterpreter:
 
 
 class _Task:
-    def __init__(self, run: Run, index: int, buffers: dict[SSAValue, torch.Tensor], state: State) -> None:
+    def __init__(self, run: Run, index: int, copies: list[dict[SSAValue, torch.Tensor]], state: State) -> None:
         self.grid = run.grid
+        self.rank, index = divmod(index, run.grid.count)
         self.indices = [int(i) for i in np.unravel_index(index, run.grid.sizes)]
         self.layer = run.layer
-        self.buffers = buffers
+        self.copies, self.buffers = copies, copies[self.rank]
         self.state = state
         self.values: dict[SSAValue, torch.Tensor] = {}
 
@@ -89,6 +95,9 @@ class _Task:
         for op in self.grid.body.ops:
             results = self.evaluate(op, *(self.values.get(value, torch.empty(0)) for value in op.operands))
             self.values.update(zip(op.results, results, strict=True))
+
+    def share_of(self, buffer: torch.Tensor) -> torch.Tensor:
+        return buffer.chunk(len(self.copies), -1)[self.rank]
 
     def start(self, region: SSAValue) -> tuple[int, ...]:
         return task.view_of(region).at.data.eval(self.indices, [self.layer])
@@ -103,6 +112,8 @@ class _Task:
         match op:
             case task.ViewOp():
                 whole = self.buffers[op.buffer]
+                if op.puts:
+                    whole = self.share_of(whole)
                 if op.mode.data == "update":
                     return [whole]
                 return [
@@ -136,6 +147,10 @@ class _Task:
                 region.copy_(
                     value.reshape(region.numel() // region.shape[-1], -1)[:, : region.shape[-1]].reshape(region.shape)
                 )
+                if (view := task.view_of(op.region)).puts:
+                    own = self.buffers[view.buffer]
+                    for buffers in self.copies:
+                        self.share_of(buffers[view.buffer]).copy_(self.share_of(own))
                 return []
             case tile.ConstantOp():
                 return [torch.full(shape, as_on_trip(op, self.layer).value.value.data)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ from mpk.runtime.torch_kernels import cast, torch_kernel
 # cuDNN's attention does not repeat its results from run to run.
 REPEATABLE_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
-Step = Callable[["_Call"], None]
+Step = Callable[[list["_Call"]], None]
+"""Runs one op for each of this process's ranks."""
 
 
 class TensorInterpreter:
@@ -34,11 +36,11 @@ class TensorInterpreter:
         self.steps = self._plan(function.body.block, set(self.returned))
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
-        call = _Call(dict(zip(self.function.args, arguments, strict=True)), {})
+        calls = [_Call(dict(zip(self.function.args, arguments, strict=True)), {}) for _ in self.state.ranks.own]
         with torch.no_grad(), sdpa_kernel(REPEATABLE_ATTENTION):
             for step in self.steps:
-                step(call)
-        return [call.values[value] for value in self.returned]
+                step(calls)
+        return [calls[0].values[value] for value in self.returned]
 
     def _plan(self, block: Block, needed: set[SSAValue]) -> list[Step]:
         """One closure for each op that matters. `needed` grows by the values that they use."""
@@ -59,23 +61,42 @@ class TensorInterpreter:
         dtypes = [dtype_of(element_of(value)) for value in results]
         trips = op.trips.value.data if isinstance(op, tensor.RepeatOp) else None
 
-        def run(call: _Call) -> None:
-            values = [call.values[value] for value in initial]
+        def run(calls: list[_Call]) -> None:
+            carried = [[call.values[value] for value in initial] for call in calls]
             for trip in range(trips or 1):
-                call.trip = trip if trips else call.trip
-                call.values.update(zip(arguments, values, strict=True))
+                for call, values in zip(calls, carried, strict=True):
+                    call.trip = trip if trips else call.trip
+                    call.values.update(zip(arguments, values, strict=True))
                 for step in body:
-                    step(call)
-                values = [cast(call.values[value], dtype) for value, dtype in zip(yielded, dtypes, strict=True)]
-            for value in temporaries:
-                call.values.pop(value, None)
-            call.values.update(zip(results, values, strict=True))
+                    step(calls)
+                carried = [list(map(cast, map(call.values.__getitem__, yielded), dtypes)) for call in calls]
+            for call, values in zip(calls, carried, strict=True):
+                for value in temporaries:
+                    call.values.pop(value, None)
+                call.values.update(zip(results, values, strict=True))
 
         return run
 
     def _step(self, op: Operation) -> Step:
+        if isinstance(op, tensor.CollectiveOp):
+            return partial(self._join, op)
+        own = [self._step_of_rank(op, state) for state in self.state.of_each_rank()]
+
+        def run(calls: list[_Call]) -> None:
+            for step, call in zip(own, calls, strict=True):
+                step(call)
+
+        return run
+
+    def _join(self, op: tensor.CollectiveOp, calls: list[_Call]) -> None:
+        joined = self.state.ranks.join(op, *(call.values[op.input] for call in calls))
+        dtype = torch.float32 if isinstance(op.parent_op(), tensor.FusedOp) else dtype_of(element_of(op.result))
+        for call in calls:
+            call.values[op.result] = cast(joined, dtype)
+
+    def _step_of_rank(self, op: Operation, state: State) -> Callable[[_Call], None]:
         if isinstance(op, SymbolOp):
-            layers, layered, symbol = self.state.layers(op), op.layered, op.results[0]
+            layers, layered, symbol = state.layers(op), op.layered, op.results[0]
             return lambda call: call.values.__setitem__(symbol, layers[call.trip if layered else 0])
         if not isinstance(op, tensor.ValueOp):
             raise UnsupportedError(f"{op.name} is not an mpk op, so mpk cannot run it")

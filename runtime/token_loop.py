@@ -58,5 +58,5 @@ class DecodeKernel(Kernel):
             "stop_count": len(stop_tokens),
             "new_tokens": self.new_tokens.data_ptr(),
         }
-        self._run(fields, collect, lambda: max(map(len, made)))
+        self._run(fields, collect, lambda: max(map(len, made)), (words, stop_tokens))
         return made

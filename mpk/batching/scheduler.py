@@ -130,7 +130,7 @@ class Scheduler:
         request.prefilled = min(start + chunk, len(request.prompt) - 1)
         if tokens := request.prompt[start : request.prefilled]:
             self.engine.deal([lease.pages])
-            self.engine.prefiller.run_chunk(tokens, start, 0)
+            self.engine.prefill(tokens, start)
         if len(tokens) == chunk:
             self.pool.share(lease)
         # Prompts take turns, so a short one does not wait for the whole of a long one.

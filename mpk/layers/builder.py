@@ -12,6 +12,7 @@ import torch
 from xdsl.ir import SSAValue
 
 from mpk.dialects import tensor
+from mpk.dialects.ranks import SHARE_ALIGNMENT
 from mpk.dialects.shapes import DYNAMIC, shape_of
 from mpk.errors import Error, UnsupportedError, expect_integer, is_integer
 from mpk.layers.graph import Choice, Graph, Projection
@@ -26,10 +27,10 @@ Hint = Sequence[int] | None
 
 
 class Builder:
-    def __init__(self, requests: int) -> None:
-        self._requests = requests
+    def __init__(self, requests: int, ranks: int) -> None:
+        self._requests, self._ranks = requests, ranks
         self._rows: int | None = None
-        self._open: Graph | None = Graph()
+        self._open: Graph | None = Graph(ranks)
         self._attached: dict[Hashable, Attached] = {}
 
     def attach_input(self, torch_tensor: torch.Tensor, name: str | None = None) -> Tensor:
@@ -195,10 +196,13 @@ class Builder:
     def allreduce_layer(
         self, input: Tensor, buffer: Tensor, output: Tensor, grid_dim: Hint = None, block_dim: Hint = None
     ) -> None:
-        """The sum of `input` over all ranks. With one rank that is `input`, at no cost."""
+        """The sum of `input` over all ranks, in which the residual of the layer that wrote it counts once."""
+        graph = self._graph()
         self._activation("output", output, self._activation("input", input))
-        expect_floats("buffer", buffer, 1, *input.dims)
-        self._graph().write(output, self._graph().content(input))
+        expect_floats("buffer", buffer, self._ranks, *input.dims)
+        if self._ranks > 1 and input.dim(1) % SHARE_ALIGNMENT:
+            raise Error(f"ranks sum multiples of {SHARE_ALIGNMENT} columns, but '{input.name}' has {input.dim(1)}")
+        graph.write(output, graph.all_reduce(graph.read(input)) if self._ranks > 1 else graph.content(input))
 
     def argmax_layer(self, input: Tensor, output: Tensor, grid_dim: Hint = None, block_dim: Hint = None) -> None:
         """The column of each row's largest value. After `embed_layer`, it becomes the next token."""
@@ -228,7 +232,9 @@ class Builder:
         graph, width = self._graph(), expect_floats("weight", weight, None, shape_of(x)[1])[0]
         self._activation("residual", residual, width)
         self._activation("output", output, width)
-        graph.write(output, graph.map("add", graph.read(residual), graph.linear(x, weight, role)))
+        terms = graph.read(residual), graph.linear(x, weight, role)
+        graph.write(output, total := graph.map("add", *terms))
+        graph.with_residual[total] = terms
 
     def _write_choice(self, output: Tensor, choice: Choice) -> None:
         if math.prod(expect_integers("output", output).dims) != self._rows:

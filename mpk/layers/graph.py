@@ -11,8 +11,10 @@ import torch
 from xdsl.dialects import func
 from xdsl.dialects.builtin import IntAttr, IntegerAttr, ModuleOp, UnitAttr, bf16, f32, i32, i64
 from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.transforms.dead_code_elimination import region_dce
 
 from mpk.dialects import program, task, tensor
+from mpk.dialects.ranks import RANKS
 from mpk.dialects.shapes import DYNAMIC, Shape, shape_of, tensor_type
 from mpk.dialects.syntax import Op
 from mpk.errors import Error, UnsupportedError
@@ -59,7 +61,8 @@ class Program:
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, ranks: int) -> None:
+        self.ranks = ranks
         self.block = Block(arg_types=[tensor_type([DYNAMIC], i32)] * 3)
         self.tokens, self.positions, self.slots = self.block.args
         self.tokens.name_hint, self.positions.name_hint, self.slots.name_hint = "tokens", "positions", "slots"
@@ -71,6 +74,8 @@ class Graph:
         """Weights and caches, which no layer may write."""
         self.contents: dict[Tensor, Content] = {}
         self.emitted: dict[Hashable, SSAValue] = {}
+        self.with_residual: dict[SSAValue, tuple[SSAValue, SSAValue]] = {}
+        """The residual and the product that such a layer's output is the sum of."""
         self.inputs: list[tuple[Attached, Order]] = []
         self.choice: Choice | None = None
         """The last argmax, which a token loop takes its tokens from."""
@@ -142,6 +147,14 @@ class Graph:
         matrix = self.weight(weight, role, order)
         return self.emit(tensor.LinearOp, [x, matrix], (DYNAMIC, shape_of(matrix)[0]), element)
 
+    def all_reduce(self, x: SSAValue) -> SSAValue:
+        if x not in self.with_residual:
+            return self.emit(tensor.AllReduceOp, [x], shape_of(x))
+        residual, product = self.with_residual[x]
+        assert isinstance(product.owner, tensor.LinearOp)
+        partial = self.emit(tensor.LinearOp, product.owner.operands, shape_of(x), f32)
+        return self.map("add", residual, self.emit(tensor.AllReduceOp, [partial], shape_of(x)))
+
     def weight(self, handle: Tensor, role: Hashable, order: Order | None = None, element: Attribute = bf16) -> SSAValue:
         parts, rows = rows_of(handle)
         self.keep_constant(parts)
@@ -197,6 +210,9 @@ class Graph:
         self.block.add_op(func.ReturnOp(*results))
         function = func.FuncOp("step", (self.block.arg_types, [value.type for value in results]), Region(self.block))
         function.attributes |= {task.ROWS: IntegerAttr(rows, i64)} | ({program.DECODE: UnitAttr()} if loops else {})
+        if self.ranks > 1:
+            function.attributes[RANKS] = IntegerAttr(self.ranks, i64)
+            region_dce(function.body)  # the sums that all_reduce took apart
         program.verify(module := ModuleOp([function]))
         return Program(module, self.inputs, outputs)
 

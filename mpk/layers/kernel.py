@@ -19,6 +19,7 @@ from mpk.bench import trace
 from mpk.bench.timeline import Timeline
 from mpk.commands import write_file
 from mpk.dialects import program
+from mpk.dialects.ranks import MAX_RANKS
 from mpk.dialects.shapes import ceil_div
 from mpk.dialects.target import Target
 from mpk.errors import Error, UnsupportedError, expect_integer
@@ -30,6 +31,7 @@ from mpk.passes import pipeline
 from mpk.passes.schedule import Schedule
 from mpk.runtime import devices, gpu
 from mpk.runtime.kernel import Kernel
+from mpk.runtime.ranks import Processes, Ranks
 
 SCHEDULERS_PER_SM = 4
 TRACE = "mpk_trace.json"
@@ -64,12 +66,11 @@ class PersistentKernel(Builder):
     ) -> None:
         if later or isinstance(world_size, str):
             raise UnsupportedError(f"PersistentKernel takes no {', '.join(later) or 'mode'}; {FIRST_RELEASE}")
-        remote = expect_integer("num_remote_schedulers", num_remote_schedulers, 0)
-        if expect_integer("world_size", world_size, 1) > 1 or remote:
-            raise UnsupportedError("a kernel runs on one GPU, so world_size must be 1 and num_remote_schedulers 0")
-        expect_integer("with one GPU, mpi_rank", mpi_rank, 0, 0)
+        self._remote_schedulers = expect_integer("num_remote_schedulers", num_remote_schedulers, 0)
+        world_size = expect_integer("world_size", world_size, 1, MAX_RANKS)
+        self._rank = expect_integer(f"with a world_size of {world_size}, mpi_rank", mpi_rank, 0, world_size - 1)
         self._step, self._tokens = _step_and_tokens(meta_tensors)
-        super().__init__(len(self._tokens))
+        super().__init__(len(self._tokens), world_size)
         self._length = self._tokens.shape[1]
         if max_seq_length is not None:
             self._length = min(self._length, expect_integer("max_seq_length", max_seq_length, 1))
@@ -100,7 +101,7 @@ class PersistentKernel(Builder):
             if graph.rounds:
                 notice("some weights are not bfloat16; mpk rounds them to it")
             with devices.out_of_memory_as_error(), torch.inference_mode(False):
-                loaded = Loaded(graph, built, self._device, self._length, self._options())
+                loaded = Loaded(graph, built, self._device, self._length, self._options(), self._connect())
             if self._times is not None and isinstance(loaded.executor, Kernel):
                 needed = loaded.executor.layout.times
                 if len(self._times) < needed:
@@ -116,8 +117,9 @@ class PersistentKernel(Builder):
             if self._times is not None and isinstance(kernel := self._loaded.executor, Kernel):
                 self._times[: len(kernel.timeline)] = kernel.timeline
                 timeline = Timeline(kernel.layout, kernel.timeline.cpu().numpy())
-                write_file(self._folder / TRACE, trace.perfetto(timeline).encode())
-                notice(f"wrote the last step's timeline to {self._folder / TRACE}, for Perfetto")
+                path = self._folder / (f"rank{self._rank}_" * (self._ranks > 1) + TRACE)
+                write_file(path, trace.perfetto(timeline).encode())
+                notice(f"wrote the last step's timeline to {path}, for Perfetto")
 
     def finalize(self) -> None:
         """Frees the kernel and lets go of the attached tensors, which keep their values."""
@@ -134,8 +136,8 @@ class PersistentKernel(Builder):
 
     def generate_task_graph(self, num_gpus: int = 1, my_gpu_id: int = 0) -> dict[str, str]:
         """The kernel's "cuda_code", and as "json_file" a JSON object whose "mlir" is the scheduled task IR."""
-        if (num_gpus, my_gpu_id) != (1, 0):
-            raise UnsupportedError("a kernel runs on one GPU, so num_gpus must be 1 and my_gpu_id 0")
+        if num_gpus not in (1, self._ranks) or my_gpu_id not in range(num_gpus):
+            raise Error(f"num_gpus must be this kernel's world_size, {self._ranks}, and my_gpu_id below it")
         ir, source = self._texts()
         return {"json_file": json.dumps({"mlir": ir}), "cuda_code": source}
 
@@ -143,6 +145,17 @@ class PersistentKernel(Builder):
 
         def __getattr__(self, name: str) -> NoReturn:
             raise _NoSuchLayer(f"PersistentKernel has no {name}; {FIRST_RELEASE}")
+
+    def _connect(self) -> Ranks:
+        if self._ranks == 1:
+            return Ranks()
+        ranks = Processes()
+        if not all(ranks.numbers((ranks.count, ranks.rank) == (self._ranks, self._rank))):
+            raise Error(
+                f"every rank's world_size and mpi_rank must be those of torch.distributed, here {ranks.count} and "
+                f"{ranks.rank}; this one has {self._ranks} and {self._rank}"
+            )
+        return ranks
 
     def _finish(self) -> tuple[Graph, Program]:
         if self._built is None:
@@ -163,11 +176,12 @@ class PersistentKernel(Builder):
         """As for an imported model of the same shape, those of a tuning record."""
         graph, built = self._finish()
         options = []
-        if self._device == "cuda" and self._target == self._card:
+        if self._device == "cuda" and self._target == self._card and self._ranks == 1:
             record = tuning.record_path(program.entry_of(built.module), torch.cuda.get_device_name())
             options = tuning.load(record, min([self._length, *graph.lengths]))
         schedule = next((option for option in options if isinstance(option, Schedule)), Schedule())
-        return [*options, replace(schedule, profile=self._times is not None)]
+        remote = max(1, self._remote_schedulers)
+        return [*options, replace(schedule, profile=self._times is not None, remote_schedulers=remote)]
 
 
 def _step_and_tokens(meta_tensors: object) -> tuple[torch.Tensor, torch.Tensor]:

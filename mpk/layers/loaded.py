@@ -9,18 +9,25 @@ from xdsl.passes import ModulePass
 
 from mpk import stages
 from mpk.dialects import program
+from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.target import Target
 from mpk.errors import Error
 from mpk.layers.caches import Caches
 from mpk.layers.graph import Graph, Program
 from mpk.runtime import devices
 from mpk.runtime.decoding import InterpretedDecoder, Row
 from mpk.runtime.kernel import Kernel
+from mpk.runtime.ranks import Ranks
 from mpk.runtime.state import State
 from mpk.runtime.token_loop import DecodeKernel
 
+DIFFERENT_LAYERS = "have different layers, sizes or options; build the same kernel in every rank"
+
 
 class Loaded:
-    def __init__(self, graph: Graph, built: Program, device: str, length: int, options: Sequence[ModulePass]) -> None:
+    def __init__(
+        self, graph: Graph, built: Program, device: str, length: int, options: Sequence[ModulePass], ranks: Ranks
+    ) -> None:
         """`built` is fused already, and `length` bounds the sequences."""
         function = program.entry_of(built.module)
         self.built = built
@@ -29,7 +36,14 @@ class Loaded:
         self.loops = program.DECODE in function.attributes
         # A token loop never embeds the last token of a sequence.
         self.context = min([length - self.loops, *graph.lengths])
-        self.state = state = State(graph.weights, devices.memory_of(device), self.rows, max(self.context, 1))
+        # The names of weights may differ from rank to rank.
+        layers = [
+            (op.name, op.result_types, None if isinstance(op, SymbolOp) else op.properties)
+            for op in function.body.walk()
+        ]
+        ranks.agree((device, Target.of(built.module), self.rows, self.context, options, layers), DIFFERENT_LAYERS)
+        memory = devices.memory_of(device)
+        self.state = state = State(graph.weights, memory, self.rows, max(self.context, 1), None, ranks)
         self.executor: InterpretedDecoder | Kernel
         # The schedule comes first: if it is refused, no attached tensor has moved.
         scheduled = None if device == "cpu" else stages.scheduled(built.module, options)

@@ -13,6 +13,7 @@ from ipaddress import ip_address
 import uvicorn
 from fastapi import FastAPI
 
+from mpk.batching.team import Team
 from mpk.commands import load_service
 from mpk.errors import Error, expect_integer, first_line
 from mpk.importer.checkpoint import Checkpoint
@@ -25,7 +26,7 @@ STALLED_MS = 60_000
 """A client that takes no bytes for this long is cut off. It would keep its place in the queue, and hold up a drain."""
 
 
-def run(options: Namespace) -> None:
+def run(options: Namespace, team: Team | None) -> None:
     max_queue = expect_integer("--max-queue", options.max_queue, 0)
     api_key = os.environ.get("MPK_API_KEY") if options.api_key is None else options.api_key
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
@@ -33,7 +34,7 @@ def run(options: Namespace) -> None:
     with bind(options.host, expect_integer("--port", options.port, 0, 65535)) as bound:
         checkpoint = Checkpoint(options.model)
         checkpoint.tokenizer()  # raises if there is none
-        with closing(load_service(checkpoint, options)) as service:
+        with closing(load_service(checkpoint, options, team)) as service:
             name = options.served_model_name or options.model
             server = server_for(create_app(service, name, api_key, max_queue))
             # Uvicorn drains, and then raises the signal again. With this handler that is a clean exit.

@@ -59,7 +59,7 @@ struct Thread {
 };
 
 struct Block {
-  int index;
+  int index, row;
   double eagerness;
   std::vector<Thread> threads;
   std::vector<Warp> warps;
@@ -190,6 +190,7 @@ void settle(Barrier& barrier) {
 
 int thread_index() { return self->index; }
 int block_index() { return block->index; }
+int block_row() { return block->row; }
 char* shared_memory() { return block->shared; }
 uint64_t nanoseconds() { return ++now; }
 
@@ -263,9 +264,10 @@ void barrier_arrive_after_copies(uint64_t* address) {
 }
 
 // Returns why the launch failed, or null.
-extern "C" const char* mpk_emulate(const void* launch, const void* buffers, int block_count, int threads,
+extern "C" const char* mpk_emulate(const void* launch, const void* buffers, int columns, int rows, int threads,
                                    int shared_bytes, unsigned seed) {
   const std::lock_guard<std::mutex> lock(one_launch_at_a_time);
+  const int block_count = columns * rows;
   dice.seed(seed);
   launch_parameter = launch, buffers_parameter = buffers, failure = nullptr;
   const size_t stack_bytes = kStackBytes * block_count * threads;
@@ -277,7 +279,7 @@ extern "C" const char* mpk_emulate(const void* launch, const void* buffers, int 
   std::vector<Block> blocks(block_count);
   for (int b = 0; b < block_count; ++b) {
     Block& each = blocks[b];
-    each.index = b, each.running = threads;
+    each.index = b % columns, each.row = b / columns, each.running = threads;
     each.eagerness = dice() % 4 ? 0.9 : 0.02;
     each.memory.assign(shared_bytes, kPoison);
     each.shared = each.memory.data();

@@ -11,6 +11,7 @@ struct Offer {
 
 int thread_index();
 int block_index();
+int block_row();
 char* shared_memory();
 uint64_t nanoseconds();
 

@@ -25,6 +25,7 @@ using machine::barrier_arrive_after_copies;
 using machine::barrier_init;
 using machine::barrier_passed;
 using machine::block_index;
+using machine::block_row;
 using machine::copy_async;
 using machine::copy_bulk;
 using machine::nanoseconds;
@@ -162,6 +163,8 @@ inline void store_release(uint32_t* address, uint32_t value) {
   machine::wrote_global();
 }
 
+inline uint32_t load_acquire_system(const uint32_t* address) { return *address; }
+inline void store_release_system(uint32_t* address, uint32_t value) { store_release(address, value); }
 inline uint32_t increment(uint32_t* address) { return (*address)++; }
 inline uint32_t add_shared(uint32_t* address, uint32_t amount) { return (*address += amount) - amount; }
 inline void increment_release(uint32_t* address, uint32_t amount = 1) { store_release(address, *address + amount); }

@@ -7,10 +7,11 @@ namespace mpk {
 
 struct bf16 { uint16_t bits; };
 
-// Warps 0 to kWarps - 1 compute. After them come the loader and the scout.
+// Warps 0 to kWarps - 1 compute. After them come the loader, the scout and any remote scheduler.
 constexpr int kThreads = kWarps * 32;
 constexpr int kLoaderWarp = kWarps;
-constexpr int kBlockThreads = kThreads + 64;
+constexpr int kSchedulerWarp = kWarps + 2;
+constexpr int kBlockThreads = kThreads + (kRemoteSchedulers ? 96 : 64);
 
 MPK_DEVICE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 MPK_DEVICE constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }
@@ -80,9 +81,10 @@ MPK_COLD uint32_t watchdog(uint32_t site, uint32_t since) {
   const uint32_t waited = now - since;
   if (waited < 4) return since;
   // A warp that waits for the loader is only held up by another, which should be the one to report.
+  // Ranks heed a cancellation only together, between steps.
   const bool hopeless = site == kSiteLoader ? waited > 2 * launch.patience_ms
                                             : waited > launch.patience_ms || ptx::load_acquire(launch.faults) ||
-                                                  ptx::load_host(launch.cancel);
+                                                  (!kSpansRanks && ptx::load_host(launch.cancel));
   if (hopeless) {
     report_fault(launch, site);
     stop_block();

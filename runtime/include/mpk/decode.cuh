@@ -1,8 +1,8 @@
-// The token loop. Between steps all workers meet, and each row's owner decides what it does next.
-// That meeting orders everything in one step before everything in the next.
+// A kernel's life: one step, or the token loop. Between steps all workers meet, and each row's owner decides
+// what it does next. That meeting orders everything in one step before everything in the next.
 #pragma once
+#include <mpk/ranks.cuh>
 #include <mpk/sample.cuh>
-#include <mpk/worker.cuh>
 
 namespace mpk {
 
@@ -60,6 +60,8 @@ class TokenLoop {
   MPK_DEVICE bool advance(Worker& worker) {
     ++worker.epoch;
     if (ptx::thread_index() == 0) ptx::increment_release(launch.meeting);
+    if constexpr (kSpansRanks)
+      if (ptx::block_index() == 0 && warp() == 0) tell_ranks(launch, worker.epoch);
     if (samples(launch) && ptx::block_index() < kRows)
       sample_own_rows<Vocabulary>(logits, next_tokens, worker.epoch, steps <= wanted);
     if (warp() == 0) {
@@ -88,7 +90,7 @@ class TokenLoop {
   }
 
   MPK_DEVICE uint32_t decide(uint32_t epoch) {
-    const bool cancelled = ptx::load_host(launch.cancel);
+    const bool cancelled = kSpansRanks ? hear_ranks(launch, epoch) : ptx::load_host(launch.cancel);
     await_count(kSiteMeeting, launch.meeting, epoch * kWorkers);
     // A worker that gave up still arrives, with meaningless results.
     const bool made = steps <= wanted && !ptx::load_acquire(launch.faults);
@@ -119,10 +121,20 @@ class TokenLoop {
   int steps = 0, wanted = 0;
 };
 
+// Runs a program that is called once.
+template <class Fetch, class Compute, class Serve>
+MPK_DEVICE void run_once(const Launch& launch, Fetch fetch, Compute compute, Serve serve) {
+  if (!start_block(launch) || run_remote_scheduler(launch, serve) || run_fetchers(fetch)) return;
+  Worker worker = {{}, uint32_t(launch.epoch)};
+  if (ptx::thread_index() == 0) ptx::store_shared_release(&control().steps_begun, 1);
+  compute(worker);
+  stop_block();
+}
+
 // Runs a decode step until every row has its tokens or a stop token, or the host cancels.
-template <int Vocabulary, class Logit, class Fetch, class Compute>
+template <int Vocabulary, class Logit, class Fetch, class Compute, class Serve>
 MPK_DEVICE void run_token_loop(const Launch& launch, Strided<Logit> logits, Strided<int> next_tokens, Fetch fetch,
-                               Compute compute) {
+                               Compute compute, Serve serve) {
   const auto fetch_steps = [&](auto& fetcher) {
     // Fetching starts on a step before it is known to be needed.
     while (fetcher.await_steps(fetcher.step)) {
@@ -130,7 +142,7 @@ MPK_DEVICE void run_token_loop(const Launch& launch, Strided<Logit> logits, Stri
       fetcher.finish_step();
     }
   };
-  if (!start_block(launch) || run_fetchers(fetch_steps)) return;
+  if (!start_block(launch) || run_remote_scheduler(launch, serve) || run_fetchers(fetch_steps)) return;
   Worker worker = {{}, uint32_t(launch.epoch)};
   TokenLoop<Vocabulary, Logit> loop(launch, logits, next_tokens);
   do compute(worker);

@@ -1,4 +1,4 @@
-// A worker's compute warps: which tasks are theirs, counter events, and the loop over steps.
+// A worker's compute warps: which tasks are theirs, and counter events.
 #pragma once
 #include <mpk/ring.cuh>
 #include <mpk/scout.cuh>
@@ -74,16 +74,6 @@ MPK_DEVICE bool run_fetchers(Program program) {
     if (Scout scout; ptx::elect()) program(scout);
   }
   return true;
-}
-
-// Runs a program that is called once.
-template <class Fetch, class Compute>
-MPK_DEVICE void run_once(const Launch& launch, Fetch fetch, Compute compute) {
-  if (!start_block(launch) || run_fetchers(fetch)) return;
-  Worker worker = {{}, uint32_t(launch.epoch)};
-  if (ptx::thread_index() == 0) ptx::store_shared_release(&control().steps_begun, 1);
-  compute(worker);
-  stop_block();
 }
 
 }  // namespace mpk

@@ -1,0 +1,216 @@
+"""Tensor parallelism: gives each rank a part of the weights, and joins the ranks' results where they must meet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import IntAttr, IntegerAttr, f32, i64
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.transforms.dead_code_elimination import region_dce
+
+from mpk.dialects import program, tensor
+from mpk.dialects.ranks import MAX_RANKS, RANKS, SHARE_ALIGNMENT, Stretch, spans_ranks
+from mpk.dialects.ranks import Shard as Part
+from mpk.dialects.shapes import DYNAMIC, ceil_div, element_of, round_up, shape_of, tensor_type
+from mpk.dialects.target import Target
+from mpk.errors import Error, expect_integer
+from mpk.passes.base import FunctionPass, users_of
+from mpk.passes.fuse import is_elementwise
+
+WITHIN_A_HEAD = (tensor.NormOp, tensor.RopeOp, tensor.ReductionOp, tensor.SliceOp, tensor.ConcatOp, tensor.CustomOp)
+
+
+@dataclass(frozen=True)
+class Shard(FunctionPass):
+    """Makes a function one that `ranks` ranks run together. Without that option it does nothing.
+
+    Where the input of a linear or of experts comes from other such ops, by way of ops that keep columns or heads
+    apart, each rank computes a part of that input and of the sum, and an all-reduce follows. That splits attention
+    by heads, and MLPs and experts by their inner width. A linear whose result is returned is split by its outputs,
+    and an all-gather follows. Everything else is computed whole by every rank.
+    """
+
+    name = "mpk-shard"
+    level = "tensor"
+    ranks: int | None = None
+
+    def run(self, function: func.FuncOp, target: Target) -> None:
+        if self.ranks is None:
+            return
+        ranks = expect_integer("the number of ranks", self.ranks, 1, MAX_RANKS)
+        if spans_ranks(function) or any(isinstance(op, tensor.RegionOp) for op in function.body.ops):
+            raise Error(f"{self.name} runs once, before mpk-fuse; @{function.sym_name.data} is past that")
+        function.attributes[RANKS] = IntegerAttr(ranks, i64)
+        region_dce(function.body)
+        for op in list(function.body.ops):
+            if isinstance(op, tensor.Projection) and (split := _Split(op, ranks)).is_possible():
+                split.apply()
+        for value in program.returned_by(function):
+            if head := _linear_behind(value):
+                _split_outputs(head, ranks)
+        region_dce(function.body)
+
+
+class _Split:
+    """The values that lead to one sum, each cut along its second axis: that of columns, or of heads."""
+
+    def __init__(self, end: tensor.Projection, ranks: int) -> None:
+        self.end = end
+        self.ranks = ranks
+        self.parts: dict[tensor.ValueOp, int] = {}
+        """Fewer than the ranks for keys and values, if several ranks share a KV head."""
+        self.sources: set[tensor.Projection] = set()
+        self.weights: list[tuple[Operation, int, int, int]] = []
+        """A map's weights: the map, the operand's number, its axis and its parts."""
+
+    def is_possible(self) -> bool:
+        end = self.end
+        sums = isinstance(end, tensor.LinearOp) or end.shares is not None
+        if not (sums and _has_whole_weights(end) and self.follow(end.input, self.ranks)):
+            return False
+        inside = {end, *self.parts}
+        return (
+            shape_of(end.result)[1] % SHARE_ALIGNMENT == 0
+            and shape_of(end.weight)[-1] % (self.ranks * SHARE_ALIGNMENT) == 0
+            and all(inside.issuperset(users_of(op)) for op in (*self.parts, *self.sources))
+            and not any(isinstance(user, tensor.SliceOp) for op in self.sources & inside for user in users_of(op))
+            and not any(value.owner in self.parts for value in end.operands[1:])
+        )
+
+    def follow(self, value: SSAValue, parts: int) -> bool:
+        op, shape = value.owner, shape_of(value)
+        if not isinstance(op, tensor.ValueOp) or len(shape) not in (2, 3) or shape[1] % parts:
+            return False
+        if op in self.parts:
+            return self.parts[op] == parts
+        self.parts[op] = parts
+        if isinstance(op, tensor.Projection):
+            return self.begin_at(op, shape[1], parts)
+        if isinstance(op, tensor.SliceOp) and len(shape) == 2:
+            source = op.input.owner
+            return isinstance(source, tensor.Projection) and self.begin_at(source, shape[1], parts, op.start.value.data)
+        if isinstance(op, tensor.AttentionOp):
+            shared = min(parts, shape_of(op.key)[1])
+            own_cache = isinstance(op.cache.owner, tensor.CacheOp) and op.cache.has_one_use()
+            wanted = zip((op.query, op.key, op.value), (parts, shared, shared), strict=True)
+            return own_cache and parts % shared == 0 and all(self.follow(*each) for each in wanted)
+        if isinstance(op, tensor.ReshapeOp):
+            return self.follow(op.input, parts)
+        if is_elementwise(op) or (isinstance(op, WITHIN_A_HEAD) and len(shape) == 3):
+            return all(self.follow_operand(op, number, parts) for number in range(len(op.operands)))
+        return False
+
+    def follow_operand(self, op: tensor.ValueOp, number: int, parts: int) -> bool:
+        value, shape = op.operands[number], shape_of(op.result)
+        axis = len(shape_of(value)) - len(shape) + 1
+        if axis < 0 or shape_of(value)[axis] < shape[1] or (shape[1] == 1 and _is_looked_up(value)):
+            return True  # every column or head sees the same
+        if _is_whole_weight(value):
+            self.weights.append((op, number, axis, parts))
+            return True
+        return axis == 1 and self.follow(value, parts)
+
+    def begin_at(self, source: tensor.Projection, width: int, parts: int, start: int = 0) -> bool:
+        self.sources.add(source)
+        grain = SHARE_ALIGNMENT * _spread(source)
+        spreads = isinstance(source, tensor.LinearOp) or source.shares is None
+        return spreads and _has_whole_weights(source) and width % (parts * grain) == start % grain == 0
+
+    def stretch(self, start: int, width: int, parts: int) -> Stretch:
+        return Stretch(start, width // parts, self.ranks // parts)
+
+    def apply(self) -> None:
+        for op, number, axis, parts in self.weights:
+            _take_part(op, number, axis, [self.stretch(0, shape_of(op.operands[number])[axis], parts)])
+        for source in self.sources:
+            self.cut_source(source)
+        for op, parts in self.parts.items():
+            _resize(op, shape_of(op.result)[1] // parts)
+        for op in self.parts:
+            if isinstance(op, tensor.AttentionOp):
+                Rewriter.replace_value_with_new_type(op.cache, tensor.CacheType(*map(IntAttr, shape_of(op.key)[1:])))
+        self.add_up()
+
+    def cut_source(self, source: tensor.Projection) -> None:
+        spread = _spread(source)
+        slices = [op for op in self.parts if isinstance(op, tensor.SliceOp) and op.input is source.result]
+        if source in self.parts:
+            return _take_outputs(source, [self.stretch(0, shape_of(source.result)[1] // spread, self.parts[source])])
+        stretches: list[Stretch] = []
+        for op in sorted(slices, key=lambda op: op.start.value.data):
+            start, op.start = op.start.value.data, IntegerAttr(spread * sum(each.size for each in stretches), i64)
+            stretches.append(self.stretch(start // spread, shape_of(op.result)[1] // spread, self.parts[op]))
+        _take_outputs(source, stretches)
+        _resize(source, spread * sum(each.size for each in stretches))
+
+    def add_up(self) -> None:
+        end, weight = self.end, shape_of(self.end.weight)
+        _take_part(end, 1, len(weight) - 1, [self.stretch(0, weight[-1], self.ranks)])
+        bias = end.bias if isinstance(end, tensor.LinearOp) else None
+        wide = tensor_type(shape_of(end.result), f32)
+        partial = end.of(end.operands[: 2 if bias else None], [wide])
+        total = tensor.AllReduceOp.of([partial.result], [wide if bias else end.result.type])
+        biased = [tensor.MapOp.of([total.result, bias], end.result_types, function="add")] if bias else []
+        Rewriter.replace_op(end, [partial, total, *biased])
+
+
+def _linear_behind(value: SSAValue) -> tensor.LinearOp | None:
+    """The linear with whole weights of which `value` is a function, element by element."""
+    op = value.owner
+    if isinstance(op, tensor.LinearOp):
+        return op if _has_whole_weights(op) else None
+    if not isinstance(op, tensor.MapOp):
+        return None
+    varying = [operand for operand in op.inputs if shape_of(operand)]
+    return _linear_behind(varying[0]) if len(varying) == 1 else None
+
+
+def _split_outputs(linear: tensor.LinearOp, ranks: int) -> None:
+    rows, width = shape_of(linear.result)
+    share = round_up(ceil_div(width, ranks), SHARE_ALIGNMENT)
+    _take_outputs(linear, [Stretch(0, share)])
+    partial = linear.like(linear, [tensor_type((rows, share), f32)])
+    Rewriter.replace_op(linear, [partial, tensor.AllGatherOp.of([partial.result], linear.result_types)])
+
+
+def _take_outputs(op: tensor.Projection, stretches: Sequence[Stretch]) -> None:
+    _take_part(op, 1, len(shape_of(op.weight)) - 2, stretches)
+    if isinstance(op, tensor.LinearOp) and op.bias is not None:
+        _take_part(op, 2, 0, stretches)
+
+
+def _take_part(op: Operation, number: int, axis: int, stretches: Sequence[Stretch]) -> None:
+    """Other uses of the weight, such as a tied embedding, keep the whole."""
+    whole = op.operands[number].owner
+    assert isinstance(whole, tensor.WeightOp)
+    shape = list(shape_of(whole.result))
+    part = Part(axis, shape[axis], tuple(stretches))
+    shape[axis] = part.size
+    own = whole.like(whole, [tensor_type(shape, element_of(whole.result))], shard=part)
+    Rewriter.insert_op(own, InsertPoint.before(op))
+    op.operands[number] = own.result
+
+
+def _resize(op: tensor.ValueOp, size: int) -> None:
+    rows, _, *rest = shape_of(op.result)
+    Rewriter.replace_value_with_new_type(op.result, tensor_type((rows, size, *rest), element_of(op.result)))
+
+
+def _spread(source: tensor.Projection) -> int:
+    """The columns of the result for each output of the weight."""
+    return source.chosen if isinstance(source, tensor.ExpertsOp) else 1
+
+
+def _has_whole_weights(op: tensor.Projection) -> bool:
+    return all(map(_is_whole_weight, op.operands[1 : None if isinstance(op, tensor.LinearOp) else 2]))
+
+
+def _is_whole_weight(value: SSAValue) -> bool:
+    return isinstance(value.owner, tensor.WeightOp) and value.owner.shard is None and DYNAMIC not in shape_of(value)
+
+
+def _is_looked_up(value: SSAValue) -> bool:
+    """As RoPE's cos and sin are. With one KV head, their shape does not tell them from a key."""
+    op = value.owner
+    return isinstance(op, tensor.GatherOp) or (isinstance(op, tensor.ReshapeOp) and _is_looked_up(op.input))

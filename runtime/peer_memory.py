@@ -1,0 +1,39 @@
+"""A kernel's symmetric memory: the lines by which ranks signal each other, and then the buffers that they put into."""
+
+import math
+
+import torch
+from xdsl.ir import SSAValue
+
+from mpk.dialects import task
+from mpk.dialects.shapes import element_of, round_up, shape_of
+from mpk.lowering.layout import COUNTER_PITCH, KernelLayout
+from mpk.runtime.ranks import Ranks
+from mpk.runtime.state import dtype_of
+
+WORD_BYTES = 4
+
+
+class PeerMemory:
+    def __init__(self, layout: KernelLayout, ranks: Ranks, device: torch.device) -> None:
+        self.layout = layout
+        self.places: dict[SSAValue, slice] = {}
+        self.arrivals = slice(0, words := layout.lines * COUNTER_PITCH)
+        for value, buffer in layout.buffers.items():
+            if task.is_symmetric(value):
+                size = math.prod(shape_of(value)) * dtype_of(element_of(value)).itemsize * (1 + buffer.tagged)
+                self.places[value] = slice(words, words + size // WORD_BYTES)
+                words = round_up(self.places[value].stop, COUNTER_PITCH)
+        blocks, self.addresses = ranks.symmetric(words, device)
+        self.blocks = dict(zip(ranks.own, blocks, strict=True))
+
+    def buffer(self, rank: int, value: SSAValue) -> torch.Tensor:
+        words = self.blocks[rank][self.places[value]]
+        return words if self.layout.buffers[value].tagged else words.view(dtype_of(element_of(value)))
+
+    def distances(self, rank: int) -> list[int]:
+        return [address - self.addresses[rank] for address in self.addresses]
+
+    def reset(self) -> None:
+        for block in self.blocks.values():
+            block[self.arrivals].zero_()

@@ -70,7 +70,8 @@ class Ordering:
     def follows(self, later: Run, earlier: Run, *, sees_writes: bool) -> Mask:
         """[later task, earlier task]: whether the earlier has finished reading, or if asked also writing."""
         clocks = self.published if sees_writes else self.finished
-        result: Mask = clocks[later.tasks][:, self.worker[earlier.tasks]] >= self.turn[earlier.tasks]
+        turns = self.turn[earlier.tasks].astype(clocks.dtype)
+        result: Mask = clocks[later.tasks].take(self.worker[earlier.tasks], axis=1) >= turns
         return result
 
     def _deal(self, schedule: sched.ScheduleOp) -> list[Run]:

@@ -14,6 +14,7 @@ class Task(NamedTuple):
     grid: str
     trip: int
     number: int
+    rank: int
 
 
 class Touch(NamedTuple):
@@ -38,13 +39,14 @@ def _check(function, claimer):
     (schedule,) = (op for op in function.walk() if isinstance(op, sched.ScheduleOp))
     tagged = {op.buffer for op in schedule.walk() if isinstance(op, sched.TagOp)}
     runs = _unroll(function, task.GridOp)
-    history = _history(runs, tagged)
+    ranks = range(function.attributes["mpk.ranks"].value.data if "mpk.ranks" in function.attributes else 1)
+    history = _history(runs, tagged, ranks)
     for op in function.walk():
-        if isinstance(op, task.ResultOp) and any((op.buffer, at) not in history for at in _elements(op.buffer)):
+        if isinstance(op, task.ResultOp) and any((op.buffer, (0, *at)) not in history for at in _elements(op.buffer)):
             raise Unsafe("unwritten")
 
     # `strong` edges publish writes. `every` has the tags too, which show only that reads are over.
-    strong = _worker_edges(schedule, runs, claimer) | _counter_edges(function, schedule, runs)
+    strong = _worker_edges(schedule, runs, claimer, ranks) | _counter_edges(function, schedule, runs, ranks)
     every = strong | {
         (_latest_write(touches, index).task, touch.task)
         for (buffer, _), touches in history.items()
@@ -52,7 +54,8 @@ def _check(function, claimer):
         if buffer in tagged and not touch.writes
     }
     published, over = _reachable(strong), _reachable(every)
-    if any(first == second for first, second in over):
+    relays = _scheduler_edges(function, schedule, strong)
+    if any(first == second for first, second in (_reachable(every | relays) if relays else over)):
         raise Unsafe("deadlock")
     for has_tags, touches in {(buffer in tagged, tuple(touches)) for (buffer, _), touches in history.items()}:
         _check_element(touches, has_tags, published, over)
@@ -99,28 +102,34 @@ def _indices(grid):
     return list(itertools.product(*map(range, grid.shape.get_values())))
 
 
-def _region(view, indices, trip):
-    starts, ends = view.at.data.eval(indices, [trip]), view.buffer.type.get_shape()
+def _region(view, indices, trip, rank, ranks):
+    """Each element is led by the rank whose copy it is in."""
+    starts, ends = view.at.data.eval(indices, [trip]), list(view.buffer.type.get_shape())
+    puts = view.mode.data == "put"
+    ends[-1] //= len(ranks) if puts else 1
     if any(start < 0 or 0 < end <= start for start, end in zip(starts, ends, strict=True)):
         raise Unsafe("bounds")
     if not isinstance(view.buffer.owner, task.AllocOp | task.CacheOp):
         return []
     spans = zip(starts, view.view.type.get_shape(), ends, strict=True)
-    return list(itertools.product(*(range(start, min(start + size, end)) for start, size, end in spans)))
+    *outer, columns = (range(start, min(start + size, end)) for start, size, end in spans)
+    if puts:
+        return list(itertools.product(ranks, *outer, [rank * ends[-1] + column for column in columns]))
+    return list(itertools.product([rank], *outer, columns))
 
 
-def _history(runs, tagged):
+def _history(runs, tagged, ranks):
     """Each element's touches in program order."""
     history = defaultdict(list)
     for grid, trip in runs:
         readers, writers = defaultdict(set), defaultdict(list)
         views = [op for op in grid.body.ops if isinstance(op, task.ViewOp)]
-        for (number, indices), view in itertools.product(enumerate(_indices(grid)), views):
-            for at in _region(view, indices, trip):
+        for (number, indices), view, rank in itertools.product(enumerate(_indices(grid)), views, ranks):
+            for at in _region(view, indices, trip, rank, ranks):
                 if view.mode.data == "read":
-                    readers[view.buffer, at].add(Task(grid.label, trip, number))
+                    readers[view.buffer, at].add(Task(grid.label, trip, number, rank))
                 else:
-                    writers[view.buffer, at].append(Task(grid.label, trip, number))
+                    writers[view.buffer, at].append(Task(grid.label, trip, number, rank))
         for element, tasks in readers.items():
             if element not in history:
                 raise Unsafe("unwritten")
@@ -130,24 +139,25 @@ def _history(runs, tagged):
             if others or readers[element] - {writer} or updated_before:
                 raise Unsafe("race")
             history[element].append(Touch(writer, True))
-        for buffer in tagged & {view.buffer for view in views if view.mode.data == "write"}:
-            stores = sum(view.buffer is buffer and view.mode.data == "write" for view in views)
-            if stores > 1 or any((buffer, at) not in writers for at in _elements(buffer)):
+        stored = [view for view in views if view.mode.data in ("write", "put")]
+        for buffer in {view.buffer for view in stored if view.buffer in tagged or view.mode.data == "put"}:
+            stores = sum(view.buffer is buffer for view in stored)
+            if stores > 1 or any((buffer, (0, *at)) not in writers for at in _elements(buffer)):
                 raise Unsafe("tags")
     return history
 
 
-def _worker_edges(schedule, runs, claimer):
+def _worker_edges(schedule, runs, claimer, ranks):
     counts = {grid.label: len(_indices(grid)) for grid, _ in runs}
     lists = defaultdict(list)
     for run, trip in _unroll(schedule, sched.RunOp):
-        for number in range(counts[run.label]):
+        for number, rank in itertools.product(range(counts[run.label]), ranks):
             worker = claimer() if run.dynamic else run.first.value.data + number
-            lists[worker % schedule.workers.value.data].append(Task(run.label, trip, number))
+            lists[rank, worker % schedule.workers.value.data].append(Task(run.label, trip, number, rank))
     return {pair for tasks in lists.values() for pair in itertools.pairwise(tasks)}
 
 
-def _counter_edges(function, schedule, runs):
+def _counter_edges(function, schedule, runs, ranks):
     ways = {op.ends: op.way.data for op in schedule.walk() if isinstance(op, sched.SignalOp)}
     edges = set()
     for event in (op for op in function.walk() if isinstance(op, task.EventOp)):
@@ -155,12 +165,33 @@ def _counter_edges(function, schedule, runs):
         producers, consumers = (list(itertools.chain(*tasks.data)) for tasks in (event.producers, event.consumers))
         if event.count.value.data != len(producers):
             raise Unsafe("count")
-        latest = None
+        latest, joined = None, [(a, b) for a in ranks for b in ranks if a == b or event.parent_op().remote]
         for grid, trip in runs if ways[ends] == "counter" else ():
             if grid.label == consumer and latest is not None:
-                edges |= {(Task(producer, latest, p), Task(consumer, trip, c)) for p in producers for c in consumers}
+                pairs = itertools.product(producers, consumers, joined)
+                edges |= {(Task(producer, latest, p, a), Task(consumer, trip, c, b)) for p, c, (a, b) in pairs}
             if grid.label == producer:
                 latest = trip
+    return edges
+
+
+def _scheduler_edges(function, schedule, strong):
+    """A scheduler passes an event on only after those of the grids that were run before."""
+    schedulers = {
+        op.ends: op.scheduler for op in schedule.walk() if isinstance(op, sched.SignalOp) and op.way.data == "counter"
+    }
+    families = [op for op in function.walk() if isinstance(op, task.EventsOp) and op.remote and op.ends in schedulers]
+    if any(schedulers[family.ends] is None for family in families):
+        raise Unsafe("unserved")
+    edges, served = set(), defaultdict(set)
+    for run, trip in _unroll(schedule, sched.RunOp):
+        for family in (family for family in families if family.ends[0] == run.label):
+            earlier = served[schedulers[family.ends]]
+            waiting = {
+                b for a, b in strong if a[:2] == (run.label, trip) and b.grid == family.ends[1] and a.rank != b.rank
+            }
+            edges |= set(itertools.product(earlier, waiting))
+            earlier |= {Task(run.label, trip, p, 0) for event in family.events for p in event.producers.tasks}
     return edges
 
 

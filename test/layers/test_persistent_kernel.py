@@ -211,8 +211,8 @@ def test_the_counts_of_an_a100_run_with_a_notice(capsys):
     ("options", "message"),
     [
         ({"num_workers": 128, "num_local_schedulers": 48}, "need 140 SMs, but there are 132; num_workers=132"),
-        ({"world_size": 2}, "one GPU"),
-        ({"num_remote_schedulers": 4}, "one GPU"),
+        ({"world_size": 9}, "world_size must be an integer from 1 to 8"),
+        ({"num_remote_schedulers": -1}, "num_remote_schedulers"),
         ({"mpi_rank": 1}, "mpi_rank"),
         ({"mode": "offline", "page_size": 16}, "takes no mode, page_size"),
         ({"meta_tensors": {"step": 0}}, r"\[step, tokens\], but got dict"),

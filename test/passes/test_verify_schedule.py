@@ -15,8 +15,10 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mpk.dialects import program, sched, task
 from mpk.errors import Error, ScheduleError
 from mpk.passes.events import Events
-from mpk.passes.pipeline import run_passes
+from mpk.passes.pipeline import passes_up_to, run_passes, with_options
 from mpk.passes.schedule import Schedule
+from mpk.passes.shard import Shard
+from mpk.passes.tile import Tile
 from mpk.passes.use_tags import UseTags
 from mpk.passes.verify_schedule import VerifySchedule
 
@@ -158,12 +160,12 @@ class Mutator:
     )
 
 
-def mutant_of(module, rng):
+def mutant_of(module, rng, kind=Mutator):
     while True:
-        mutant, mutations = module.clone(), rng.choices(Mutator.MUTATIONS, k=rng.choice([1, 1, 2, 3]))
+        mutant, mutations = module.clone(), rng.choices(kind.MUTATIONS, k=rng.choice([1, 1, 2, 3]))
         try:
             for mutate in mutations:
-                mutate(Mutator(program.entry_of(mutant), rng))
+                mutate(kind(program.entry_of(mutant), rng))
             program.verify(mutant)
         except (IndexError, Error):  # the dialects refuse some changes before any schedule is looked at
             continue
@@ -218,3 +220,66 @@ def test_an_accepted_dynamic_schedule_is_safe_whoever_claims_its_tasks(schedules
         for spread in (1, 2, 7, 7) if accepted else ():
             assert fault_in(function, partial(rng.randrange, spread)) is None, f"seed {seed}, {mutations}\n{mutant}"
     assert verdicts[True, True] >= 50 and verdicts[True, False] >= 5, verdicts
+
+
+def sharded_mlps(ranks, *options):
+    """Three layers with one all-reduce each, so a rank that is ahead could overwrite what another has yet to read."""
+    text = "func.func @main(%x0: tensor<1x16xbf16>) -> tensor<1x16xbf16> {\n"
+    for n in range(3):
+        text += f"""
+        %up{n} = mpk.weight ["{n}.up.weight"] : tensor<48x16xbf16>
+        %down{n} = mpk.weight ["{n}.down.weight"] : tensor<16x48xbf16>
+        %wide{n} = mpk.linear %x{n}, %up{n} : tensor<1x48xbf16>
+        %x{n + 1} = mpk.linear %wide{n}, %down{n} : tensor<1x16xbf16>"""
+    module = program.parse(text + "\nfunc.return %x3 : tensor<1x16xbf16>\n}")
+    return run_passes(module, with_options(passes_up_to("sched"), [Shard(ranks), Tile(workers=2), *options]))
+
+
+class RankMutator(Mutator):
+    def stay_within_the_rank(self):
+        family = self.pick(task.EventsOp, lambda op: op.remote)
+        family.remote = self.pick(sched.SignalOp, lambda op: op.ends == family.ends).scheduler = None
+
+    def dismiss_scheduler(self):
+        self.pick(sched.SignalOp, lambda op: op.scheduler is not None).scheduler = None
+
+    def flip_signal(self):
+        signal = self.pick(sched.SignalOp)
+        remote = self.pick(task.EventsOp, lambda op: op.ends == signal.ends).remote
+        signal.way = StringAttr("tags" if signal.way.data == "counter" else "counter")
+        signal.scheduler = IntegerAttr(0, i64) if remote and signal.way.data == "counter" else None
+
+    MUTATIONS = (
+        *(change for change in Mutator.MUTATIONS if change not in (Mutator.flip_signal, Mutator.trust_tags)),
+        *(stay_within_the_rank, stay_within_the_rank, dismiss_scheduler, flip_signal, flip_signal),
+    )
+
+
+def test_the_verdict_across_ranks_is_that_of_brute_force():
+    faults = Counter()
+    for ranks, tags in [(2, False), (2, True), (3, True)]:
+        module = sharded_mlps(ranks, Schedule(workers=3, remote_schedulers=ranks - 1), UseTags(enabled=tags))
+        assert fault_in(program.entry_of(module)) is None
+        for seed in range(50):
+            mutant, mutations = mutant_of(module, random.Random(seed), RankMutator)
+            fault, complaint = fault_in(program.entry_of(mutant)), complaint_about(mutant)
+            cautious = fault is None and "which is run later" in str(complaint)
+            assert (fault is None) == (complaint is None) or cautious, f"{mutations}: {fault}; {complaint}\n{mutant}"
+            faults[fault] += 1
+    assert faults.keys() >= {None, "race", "deadlock", "unserved"} and faults[None] >= 20, faults
+
+
+@pytest.mark.parametrize(
+    ("tags", "ends", "message"),
+    [
+        (True, ("all_reduce", "down"), r"of rank (.): .* trip 0 on rank \1 reads it and .* trip 1 on rank . puts it"),
+        (False, ("down", "all_reduce"), r"of rank (.): .* on rank . puts it and .* on rank \1 reads it"),
+    ],
+)
+def test_an_event_that_stays_within_its_rank_leaves_a_race(tags, ends, message):
+    module = sharded_mlps(2, UseTags(enabled=tags))
+    for op in module.walk():
+        if isinstance(op, task.EventsOp | sched.SignalOp) and op.ends == ends:
+            del op.properties["remote" if isinstance(op, task.EventsOp) else "scheduler"]
+    with pytest.raises(ScheduleError, match=f"race on .*{message}"):
+        VerifySchedule().apply(program.new_context(), module)

@@ -24,6 +24,7 @@ from mpk.dialects.shapes import ceil_div, shape_of
 from mpk.dialects.target import Target
 from mpk.errors import Error, expect_integer
 from mpk.importer.causal_lm import context_limit
+from mpk.importer.checkpoint import experts_apart
 from mpk.lowering.layout import KernelLayout
 from mpk.notices import notice
 from mpk.passes.grid_builder import path_of
@@ -116,7 +117,7 @@ class Engine:
         ]
         self.tables = rope.compute(self.context)
         began = time.perf_counter()
-        sources = ChainMap(self.tables, weights)  # type: ignore[arg-type]
+        sources = ChainMap(self.tables, experts_apart(weights) if ranks else {}, weights)  # type: ignore[arg-type]
         self.state = State(sources, memory, rows, self.context, self.pool.stop, ranks)
         self.state.load(function)
         marks = [(name, mark) for name, mark in sorted(self.state.marks.items()) if name not in self.tables]

@@ -22,6 +22,7 @@ DIALECTS = {
 PASSES = {
     "mpk-recognize": "passes.recognize:Recognize",
     "mpk-merge-linears": "passes.merge_linears:MergeLinears",
+    "mpk-shard": "passes.shard:Shard",
     "mpk-encode-weights": "passes.encode_weights:EncodeWeights",
     "mpk-fuse": "passes.fuse:Fuse",
     "mpk-roll": "passes.roll:Roll",

@@ -22,8 +22,10 @@ from mpk.lowering.layout import padded
 from mpk.passes.resources import BLOCK_POSITIONS
 from mpk.runtime.encoded import EncodedWeight
 from mpk.runtime.ranks import Ranks
+from mpk.runtime.stacked import Stacked
 
 MARKED = 64
+"""The values of each source that its mark covers."""
 DTYPES: dict[Attribute, torch.dtype] = {
     bf16: torch.bfloat16,
     f16: torch.float16,
@@ -82,12 +84,16 @@ def cache_bytes_per_position(function: func.FuncOp) -> int:
     return elements * torch.bfloat16.itemsize // BLOCK_POSITIONS
 
 
+def _joined(piece: torch.Tensor | Stacked) -> torch.Tensor:
+    return piece.whole() if isinstance(piece, Stacked) else piece
+
+
 class State:
     """Loads each symbol when it is first asked for, one source at a time. The sources are never changed."""
 
     def __init__(
         self,
-        sources: Mapping[str, torch.Tensor],
+        sources: Mapping[str, torch.Tensor | Stacked],
         device: torch.device,
         slots: int,
         context: int,
@@ -183,7 +189,7 @@ class State:
     def _pieces(self, names: list[str], recipe: Recipe, shape: Shape) -> Iterator[tuple[int, torch.Tensor]]:
         """This rank's part of each source, with the row at which it starts. Only those parts of a file are read."""
         if recipe.shard is None:
-            yield from self._whole_pieces(names, recipe, shape)
+            yield from ((first, _joined(piece)) for first, piece in self._whole_pieces(names, recipe, shape))
             return
         (axis, whole, _), places = recipe.shard, list(recipe.shard.places(self.rank))
         if axis and max(place.stop for place in places) > whole:
@@ -195,9 +201,11 @@ class State:
             for row, place in zip(accumulate(map(len, places), initial=0), places, strict=False):
                 start, stop = max(place.start, first), min(place.stop, first + len(piece))
                 if start < stop:
-                    yield row + start - place.start, piece[start - first : stop - first]
+                    yield row + start - place.start, _joined(piece)[start - first : stop - first]
 
-    def _whole_pieces(self, names: list[str], recipe: Recipe, shape: Shape) -> Iterator[tuple[int, torch.Tensor]]:
+    def _whole_pieces(
+        self, names: list[str], recipe: Recipe, shape: Shape
+    ) -> Iterator[tuple[int, torch.Tensor | Stacked]]:
         filled = 0
         for count, name in enumerate(names, 1):
             piece = self._source(name, recipe)
@@ -209,11 +217,16 @@ class State:
                 )
             yield filled - len(piece), piece
 
-    def _source(self, name: str, recipe: Recipe) -> torch.Tensor:
+    def _source(self, name: str, recipe: Recipe) -> torch.Tensor | Stacked:
         try:
-            piece: torch.Tensor = torch.atleast_1d(self.sources[name].detach())
+            source = self.sources[name]
         except KeyError:
             raise Error(f"the program needs a weight named '{name}', but none was given") from None
+        piece: torch.Tensor = torch.atleast_1d(
+            source.matrices[0][0] if isinstance(source, Stacked) else source.detach()
+        )
         if len(self.ranks.own) < self.ranks.count and piece.numel():
             self.marks[name] = zlib.crc32(repr(piece[(0,) * (piece.ndim - 1)][:MARKED].tolist()).encode())
+        if isinstance(source, Stacked):
+            return source
         return piece.t() if recipe.transposed and piece.ndim <= 2 else piece

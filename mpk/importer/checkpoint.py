@@ -7,6 +7,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,18 @@ from mpk.errors import Error, UnsupportedError, first_line, is_integer
 from mpk.importer import adapters, replacements
 from mpk.importer.causal_lm import build_on_meta
 from mpk.notices import notice
+from mpk.runtime.stacked import Stacked
 
 Model = str | os.PathLike[str] | PreTrainedModel
 Reader = Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class _ExpertsReader:
+    apart: Callable[[], Stacked]
+
+    def __call__(self) -> torch.Tensor:
+        return self.apart().whole()
 
 
 class LazyWeights(Mapping[str, torch.Tensor]):
@@ -45,6 +55,12 @@ class LazyWeights(Mapping[str, torch.Tensor]):
 
     def __len__(self) -> int:
         return len(self.readers)
+
+
+def experts_apart(weights: Mapping[str, torch.Tensor]) -> dict[str, Stacked]:
+    """Those of the weights that reading would join from many matrices. Here they stay in the file."""
+    readers = weights.readers if isinstance(weights, LazyWeights) else {}
+    return {name: reader.apart() for name, reader in readers.items() if isinstance(reader, _ExpertsReader)}
 
 
 def read_safetensors(path: str | os.PathLike[str]) -> LazyWeights:
@@ -213,12 +229,12 @@ def _stacked_experts(readers: dict[str, Reader], rule: WeightConverter) -> dict[
             expert = int([part for part in key.split(".") if part.isdigit()][-1])
             found[name][expert, rule.source_patterns.index(pattern)] = reader
 
-    def stack(name: str) -> torch.Tensor:
+    def stack(name: str) -> Stacked:
         places = sorted(found[name])
         count, parts = places[-1][0] + 1, len(rule.source_patterns)
         matrices = [found[name][place]() for place in places]
         if len(places) != count * parts or len({matrix.shape for matrix in matrices}) > 1:
             raise Error(f"some experts of '{name}' are missing or differ in shape; download the model again")
-        return torch.cat(matrices).view(count, -1, matrices[0].shape[-1])
+        return Stacked([matrices[first : first + parts] for first in range(0, len(matrices), parts)])
 
-    return {name: partial(stack, name) for name in found}
+    return {name: _ExpertsReader(partial(stack, name)) for name in found}

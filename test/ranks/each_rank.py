@@ -25,9 +25,9 @@ def check_engine(ranks, device):
     ranks.agree(logits.tolist(), "have different logits")
 
     row = Row(7, 0, 0, 100, Sampling(1.0, seed=1))
-    (cut,) = engine.decode([row], (), lambda made: ranks.rank != ranks.count - 1)
+    cut = engine.decode([row], (), lambda made: ranks.rank != ranks.count - 1)[0]
     ranks.agree(cut, "ended on different steps")
-    assert engine.decode([row._replace(wanted=len(cut))], ()) == [cut]
+    assert engine.decode([row._replace(wanted=len(cut))], ())[0] == cut
 
 
 def check_layers(ranks, device):

@@ -39,7 +39,8 @@ def test_torchrun_gives_the_one_rank_logits_and_text(tiny_folder, device, ranks)
         timeout=5 * PATIENCE,
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout == mpk.LLM(tiny_folder, "cpu").generate(["Hello"], 3)[0].text + "\n"
+    said = re.sub(r"(?m)^(\[Gloo\]|NCCL).*\n", "", result.stdout)  # some releases of torch greet there
+    assert said == mpk.LLM(tiny_folder, "cpu").generate(["Hello"], 3)[0].text + "\n"
 
 
 @pytest.fixture

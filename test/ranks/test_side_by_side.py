@@ -16,6 +16,7 @@ from mpk.passes.schedule import Schedule
 from mpk.passes.shard import Shard
 from mpk.runtime.ranks import Ranks
 from mpk.runtime.sampling import Sampling
+from mpk.runtime.stacked import Stacked
 from mpk.runtime.state import State
 from mpk.runtime.task_interpreter import TaskInterpreter
 from support import assert_correct, engine_for, generate_and_replay, random_model, relative_error, tiny_config
@@ -100,9 +101,12 @@ def test_what_can_be_split_is_and_the_rest_stays_whole(family, changes, ranks, w
     pipeline.run_passes(engine.fused.clone(), pipeline.passes_up_to("sched"))
 
 
-def test_experts_are_split_by_their_width(device):
+def test_experts_are_split_by_their_width_and_never_read_whole(device, tmp_path, monkeypatch):
     model = random_model(tiny_config("qwen3_moe", num_experts=8, num_experts_per_tok=3, moe_intermediate_size=32))
-    engine = split(model, device, 2)
+    model.save_pretrained(tmp_path)
+    assert b"experts.7.up_proj.weight" in (tmp_path / "model.safetensors").read_bytes()
+    monkeypatch.delattr(Stacked, "whole")
+    engine = split(tmp_path, device, 2)
     assert whole_weights(engine) == {"gate"}
     assert_follows_but_for_near_ties(model, *generate_and_replay(engine, model, prompt_length=40, steps=6))
 

@@ -35,6 +35,7 @@ from mpk.runtime.decoding import Decoder, InterpretedDecoder, Listener, Row
 from mpk.runtime.emulator import EmulatorLauncher
 from mpk.runtime.prefill import Prefiller
 from mpk.runtime.ranks import Ranks
+from mpk.runtime.stacked import Stacked
 from mpk.runtime.state import State, cache_bytes_per_position, weight_bytes
 from mpk.runtime.token_loop import DecodeKernel
 
@@ -117,7 +118,8 @@ class Engine:
         ]
         self.tables = rope.compute(self.context)
         began = time.perf_counter()
-        sources = ChainMap(self.tables, experts_apart(weights) if ranks else {}, weights)  # type: ignore[arg-type]
+        apart = experts_apart(weights) if ranks else {}
+        sources = ChainMap[str, torch.Tensor | Stacked](self.tables, apart, weights)  # type: ignore[arg-type]
         self.state = State(sources, memory, rows, self.context, self.pool.stop, ranks)
         self.state.load(function)
         marks = [(name, mark) for name, mark in sorted(self.state.marks.items()) if name not in self.tables]

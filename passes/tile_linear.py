@@ -22,8 +22,12 @@ MAX_TILE_ELEMENTS = 32768
 def fits_registers(function: func.FuncOp) -> bool:
     inputs = [shape_of(op.input) for op in function.walk() if isinstance(op, tensor.Projection)]
     sizes = [(program.rows_of(function) if rows == DYNAMIC else rows, terms) for rows, terms in inputs]
-    # A worker has an attention task for each row, so those are batched sooner.
-    most = MAX_TILE_ROWS // (2 if any(isinstance(op, tensor.AttentionOp) for op in function.walk()) else 1)
+    # Handing many rows on with tags is slower than reading them in place.
+    hands_on = any(
+        isinstance(op, tensor.FusedOp) and not all(isinstance(user, func.ReturnOp) for user in users_of(op))
+        for op in function.walk()
+    )
+    most = MAX_TILE_ROWS // (2 if hands_on else 1)
     return all(rows == 1 or (rows <= most and rows * terms <= MAX_TILE_ELEMENTS) for rows, terms in sizes)
 
 

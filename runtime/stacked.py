@@ -31,4 +31,4 @@ class Stacked:
                 parts.append(
                     matrix[max(first, 0) : max(first + size, 0)] if axis == 1 else matrix.narrow(1, start, size)
                 )
-        return torch.cat(parts).unflatten(0, (len(self), -1))
+        return torch.cat(parts).view(len(self), -1, parts[0].shape[1])

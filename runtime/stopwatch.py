@@ -30,7 +30,7 @@ def microseconds(work: Callable[[], object], times: int = 25) -> float:
 
 def fill_caches(kernel: Kernel) -> None:
     """They hold NaN until they are written."""
-    for (_, _, dtype), memory in kernel.state.tensors.items():
+    for (_, _, dtype, _), memory in kernel.state.tensors.items():
         if dtype is None:
             memory.normal_(generator=torch.Generator(memory.device).manual_seed(0))
 

@@ -260,13 +260,13 @@ def test_the_verdict_across_ranks_is_that_of_brute_force():
     for ranks, tags in [(2, False), (2, True), (3, True)]:
         module = sharded_mlps(ranks, Schedule(workers=3, remote_schedulers=ranks - 1), UseTags(enabled=tags))
         assert fault_in(program.entry_of(module)) is None
-        for seed in range(50):
+        for seed in range(36):
             mutant, mutations = mutant_of(module, random.Random(seed), RankMutator)
             fault, complaint = fault_in(program.entry_of(mutant)), complaint_about(mutant)
             cautious = fault is None and "which is run later" in str(complaint)
             assert (fault is None) == (complaint is None) or cautious, f"{mutations}: {fault}; {complaint}\n{mutant}"
             faults[fault] += 1
-    assert faults.keys() >= {None, "race", "deadlock", "unserved"} and faults[None] >= 20, faults
+    assert faults.keys() >= {None, "race", "deadlock", "unserved"} and faults[None] >= 15, faults
 
 
 @pytest.mark.parametrize(

@@ -124,10 +124,11 @@ def mlps():
         %down{n} = mpk.weight ["{n}.down"] : tensor<32x64xbf16>
         %wide{n} = mpk.linear %x{n}, %up{n} : tensor<2x64xbf16>
         %x{n + 1} = mpk.linear %wide{n}, %down{n} : tensor<2x32xbf16>"""
+    text += "\n%y = mpk.map tanh %x4 : tensor<2x32xbf16>"
     torch.manual_seed(0)
     shapes = {"up": (64, 32), "down": (32, 64)}
     weights = {f"{n}.{name}": torch.randn(shape).bfloat16() / 8 for n in range(4) for name, shape in shapes.items()}
-    return program.parse(text + "\nfunc.return %x4 : tensor<2x32xbf16>\n}"), weights, torch.randn(2, 32).bfloat16()
+    return program.parse(text + "\nfunc.return %y : tensor<2x32xbf16>\n}"), weights, torch.randn(2, 32).bfloat16()
 
 
 def test_sharded_ir_prints_parses_and_runs_at_every_level(device):

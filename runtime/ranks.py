@@ -65,6 +65,7 @@ class Processes(Ranks):
 
     def __init__(self) -> None:
         if not dist.is_initialized():
+            os.environ.setdefault("TORCH_SYMM_MEM_DISABLE_MULTICAST", "1")  # unused, and some machines fail at it
             try:
                 dist.init_process_group("gloo")
             except (ValueError, RuntimeError) as error:

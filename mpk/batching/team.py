@@ -113,7 +113,6 @@ def joined(device: str | None) -> Iterator[Team | None]:
     if not (dist.is_available() and dist.is_torchelastic_launched()):
         yield None
         return
-    os.environ.setdefault("TORCH_SYMM_MEM_DISABLE_MULTICAST", "1")  # kernels use none, and some machines fail at it
     team = Team()
     try:
         if team.rank:

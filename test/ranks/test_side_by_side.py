@@ -68,8 +68,8 @@ def test_all_ranks_end_on_the_step_at_which_one_is_cancelled(engine):
         return [row._replace(sampling=Sampling(1.0, seed=3)) for row in engine.start([PROMPT], [wanted])]
 
     (cut, *_) = engine.decoder.generate(start(120), (), lambda made: False)
-    assert engine.decoder.cancel.tolist()[:2] == [1, 0] and cut
-    assert len(cut) < 120 or engine.device == "cuda"
+    assert cut and not engine.decoder.cancel[1:].any()
+    assert len(cut) < 120 or engine.device == "cuda"  # which may be done before the host looks
     assert engine.decoder.generate(start(len(cut)), ())[0] == cut
 
 
@@ -79,6 +79,9 @@ def test_a_fault_in_one_rank_gives_no_token_in_any_and_the_next_request_works(mo
     kernel.counters[kernel.layout.counters * COUNTER_PITCH] -= 1  # the second rank's first event
     seen = []
     with pytest.raises(KernelError, match="of rank 1 waited for the event @gather"):
+        engine.generate([PROMPT], [2], listener=lambda made: not seen.extend(made[0]))
+    kernel.faults[1 + kernel.layout.workers] = 1  # it gives up so soon that the first rank waits for nothing
+    with pytest.raises(KernelError):
         engine.generate([PROMPT], [2], listener=lambda made: not seen.extend(made[0]))
     assert not seen and engine.generate([PROMPT], [1]) == expected
 

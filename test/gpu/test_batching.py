@@ -7,8 +7,9 @@ from traffic import alone, requests_for, run
 
 from mpk.batching.request import Request
 from mpk.batching.scheduler import Scheduler
-from mpk.engine import BATCH_SIZES
-from support import engine_for, random_model, random_tokens, tiny_config
+from mpk.bench.random_weights import random_weights
+from mpk.engine import BATCH_SIZES, Engine
+from support import engine_for, published_config, random_model, random_tokens, tiny_config
 
 pytestmark = pytest.mark.gpu
 CONTEXT = 4096
@@ -53,3 +54,23 @@ def test_a_context_of_32768_fills_to_its_last_position(model):
         logits = model(torch.tensor([request.prompt + made[:-1]], device="cuda"), logits_to_keep=8).logits[0].float()
     # Two roundings can order a near tie differently. The logits' spread is 1.
     assert len(made) == 8 and (logits.max(-1).values - logits[range(8), made]).max() < 0.2
+
+
+def test_a_real_shape_has_the_same_bits_in_every_size_of_batch():
+    """Races between a worker's warps and its copies show only under the load of a real model."""
+    config, chance = published_config("llama-3.2-1b"), random.Random(0)
+    weights = random_weights(config, torch.device("cuda"))
+    engine = Engine(config, weights, "cuda", context=CONTEXT, rows=32, batching=True, tuned=False)
+    pages = len(engine.pool) // engine.rows
+    engine.deal([engine.pool[slot * pages : (slot + 1) * pages] for slot in range(engine.rows)])
+    prompts = [
+        chance.choices(range(config.vocab_size), k=length) for length in [2500, *chance.sample(range(1, 700), 31)]
+    ]
+    rows = engine.start(prompts, [32] * engine.rows)
+    results = []
+    for size in BATCH_SIZES:
+        tokens = engine.decode(rows[:size], (), None)
+        results.append((tokens[:size], engine._smallest(size)[1]._results()[0]))
+    all_tokens, all_logits = results[-1]
+    for size, (tokens, logits) in zip(BATCH_SIZES, results, strict=True):
+        assert tokens == all_tokens[:size] and torch.equal(logits, all_logits[:size])

@@ -1,0 +1,59 @@
+"""The manual's commands and snippets run, and print what it says they do.
+
+A block fenced as `sh` or `python` runs, unless a word after its language says why not. An excerpt right after a command
+holds lines of its output, in order.
+"""
+
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT
+
+PAGES = [ROOT / "CONTRIBUTING.md", ROOT / "docs" / "tutorial.md"]
+BLOCK = re.compile(r"^```([^\n]*)\n(.*?)^```\n+(?=(```)?)", re.MULTILINE | re.DOTALL)
+PYTHON = shlex.quote(sys.executable)
+PRELUDE = f"""set -eo pipefail
+mpk() {{ {PYTHON} -m mpk "$@"; }}
+mpk-opt() {{ {PYTHON} -m mpk.opt "$@"; }}
+python() {{ {PYTHON} "$@"; }}
+"""
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_runs(page, tmp_path, monkeypatch):
+    for folder in ("benchmarks", "examples", "test"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    monkeypatch.chdir(tmp_path)
+    names, output = {}, None
+    for language, text, followed in BLOCK.findall(page.read_text()):
+        if language == "sh":
+            environment = os.environ | {"PYTHONPATH": str(ROOT)}
+            result = subprocess.run(["bash", "-c", PRELUDE + text], capture_output=True, text=True, env=environment)
+            assert result.returncode == 0, f"{text}\n{result.stderr}"
+        elif language == "python":
+            exec(compile(text, page.name, "exec"), names)
+        elif output is not None:
+            for line in text.splitlines():
+                assert line.strip() in output, f"not printed, or out of order: {line}"
+        output = map(str.strip, result.stdout.splitlines()) if language == "sh" and followed else None
+
+
+def test_links_lead_to_files_and_headings():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            anchors = ["", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)]
+            assert anchor in anchors, f"{page.name}: {path}#{anchor}"
+
+
+def test_the_reference_is_that_of_the_code():
+    made = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["reference"]()
+    assert made == (ROOT / "docs" / "reference.md").read_text(), "run docs/make_reference.py"

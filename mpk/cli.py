@@ -81,6 +81,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     add_workload(command("tune", "mpk.bench.commands:tune", "find and record the fastest schedule for this GPU"))
+    command("doctor", "mpk.doctor:doctor", "check the driver, the GPU, nvcc, PyCUDA and the cache")
     return parser
 
 

@@ -111,7 +111,7 @@ class Compiled:
         self._others = [None if isinstance(leaf, torch.Tensor) else (leaf,) for leaf in traced.leaves]
         self._flat = self._structure == pytree.tree_structure((0,) * len(traced.inputs)) and not any(self._others)
         self._single = self._result_structure.is_leaf()
-        self._state = ModuleState(traced.module, list(traced.state), self._captured)
+        self._state = ModuleState(traced.module, list(traced.state))
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:
         if keywords:

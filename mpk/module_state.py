@@ -1,12 +1,15 @@
 """What a compiled module takes from the nn.Module that it was made from."""
 
 import operator
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import torch
 
 from mpk.errors import Error
+
+TORCHS_OWN = vars(torch.nn.Module()).keys() - {"training"}
 
 
 class _Places:
@@ -29,23 +32,31 @@ class _Places:
 class ModuleState:
     """Parameters and buffers are looked up at each call. All else that a trace has built in must stay as it was."""
 
-    def __init__(self, module: object, names: Sequence[str], captured: Sequence[torch.Tensor]) -> None:
-        """`names` are the trace's parameters and buffers, and `captured` its other tensors."""
+    def __init__(self, module: torch.nn.Module, names: Sequence[str]) -> None:
+        """`names` are the trace's parameters and buffers."""
         self.tensors, self.fixed = _Places(), _Places()
         places = {}
-        for path, owner in module.named_modules() if isinstance(module, torch.nn.Module) else ():
+        self.collections: list[Sized] = []
+        for path, owner in module.named_modules():
             for home in (owner._parameters, owner._buffers, owner._modules, vars(owner)):
-                for key, value in home.items():
-                    setting = isinstance(value, int | float | str) or any(value is tensor for tensor in captured)
-                    if home is not vars(owner) or (setting and not key.startswith("_")):
+                for key in home:
+                    if home is not vars(owner) or key not in TORCHS_OWN:
                         places[f"{path}.{key}".lstrip(".")] = home, key
+            self.collections += owner._modules, owner._forward_hooks, owner._forward_pre_hooks
+        self.sizes = list(map(len, self.collections))
+        holders = Counter(id(home[key]) for home, key in places.values())
         for name in names:
-            self.tensors.add(name, *places.pop(name))
+            home, key = places[name]
+            self.tensors.add(name, home, key)
+            if holders[id(home[key])] == 1:  # a tied one is one input of the trace, so it must stay tied
+                del places[name]
         for name, place in places.items():
             self.fixed.add(name, *place)
         self.expected = self.fixed.read()
 
     def current(self) -> list[Any]:
+        if list(map(len, self.collections)) != self.sizes:
+            raise Error("the module's submodules or hooks have changed since it was compiled; compile it again")
         found = self.fixed.read()
         if not all(map(operator.is_, found, self.expected)):
             for name, now, then in zip(self.fixed.names, found, self.expected, strict=True):

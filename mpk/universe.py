@@ -1,4 +1,4 @@
-"""mpk's dialects, passes and target for xDSL's `xdsl.universe` entry point.
+"""mpk's dialects, passes and targets for xDSL's `xdsl.universe` entry point.
 
 Every xDSL tool loads this file, so it imports the rest of mpk only when that is used.
 """
@@ -48,8 +48,18 @@ class CudaTarget(Target):
         output.write(emit_cuda(module))
 
 
+@dataclass(frozen=True)
+class DotTarget(Target):
+    name = "dot"
+
+    def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
+        from mpk.lowering.dot import emit_dot
+
+        output.write(emit_dot(module))
+
+
 UNIVERSE = Universe(
     all_dialects={name: partial(resolve_name, f"mpk.dialects.{place}") for name, place in DIALECTS.items()},
     all_passes={name: partial(resolve_name, f"mpk.{place}") for name, place in PASSES.items()},
-    all_targets={CudaTarget.name: lambda: CudaTarget},
+    all_targets={CudaTarget.name: lambda: CudaTarget, DotTarget.name: lambda: DotTarget},
 )

@@ -46,7 +46,7 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
 
 def test_links_lead_to_files_and_headings():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []

@@ -4,7 +4,7 @@
 
 // CHECK: digraph tasks {
 // CHECK: trips" task{{[0-9]+}}_0 [label=0] task{{[0-9]+}}_1 [label=1] }
-// CHECK: [shape=circle, style=filled, fillcolor=lightblue, label=2]
+// CHECK: [shape=circle, style=filled, fillcolor=orange, label=2]
 // CHECK: [style=dashed, constraint=false]
 
 // EARLY: a picture is drawn from tasks; run mpk-tile and mpk-events first

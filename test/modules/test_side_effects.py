@@ -59,3 +59,22 @@ def test_views_of_an_input_do_not_count_on_the_examples_strides():
     assert torch.equal(mpk.compile(torch.flatten, X, "cpu")(X.view(8, 4).T), X.view(8, 4).T.flatten())
     with pytest.raises(mpk.Error, match="as_strided"):
         mpk.compile(lambda x: x.contiguous().as_strided((2, 2), (1, 2)), X, "cpu")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: setattr(module[0], "scale", 2.0),
+        lambda module: setattr(module[2], "normalized_shape", (4, 8)),
+        lambda module: setattr(module[0], "weight", nn.Parameter(torch.eye(8))),
+        lambda module: module.append(nn.ReLU()),
+        lambda module: module[0].register_forward_hook(lambda _, inputs, y: 2 * y),
+    ],
+)
+def test_any_change_that_the_trace_would_miss_is_refused(change):
+    module = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.LayerNorm(8))
+    module[0].scale, module[1].weight = None, module[0].weight
+    fast = mpk.compile(module, X, "cpu")
+    change(module)
+    with pytest.raises(mpk.Error, match="changed since it was compiled"):
+        fast(X)

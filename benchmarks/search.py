@@ -183,6 +183,7 @@ class Case:
 def prepare(case):
     """Loads every rival, and returns a function that times them."""
     device = torch.device("cuda", 0)
+    torch.cuda.empty_cache()
     module, rivals = case.programs(gpu.target_of(device))
     function, room = program.entry_of(module), case.context + stopwatch.STEPS
     weights = {
@@ -232,8 +233,6 @@ def run(job):
     except Exception:
         traceback.print_exc()
     barriers[round_number].wait()
-    del measure
-    torch.cuda.empty_cache()
     return result
 
 
@@ -257,12 +256,12 @@ def main():
     count = -(-len(cases) // options.workers)
     rounds = [cases[number::count] for number in range(count)]  # so that the large cases are not all in one
     shared = [context.Barrier(len(own)) for own in rounds], context.Lock()
-    bandwidth = floor.read_bandwidth(torch.device("cuda", 0))
-    torch.cuda.empty_cache()
-    print(f"{torch.cuda.get_device_name()}, reading {bandwidth / 1e12:.2f} TB/s, torch {torch.__version__}")
     with context.Pool(len(rounds[0]), start_worker, shared) as pool:
+        bandwidth = floor.read_bandwidth(torch.device("cuda", 0))
+        torch.cuda.empty_cache()
+        print(f"{torch.cuda.get_device_name()}, reading {bandwidth / 1e12:.2f} TB/s, torch {torch.__version__}")
         for number, own in enumerate(rounds):
-            for case, result in zip(own, pool.map(run, [(case, number) for case in own], 1), strict=True):
+            for case, result in zip(own, pool.imap(run, [(case, number) for case in own], 1), strict=True):
                 label = f"{case.name}{', fused first' * case.fused_first}, batch {case.batch}"
                 if result is None:
                     print(f"{label}: failed")

@@ -55,7 +55,7 @@ class _Run:
             case tile.ConstantOp():
                 return [np.broadcast_to(self.constant(op), shape_of(op.result))]
             case tile.MapOp():
-                return [self.apply(op.function.data, *_same_width(inputs))]
+                return [self.map(op, *_same_width(inputs))]
             case tile.ReductionOp():
                 (x,), before, after = inputs, shape_of(op.input)[1], shape_of(op.result)[1]
                 total = self.algebra.sum(x) if isinstance(op, tile.SumOp) else self.algebra.max(x)
@@ -66,6 +66,12 @@ class _Run:
 
     def constant(self, op: tensor.ConstantOp | tile.ConstantOp) -> Array:
         return self.algebra.constant(as_on_trip(op, self.trip).value.value.data)
+
+    def map(self, op: tensor.MapOp | tile.MapOp, *inputs: Array) -> Array:
+        condition = op.inputs[0].owner
+        if op.function.data == "where" and isinstance(condition, tensor.ConstantOp | tile.ConstantOp):
+            return np.broadcast_arrays(*inputs)[1 if as_on_trip(condition, self.trip).value.value.data else 2]
+        return self.apply(op.function.data, *inputs)
 
     def rotated(self, x: Array) -> Array:
         front, back = np.split(x, 2, -1)
@@ -86,13 +92,13 @@ class _Run:
         self, op: tensor.AttentionOp | tile.AttentionOp, queries: Array, place: tuple[str, int, int], seen: Array
     ) -> tuple[Array, Array]:
         """`seen` says for each position up to the row's own whether it counts."""
-        cache = self.point.cache(*place, len(seen), queries.shape[-1])
-        for position, entry in self.entries.get(place, {}).items():
-            cache = cache.astype(np.result_type(cache, entry), copy=False)
-            cache[position : position + 1] = entry
         if (window := as_on_trip(op, self.trip).window) is not None:
             seen[: -window.value.data] = False
-        keys, values = cache[seen, 0], cache[seen, 1]
+        cache = self.point.cache(*place, len(seen), queries.shape[-1])[seen]
+        for position, entry in self.entries.get(place, {}).items():
+            cache = cache.astype(np.result_type(cache, entry), copy=False)
+            cache[np.flatnonzero(seen) == position] = entry
+        keys, values = cache[:, 0], cache[:, 1]
         products = self.algebra.dot(self.algebra.rounded(queries, bf16), keys) if len(keys) else queries[:, :0]
         scores = self.apply("mul", products, self.algebra.constant(op.scale.value.data))
         if op.softcap is not None:
@@ -138,7 +144,7 @@ class _Tensors(_Run):
                 truthful = op.function.data in ("lt", "le", "eq") or all(element_of(v) == i1 for v in op.inputs)
                 if element_of(op.result) == i1 and (not truthful or op.function.data in ("add", "sub")):
                     raise Undecidable(f"{op.function.data} makes truth values of numbers")
-                return self.apply(op.function.data, *inputs)
+                return self.map(op, *inputs)
             case tensor.ReductionOp():
                 return {tensor.MeanOp: algebra.mean, tensor.SumOp: algebra.sum}.get(type(op), algebra.max)(x)
             case tensor.StridedOp():

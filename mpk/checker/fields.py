@@ -14,6 +14,8 @@ LEAST_PRIME = 2**30
 LIMB_BITS, TERMS_AT_ONCE = 8, 2**14
 """31 bits times a limb, added so many times, stay exact in float64."""
 ELEMENTS_AT_ONCE = 2**17
+FEW = 256
+"""So many values are inverted sooner one by one."""
 
 
 @cache
@@ -76,7 +78,7 @@ class Field(Exact):
         if not x.all():
             raise ZeroDivisionError
         distinct, places = np.unique(x, return_inverse=True)
-        if len(distinct) > 256:
+        if len(distinct) > FEW:
             return self.power(x, self.prime - 2)
         return np.asarray(np.array([pow(n, -1, self.prime) for n in distinct.tolist()])[places])
 

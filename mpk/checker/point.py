@@ -42,12 +42,8 @@ class Layout:
             if len(names) == 1
         }
         pieces = {piece for op in weights for names in op.recipe.sources_by_layer() for piece in self.pieces(op, names)}
-        if len({names for names, *_ in pieces}) > len({names[0] for names, *_ in pieces}) or any(
-            names != others and not set(names).isdisjoint(others)
-            for names, *_ in pieces
-            if len(names) > 1
-            for others, *_ in pieces
-        ):
+        runs = {names for names, *_ in pieces}
+        if sum(map(len, map(set, runs))) > len({name for names in runs for name in names}):
             raise Undecidable("the programs join weights in different ways, and do not give the sizes of the parts")
         elements = sum(math.prod(shape) for shape in [*(piece[1] for piece in pieces), *(a[0] for a in self.arguments)])
         elements += sum(self.rows * self.context * 2 * math.prod(shape_of(op.key)[1:]) for op in attentions)
@@ -81,6 +77,7 @@ class Point:
         self.seed = seed
         self.weights: dict[object, Array] = {}
         self.arguments: list[Array] = []
+        self.last_cache: tuple[object, Array] = None, np.empty(0)
         self.draw_arguments(0)
 
     def generator(self, *key: object) -> np.random.Generator:
@@ -108,11 +105,10 @@ class Point:
         pieces = self.layout.pieces(op, op.recipe.sources_by_layer()[layer if op.layered else 0])
         if tuple(pieces) not in self.weights:
             parts = [self._piece(*piece) for piece in pieces]
-            same = not any(any(part.strides) for part in parts)
-            joined = parts[0] if len(parts) == 1 else None
-            if joined is None:
-                shape = self.layout.shape_of(op)
-                joined = np.broadcast_to(parts[0].flat[0], shape) if same else np.concatenate(parts)
+            joined = parts[0]
+            if len(parts) > 1:  # degrees are the same everywhere, and take no memory
+                uniform = not any(joined.strides)
+                joined = np.broadcast_to(joined.flat[0], self.layout.shape_of(op)) if uniform else np.concatenate(parts)
             self.weights[tuple(pieces)] = joined
         return self.weights[tuple(pieces)]
 
@@ -128,4 +124,6 @@ class Point:
 
     def cache(self, name: str, slot: int, head: int, length: int, size: int) -> Array:
         """What one head's keys and values are before the call, as [position, key or value, size]."""
-        return np.array(self.algebra.random(self.generator(name, slot, head), (length, 2, size)))
+        if self.last_cache[0] != (key := (name, slot, head, length, size)):  # its stripes ask one after another
+            self.last_cache = key, self.algebra.random(self.generator(name, slot, head), (length, 2, size))
+        return self.last_cache[1]

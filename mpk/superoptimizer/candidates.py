@@ -43,6 +43,8 @@ TILINGS = 3
 """The best forms are kept with their best tiling, and the very best with so many."""
 CONTENDERS = 1.2
 """A candidate is checked if its estimate is at most so many times the best."""
+RESOLUTION = 1.03
+"""The cost model cannot tell closer programs apart, so one that came fused is not changed for less."""
 STRIPES = (16, 8, 4, 2, 1)
 
 
@@ -64,7 +66,7 @@ class Candidate:
 def find(
     module: ModuleOp, budget: float = DEFAULT_BUDGET, context: int = DEFAULT_CONTEXT, with_default: bool = False
 ) -> list[Candidate]:
-    """The best few candidates, cheapest first. `with_default` lets the hand-written passes enter one too."""
+    """The best few candidates, the best first. `with_default` lets the hand-written passes enter one too."""
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 <= budget < math.inf:
         raise Error(f"the search's budget must be a number of seconds, not {budget!r}")
     expect_integer("the search's context", context, 1)
@@ -120,6 +122,9 @@ class _Search:
             *_, last = [self.build(built, fused, tiling, steps) for fused, tiling, steps in entries]
             bar.set_description("checking")
             ranked = sorted(built.values(), key=lambda entry: (round(entry[0].estimate, 6), len(entry[0].steps)))
+            was_fused = any(isinstance(op, tensor.FusedOp) for op in self.given.walk())
+            if last and was_fused and last.estimate <= RESOLUTION * ranked[0][0].estimate:
+                ranked.sort(key=lambda entry: entry[0] is not last)
             return self.checked(ranked, last if with_default else None)
 
     def checked(self, built: list[tuple[Candidate, ModuleOp]], rival: Candidate | None) -> list[Candidate]:

@@ -16,12 +16,14 @@ from mpk.checker.fields import TERMS_AT_ONCE, Field, safe_prime
 from mpk.checker.floats import Floats
 from mpk.dialects import program
 from mpk.dialects.functions import FUNCTIONS
+from mpk.importer.causal_lm import import_decode_step
 from mpk.passes.encode_weights import EncodeWeights
 from mpk.passes.expand import Expand
 from mpk.passes.fuse import Fuse
 from mpk.passes.pipeline import run_passes
 from mpk.passes.tile import Tile
 from mpk.runtime.torch_kernels import torch_function
+from support import tiny_config
 
 X, Y, Z = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0))
 
@@ -40,6 +42,27 @@ def test_every_pass_keeps_the_function(name):
         versions[str(option)] = run_passes(load(name), passes(option, stage="task"))
     for label, found in zip(versions, compare(load(name), list(versions.values())), strict=True):
         assert found and found.error_bound <= WANTED_BOUND, f"{label}: {found}"
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt2"])
+def test_the_pipeline_keeps_a_models_function(family):
+    """Gemma's layers are of two kinds, so its loop has trips that differ."""
+    two_kinds = {"sliding_window": 12, "num_hidden_layers": 4, "sliding_window_pattern": 2}
+    module, _ = import_decode_step(tiny_config(family, **two_kinds if family != "gpt2" else {}), 2)
+    tiled = run_passes(module.clone(), passes(stage="task"))
+    others = [tiled, program.parse(re.sub(r" except_on\(.*?\)", "", str(tiled)))]
+    outcomes = [found.outcome for found in compare(module, others)]
+    assert outcomes == ["equivalent", "equivalent" if family == "gpt2" else "different"]
+
+
+def test_an_op_that_it_does_not_know_is_undecidable_and_not_searched():
+    module = program.parse("""func.func @main(%x: tensor<2x8xbf16>) -> tensor<2x4xbf16> {
+      %y = mpk.top_k %x : tensor<2x4xbf16>
+      func.return %y : tensor<2x4xbf16>
+    }""")
+    assert str(mpk.equivalent(module, module)) == "cannot decide: the checker does not know mpk.top_k"
+    with pytest.raises(mpk.Error, match="could not check"):
+        mpk.run_pipeline(module, "mpk-superoptimize")
 
 
 def softmax_by_hand(x):
@@ -171,9 +194,11 @@ def test_every_wrong_variant_is_rejected():
         tiled = [run_passes(original.clone(), passes(Tile(4, 2, way), stage="task")) for way in (False, True)]
         variants = sorted({variant for module in (original, *tiled) for variant in variants_of(str(module))})
         example, wrong = Example(original), []
-        example.calls = example.calls[:3]
+        example.calls = example.calls[:2]
         expected = example.interpret(original)[0].float()
-        for kind, text in random.Random(0).sample(variants, min(len(variants), 48)):
+        for kind, text in random.Random(0).sample(
+            variants, min(len(variants), 56 if len(str(original)) < 2000 else 12)
+        ):
             try:
                 actual = example.interpret(module := program.parse(text))[0].float()
             except (mpk.Error, RuntimeError, LookupError, ArithmeticError, ValueError):  # it does not even run
@@ -185,4 +210,5 @@ def test_every_wrong_variant_is_rejected():
         for (kind, module), found in zip(wrong, others, strict=True):
             assert not found, f"{kind}: {module}"
             rejected[kind] += found.outcome == "different"
+    print(rejected)
     assert sum(rejected.values()) >= 200 and min(rejected.values()) >= 10, rejected

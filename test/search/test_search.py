@@ -180,6 +180,12 @@ def test_the_checker_stops_a_false_axiom(no_memory, monkeypatch):
     assert not any(step.startswith("drop") for candidate in found for step in candidate.steps)
 
 
+def test_a_fused_program_is_not_changed_for_a_gain_too_small_to_trust():
+    module = mpk.import_module(NormLinear(512).bfloat16(), torch.ones(2, 512).bfloat16())
+    best, other, *_ = find(pipeline.run_passes(module, pipeline.STAGES["fused"]), AMPLE)
+    assert other.estimate < best.estimate and "mpk.rms_norm" in best.fused
+
+
 def test_results_are_remembered(no_memory, monkeypatch):
     first = find(load("gated_mlp"), 0)
     assert not any("concatenate" in step for step in first[0].steps)  # it had no time

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import bf16, i1
 from xdsl.ir import Block, Operation, SSAValue
 
 from mpk.checker.algebra import Algebra, Array, Undecidable
+from mpk.checker.floats import NOT_IN_NUMPY
 from mpk.checker.point import Point
 from mpk.dialects import sched, task, tensor, tile
 from mpk.dialects.by_trip import as_on_trip
@@ -16,6 +17,7 @@ from mpk.dialects.shapes import DYNAMIC, INDICES, Shape, element_of, shape_of
 from mpk.dialects.symbols import SymbolOp
 from mpk.passes.resources import BLOCK_POSITIONS
 
+COMPARISONS = ("lt", "le", "eq")
 Results = dict[str, Array]
 """Each result, and each entry that was written to a cache, by a name for people."""
 
@@ -35,6 +37,8 @@ class _Run:
         self.algebra = algebra
         self.apply = algebra.apply
         self.values: dict[SSAValue, Any] = {}
+        self.known: dict[SSAValue, Array] = {}
+        """Plain numbers for constants, indices, and comparisons of those."""
         self.written: Results = {}
         self.entries: dict[tuple[str, int, int], dict[int, Array]] = {}
         self.trip = 0
@@ -65,13 +69,20 @@ class _Run:
         raise Undecidable(f"the checker does not know {op.name}")
 
     def constant(self, op: tensor.ConstantOp | tile.ConstantOp) -> Array:
-        return self.algebra.constant(as_on_trip(op, self.trip).value.value.data)
+        value = as_on_trip(op, self.trip).value.value.data
+        self.known[op.result] = np.array(value, np.float32)
+        return self.algebra.constant(value)
 
     def map(self, op: tensor.MapOp | tile.MapOp, *inputs: Array) -> Array:
-        condition = op.inputs[0].owner
-        if op.function.data == "where" and isinstance(condition, tensor.ConstantOp | tile.ConstantOp):
-            return np.broadcast_arrays(*inputs)[1 if as_on_trip(condition, self.trip).value.value.data else 2]
-        return self.apply(op.function.data, *inputs)
+        """A choice that depends on no input is simply made."""
+        function, known = op.function.data, [self.known[value] for value in op.inputs if value in self.known]
+        if function in COMPARISONS and len(known) == 2:
+            self.known[op.result] = outcome = np.asarray(NOT_IN_NUMPY[function](*known))
+            return self.algebra.integers(np.broadcast_arrays(outcome, *inputs)[0].astype(np.int64))
+        if function == "where" and op.inputs[0] in self.known:
+            condition, *choices = np.broadcast_arrays(*inputs)
+            return np.where(known[0][..., : condition.shape[-1]] if known[0].ndim else known[0], *choices)
+        return self.apply(function, *inputs)
 
     def rotated(self, x: Array) -> Array:
         front, back = np.split(x, 2, -1)
@@ -141,7 +152,7 @@ class _Tensors(_Run):
             case tensor.ConstantOp():
                 return self.constant(op)
             case tensor.MapOp():
-                truthful = op.function.data in ("lt", "le", "eq") or all(element_of(v) == i1 for v in op.inputs)
+                truthful = op.function.data in COMPARISONS or all(element_of(v) == i1 for v in op.inputs)
                 if element_of(op.result) == i1 and (not truthful or op.function.data in ("add", "sub")):
                     raise Undecidable(f"{op.function.data} makes truth values of numbers")
                 return self.map(op, *inputs)
@@ -253,7 +264,8 @@ class _Tasks(_Run):
                 rows = inputs[0][inputs[1].ravel() % len(inputs[0])]
                 return [np.broadcast_to(rows, (shape[0], rows.shape[1]))]
             case tile.IndexOp():
-                return [algebra.integers(self.numbers(op, shape)[0])]
+                self.known[op.result] = self.numbers(op, shape)[0]
+                return [algebra.integers(self.known[op.result])]
             case tile.PickOp():
                 return [inputs[0].ravel()[self.numbers(op, shape)[0]]]
             case tile.DotOp():

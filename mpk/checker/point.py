@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import i1
 from mpk.checker.algebra import Algebra, Array, Undecidable
 from mpk.checker.floats import Floats, round_to
 from mpk.dialects import program, task, tensor, tile
+from mpk.dialects.ranks import spans_ranks
 from mpk.dialects.shapes import DYNAMIC, INDICES, Shape, element_of, shape_of
 from mpk.dialects.symbols import SymbolOp
 from mpk.passes.resources import BLOCK_POSITIONS
@@ -26,6 +27,8 @@ class Layout:
     """What the programs of a comparison say about the sizes of their inputs."""
 
     def __init__(self, functions: Sequence[func.FuncOp]) -> None:
+        if any(map(spans_ranks, functions)):
+            raise Undecidable("a program is split between ranks")
         ops = [op for function in functions for op in function.walk()]
         stripes = [shape_of(op.buffer)[3] for op in ops if isinstance(op, task.CacheOp)]
         attentions = [op for op in ops if isinstance(op, tensor.AttentionOp | tile.AttentionOp)]

@@ -21,6 +21,7 @@ from mpk.passes.encode_weights import EncodeWeights
 from mpk.passes.expand import Expand
 from mpk.passes.fuse import Fuse
 from mpk.passes.pipeline import run_passes
+from mpk.passes.shard import Shard
 from mpk.passes.tile import Tile
 from mpk.runtime.torch_kernels import torch_function
 from support import tiny_config
@@ -55,12 +56,22 @@ def test_the_pipeline_keeps_a_models_function(family):
     assert outcomes == ["equivalent", "equivalent" if family == "gpt2" else "different"]
 
 
+def test_a_concatenation_in_tiles_is_the_same_function():
+    """Its tasks choose between the parts by comparing column numbers."""
+    module = mpk.import_module(lambda x, y: torch.cat([x, y[:, :5]], 1) * 2, (X, Y))
+    tiled = run_passes(module.clone(), passes(stage="task"))
+    shifted = program.parse(str(tiled).replace("constant 8.0", "constant 7.0"))
+    assert [found.outcome for found in compare(module, [tiled, shifted])] == ["equivalent", "different"]
+
+
 def test_an_op_that_it_does_not_know_is_undecidable_and_not_searched():
     module = program.parse("""func.func @main(%x: tensor<2x8xbf16>) -> tensor<2x4xbf16> {
       %y = mpk.top_k %x : tensor<2x4xbf16>
       func.return %y : tensor<2x4xbf16>
     }""")
     assert str(mpk.equivalent(module, module)) == "cannot decide: the checker does not know mpk.top_k"
+    sharded = run_passes(load("gated_mlp"), [Shard(ranks=2)])
+    assert mpk.equivalent(load("gated_mlp"), sharded).outcome == "cannot decide"
     with pytest.raises(mpk.Error, match="could not check"):
         mpk.run_pipeline(module, "mpk-superoptimize")
 
@@ -210,5 +221,4 @@ def test_every_wrong_variant_is_rejected():
         for (kind, module), found in zip(wrong, others, strict=True):
             assert not found, f"{kind}: {module}"
             rejected[kind] += found.outcome == "different"
-    print(rejected)
     assert sum(rejected.values()) >= 200 and min(rejected.values()) >= 10, rejected

@@ -18,6 +18,7 @@ from mpk import checker, dialects, lowering, passes, superoptimizer
 from mpk.checker.compare import compare, obstacle
 from mpk.dialects import program, tensor
 from mpk.dialects.by_trip import excepted_trips
+from mpk.dialects.shapes import DYNAMIC, shape_of
 from mpk.dialects.target import Target
 from mpk.errors import Error, UnsupportedError, expect_integer
 from mpk.lowering.cuda import emit_cuda
@@ -25,9 +26,10 @@ from mpk.passes import pipeline
 from mpk.passes.base import level_of
 from mpk.passes.fuse import Fuse
 from mpk.passes.recognize import Recognize
+from mpk.passes.resources import MAX_TILE_ROWS
 from mpk.passes.roll import Roll
 from mpk.passes.tile import Tile
-from mpk.passes.tile_linear import fits_registers
+from mpk.passes.tile_linear import MAX_TILE_ELEMENTS
 from mpk.runtime import compile_cache
 from mpk.superoptimizer.cost import estimate
 from mpk.superoptimizer.forms import Form, forms_of
@@ -103,10 +105,13 @@ class _Search:
         self.failure = "no way to tile it was found"
 
     def _tilings(self) -> Iterator[Tile]:
-        """The pipeline's own comes first, and so wins a tie."""
+        """Forms are priced with the first, which also wins a tie."""
         sms, attends = self.target.sms, any(isinstance(op, tensor.AttentionOp) for op in self.function.walk())
         workers = dict.fromkeys([sms, 2 ** (sms.bit_length() - 1), max(1, sms // 2)])
-        ways = [False, True] if fits_registers(self.function) else [True]
+        inputs = [shape_of(op.input) for op in self.function.walk() if isinstance(op, tensor.LinearOp)]
+        sizes = [(program.rows_of(self.function) if rows == DYNAMIC else rows, terms) for rows, terms in inputs]
+        fits = all(rows == 1 or (rows <= MAX_TILE_ROWS and rows * terms <= MAX_TILE_ELEMENTS) for rows, terms in sizes)
+        ways = [False, True] if fits else [True]
         for batched, count, stripes in product(ways, workers, STRIPES if attends else STRIPES[:1]):
             yield Tile(count, stripes, batched)
 
@@ -114,7 +119,7 @@ class _Search:
         with tqdm(total=budget, desc="searching", disable=None, leave=False, bar_format="{l_bar}{bar}{postfix}") as bar:
             forms = self.enumerate(budget, bar)
             bar.set_description("tiling")
-            entries = [*self.finalists(forms), (self.module, self.tilings[0], ["keep the given groups"])]
+            entries = [*self.finalists(forms), (self.module, Tile(), ["keep the given groups"])]
             if with_default:
                 fused = pipeline.run_passes(self.given.clone(), pipeline.STAGES["fused"])
                 entries.append((fused, Tile(), ["run the default pipeline"]))

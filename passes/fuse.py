@@ -151,7 +151,10 @@ class _Grouper:
                 if value not in inside and (free or (attends and _is_table_row(value))):
                     assert isinstance(value.owner, Operation)
                     copy_in(value.owner)
-            body.add_op(op.clone(inside))
+            body.add_op(copy := op.clone(inside))
+            for index, value in enumerate(op.operands):  # even if the group has a copy of it for another op
+                if isinstance(value.owner, FREE) and value.owner not in group and _reads_from_memory(op, value.owner):
+                    copy.operands[index] = value
 
         for op in group:
             copy_in(op)

@@ -17,6 +17,8 @@ from mpk.passes import resources
 from mpk.passes.base import FunctionPass
 
 SHORT_TASK_BYTES = 4 * resources.PAGE_BYTES
+SHORT_TAILS = range(1025, 1281)
+"""Terms in a row, of which a page holds 1,024."""
 
 
 @dataclass(frozen=True)
@@ -107,8 +109,19 @@ class Schedule(FunctionPass):
 
 
 def _pages_to_scout(function: func.FuncOp) -> int:
-    """Decoding weights takes the card to its power limit, where a scout costs more than it saves."""
-    return 0 if any(isinstance(op, task.WeightOp) and op.encoding for op in function.body.ops) else 6
+    """A scout costs more than it saves if decoding takes the card to its power limit, or if pages have short tails."""
+    encoded = any(isinstance(op, task.WeightOp) and op.encoding for op in function.body.ops)
+    return 0 if encoded or _has_short_tails(function) else 6
+
+
+def _has_short_tails(function: func.FuncOp) -> bool:
+    """Whether most of the weights' rows fill one page and a little of a second."""
+    sizes = [
+        (grid.trips * grid.count * math.prod(shape_of(view)), shape_of(view)[-1])
+        for grid in task.grids_in(function)
+        for view in tile.streamed_weights(grid)
+    ]
+    return 2 * sum(size for size, terms in sizes if terms in SHORT_TAILS) > sum(size for size, _ in sizes)
 
 
 def _pages_in_flight(function: func.FuncOp, scouts: bool) -> int:
@@ -117,7 +130,7 @@ def _pages_in_flight(function: func.FuncOp, scouts: bool) -> int:
     Pages that a scout has brought into L2 come sooner. If tasks are short, it has brought nearly all.
     """
     if not scouts:
-        return 3
+        return 4 if _has_short_tails(function) else 3
     grids = list(task.grids_in(function))
     layers = [grid for grid in grids if grid.loop] or grids
     weights = [shape_of(view)[-2:] for grid in layers for view in tile.streamed_weights(grid)]

@@ -1,8 +1,15 @@
 """The test of correctness for mixtures of experts, where rounding can tip a near tie and so choose another expert."""
 
 import torch
+from xdsl.dialects import func
+from xdsl.dialects.builtin import FunctionType, f32
+from xdsl.rewriter import InsertPoint, Rewriter
 
-from support import ERROR_RATIO, in_bfloat16, reference_logits
+import mpk
+from mpk.dialects import program, tensor
+from mpk.dialects.shapes import shape_of, tensor_type
+from mpk.importer.causal_lm import import_decode_step
+from support import ERROR_RATIO, FEW_SMS, in_bfloat16, reference_logits, relative_error
 
 NEAR_TIE = 0.05
 """The gap between the last chosen and the first unchosen logit of a router, as a share of their spread."""
@@ -30,3 +37,61 @@ def _smallest_gaps(model, sequences):
         routers = torch.stack(model.model(tokens, output_router_logits=True).router_logits).float()
     ranked, chosen = routers.sort(descending=True).values, model.config.num_experts_per_tok
     return ((ranked[..., chosen - 1] - ranked[..., chosen]) / routers.std(-1)).amin(0).view(tokens.shape).cpu()
+
+
+def assert_follows_with_our_routing(model, sequences, device):
+    """No position is excused: both references are made to choose the experts that we chose.
+
+    Those choices must be as good, by the float32 routers' own scores, as transformers' are in bfloat16.
+    """
+    logits, choices = _logits_and_choices(model, sequences, device)
+    exact, scores = _forced(model, sequences, choices)
+    rounded, rounded_scores = _forced(in_bfloat16(model), sequences, choices)
+    ours, theirs = relative_error(logits, exact), relative_error(rounded, exact)
+    assert ours <= ERROR_RATIO * theirs, f"our error is {ours:.3g}; transformers' in bfloat16 is {theirs:.3g}"
+    # An expert can pass a better one only if their scores' errors add up to the gap between them.
+    shortfall = scores.topk(choices.shape[-1]).values[..., -1:] - scores.gather(-1, choices)
+    assert shortfall.max() <= 2 * (rounded_scores - scores).abs().max()
+    assert (choices.sort().values.diff() > 0).all()
+
+
+def _logits_and_choices(model, sequences, device):
+    """Runs the decode step with each layer's choices as further results. They come as [layer, token, choice]."""
+    module, rope = import_decode_step(model.config, len(sequences))
+    function = program.entry_of(module)
+    del function.attributes[program.DECODE]
+    routers = [op for op in function.body.ops if isinstance(op, tensor.TopKOp) and op.columns]
+    copies = [op.like(op, [tensor_type(shape_of(op.result), f32)]) for op in routers]
+    for router, copy in zip(routers, copies, strict=True):
+        Rewriter.insert_op(copy, InsertPoint.after(router))
+    results = [program.returned_by(function)[0], *(copy.result for copy in copies)]
+    Rewriter.replace_op(function.get_return_op(), func.ReturnOp(*results))
+    function.function_type = FunctionType.from_lists(function.body.block.arg_types, [value.type for value in results])
+    function.res_attrs = None
+    if device != "cuda":
+        FEW_SMS.attach(module)
+    length = len(sequences[0])
+    step = mpk.load(module, model.state_dict() | rope.compute(length), device, max_context=length)
+    slots = torch.arange(len(sequences), dtype=torch.int32)
+    steps = [step(tokens.int(), torch.full_like(slots, n), slots) for n, tokens in enumerate(torch.tensor(sequences).T)]
+    logits, *choices = (torch.stack(values, dim=1).cpu() for values in zip(*steps, strict=True))
+    return logits, torch.stack(choices).flatten(1, 2).long()
+
+
+def _forced(model, sequences, choices):
+    """The logits, and the routers' scores, when each layer takes these experts."""
+    scores = []
+
+    def force(router, _, outputs):
+        chosen = choices[len(scores)].to(model.device)
+        scores.append(outputs[0].float().cpu())
+        shares = outputs[0].float().softmax(-1).gather(1, chosen)
+        if getattr(router, "norm_topk_prob", True):
+            shares /= shares.sum(-1, keepdim=True)
+        return outputs[0], shares.to(outputs[1].dtype), chosen
+
+    hooks = [layer.mlp.gate.register_forward_hook(force) for layer in model.model.layers]
+    logits = reference_logits(model, sequences)
+    for hook in hooks:
+        hook.remove()
+    return logits, torch.stack(scores)

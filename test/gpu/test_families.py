@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from routing import assert_follows_but_for_near_ties
+from routing import assert_follows_but_for_near_ties, assert_follows_with_our_routing
 
-from support import assert_follows, engine_for, generate_and_replay, published_config, random_model
+from support import assert_follows, engine_for, generate_and_replay, published_config, random_model, random_tokens
 
 pytestmark = pytest.mark.gpu
 
@@ -20,8 +20,8 @@ DENSE = [
 ]
 
 
-def replayed(model, rows=1):
-    engine = engine_for(model, "cuda", context=1024, rows=rows)
+def replayed(model):
+    engine = engine_for(model, "cuda", context=1024)
     sequences, logits = generate_and_replay(engine, model, prompt_length=600, steps=16)
     engine.release()
     torch.cuda.empty_cache()
@@ -31,12 +31,23 @@ def replayed(model, rows=1):
 @pytest.mark.parametrize("name", DENSE)
 def test_follows_transformers(name):
     model = random_model(published_config(name), device="cuda", eager=True)
+    if name.startswith("gemma"):  # its norms add 1 to their weights, and gains of 2 would make any rounding chaotic
+        for path, weight in model.named_parameters():
+            if "norm" in path:
+                weight.data.copy_((weight - 1).bfloat16())
     print(name, "errors, ours and transformers':", assert_follows(model, *replayed(model)))
 
 
-@pytest.mark.parametrize("rows", [1, 8])
-def test_experts_follow_transformers(rows):
+@pytest.fixture
+def mixture():
     config = published_config("qwen3-30b-a3b")
     config.num_hidden_layers = 3  # all 48 would take 120 GB in float32
-    model = random_model(config, device="cuda")
-    print("errors, ours and transformers':", assert_follows_but_for_near_ties(model, *replayed(model, rows)))
+    return random_model(config, device="cuda")
+
+
+def test_experts_follow_transformers_after_a_prefill(mixture):
+    print("errors, ours and transformers':", assert_follows_but_for_near_ties(mixture, *replayed(mixture)))
+
+
+def test_a_batch_of_experts_follows_transformers_with_the_same_routing(mixture):
+    assert_follows_with_our_routing(mixture, random_tokens(mixture, 8, 16), "cuda")

@@ -48,3 +48,9 @@ def test_on_the_gpu(seed):
     first = fast(*inputs)
     assert_agrees(graph, inputs, first)
     assert all(map(torch.equal, first, fast(*inputs)))
+
+
+def test_a_view_that_is_used_both_directly_and_through_another_view():
+    graph = RandomGraph(23, 8).to(torch.float16).requires_grad_(False)
+    inputs = in_type(graph.inputs, torch.float16)
+    assert_agrees(graph, inputs, mpk.compile(graph, inputs, "emulator")(*inputs))

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from routing import assert_follows_but_for_near_ties
+from routing import assert_follows_but_for_near_ties, assert_follows_with_our_routing
 
 import mpk
 from mpk.dialects import program
 from mpk.errors import UnsupportedError
 from mpk.importer.causal_lm import import_decode_step
-from support import FEW_SMS, engine_for, generate_and_replay, random_model, tiny_config
+from support import FEW_SMS, engine_for, generate_and_replay, random_model, random_tokens, tiny_config
 
 FAMILIES = {
     "qwen3_moe": {"num_experts": 40, "num_experts_per_tok": 6, "moe_intermediate_size": 24, "norm_topk_prob": True},
@@ -23,6 +23,13 @@ def test_a_family_follows_transformers(family, device):
     model = random_model(tiny_config(family, **FAMILIES[family]))
     engine = engine_for(model, device, rows=2, target=None if device == "cuda" else FEW_SMS)
     assert_follows_but_for_near_ties(model, *generate_and_replay(engine, model, prompt_length=40, steps=6))
+
+
+@pytest.mark.parametrize("device", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_position_follows_transformers_with_the_same_routing(family, device):
+    model = random_model(tiny_config(family, **FAMILIES[family]))
+    assert_follows_with_our_routing(model, random_tokens(model, 8, 6), device)
 
 
 def test_a_checkpoint_with_a_matrix_for_each_expert_gives_the_same_bits(tmp_path):

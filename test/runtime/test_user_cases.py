@@ -162,7 +162,7 @@ def test_more_workers_than_the_gpu_holds(model):
 def test_too_little_shared_memory_is_an_error():
     model = random_model(tiny_config("llama", intermediate_size=17408))
     with pytest.raises(mpk.Error, match="bytes of shared memory"):
-        engine_for(model, "emulator", rows=8, target=Target.named("rtx4090"))
+        engine_for(model, "emulator", rows=8, target=Target(86, 82, 48 * 1024))
 
 
 def test_profiling_a_long_run_changes_no_token(model):

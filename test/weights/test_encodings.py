@@ -53,7 +53,7 @@ def run_linear(name, weight, x, device):
     module = program.parse(LINEAR.format(rows=rows, terms=terms, columns=columns))
     Target(90, 3, 227 * 1024, 3000).attach(module)
     run_passes(module, with_options(passes_up_to("sched"), [EncodeWeights(name)]))
-    return Kernel(module, State({"w": weight}, memory_of(device), 1, 16))(x)[0].cpu()
+    return Kernel(module, State({"w": weight}, memory_of(device), 1, 16))(x.to(memory_of(device)))[0].cpu()
 
 
 def same_bits(first, second):

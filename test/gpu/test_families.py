@@ -1,4 +1,4 @@
-"""One real shape of each family, with random weights. mistral-7b needs 45 GB, for its references."""
+"""One real shape of each family, with random weights. mistral-7b needs 60 GB, for its references."""
 
 import pytest
 import torch

@@ -44,9 +44,15 @@ def steps(monkeypatch):
 
 
 def test_import_and_help_do_not_load_torch():
-    script = "import sys, mpk.cli; mpk.cli.build_parser(); print({'torch', 'xdsl'} & set(sys.modules), mpk.__all__)"
+    script = "import sys, mpk.cli; mpk.cli.build_parser(); print({'torch', 'xdsl'} & set(sys.modules))"
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
-    assert printed == "set() ['LLM', 'Error', 'load']\n"
+    assert printed == "set()\n"
+
+
+def test_the_public_names_are_those_that_were_promised():
+    promised = {"LLM", "Error", "load", "compile", "import_module", "run_pipeline", "emit_cuda", "custom_op"}
+    promised |= {"PersistentKernel", "bfloat16", "int64", "equivalent", "superoptimize"}
+    assert set(mpk.__all__) == promised and all(hasattr(mpk, name) for name in promised)
 
 
 def test_logits_follow_transformers_and_choose_the_tokens(llm, tiny_folder):

@@ -81,7 +81,9 @@ def _engine_options(options: Namespace) -> tuple[str | None, int | None, int, fl
 
 def compile_model(options: Namespace) -> None:
     target, rows = Target.named(options.target), expect_integer("--max-batch", options.max_batch, 1, MAX_ROWS)
-    module, _ = import_decode_step(Checkpoint(options.model).config, rows)
+    config = Checkpoint(options.model).config
+    notice("tracing the model")
+    module, _ = import_decode_step(config, rows)
     target.attach(module)
     passes = pipeline.passes_up_to("sched" if options.emit == "cuda" else options.emit)
     pipeline.run_passes(module, [EncodeWeights(options.weights), *passes])

@@ -117,6 +117,8 @@ class Engine:
             *options,
         ]
         self.tables = rope.compute(self.context)
+        if weight_bytes(function) > GB:
+            notice("loading the weights")
         began = time.perf_counter()
         apart = experts_apart(weights) if ranks else {}
         sources = ChainMap[str, torch.Tensor | Stacked](self.tables, apart, weights)  # type: ignore[arg-type]

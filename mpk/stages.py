@@ -25,6 +25,7 @@ from mpk.importer import replacements
 from mpk.importer.causal_lm import build_on_meta, import_decode_step
 from mpk.importer.rope import RopeTables
 from mpk.lowering.cuda import emit_cuda
+from mpk.notices import notice
 from mpk.passes import pipeline
 from mpk.runtime import compile_cache
 
@@ -36,6 +37,7 @@ def fused(
 
     @cache
     def build() -> list[str]:
+        notice("tracing the model")
         module, _ = import_decode_step(config, rows)
         target.attach(module)
         return [str(pipeline.run_passes(module, chosen))]
@@ -65,6 +67,7 @@ def scheduled(module: ModuleOp, options: Sequence[ModulePass]) -> tuple[ModuleOp
     chosen = pipeline.with_options([*pipeline.STAGES["task"], *pipeline.STAGES["sched"]], options)
 
     def build() -> list[str]:
+        notice("scheduling a kernel for batch %d", program.rows_of(program.entry_of(module)))
         result = pipeline.run_passes(module.clone(), chosen)
         return [str(result), emit_cuda(result)]
 

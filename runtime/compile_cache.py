@@ -10,9 +10,15 @@ from pathlib import Path
 import platformdirs
 
 from mpk.errors import Error
+from mpk.notices import notice
 
 INCLUDE = Path(__file__).parent / "include"
 DIGEST_BYTES = hashlib.sha256().digest_size
+SLOW_BUILDS = {
+    ".cubin": "compiling a kernel with nvcc",
+    ".ptx": "compiling a kernel with nvcc",
+    ".so": "compiling a kernel for the emulator",
+}
 
 
 def folder() -> Path:
@@ -34,6 +40,9 @@ def cached(key: Iterable[str], suffix: str, build: Callable[[], bytes]) -> Path:
         if path.exists() and _is_whole(path.read_bytes()):
             return path
         path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()  # a read-only folder is refused before the slow part
+    if suffix in SLOW_BUILDS:
+        notice(SLOW_BUILDS[suffix])
     contents = build()
     write_whole(path, contents + hashlib.sha256(contents).digest())
     return path

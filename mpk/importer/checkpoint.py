@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import copy
 import json
 import os
@@ -28,6 +29,9 @@ from mpk.runtime.stacked import Stacked
 
 Model = str | os.PathLike[str] | PreTrainedModel
 Reader = Callable[[], torch.Tensor]
+
+MAX_LAYERS = 1024
+PLAIN_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -81,31 +85,39 @@ class Checkpoint:
             raise Error(f"a model is a Hub id, a folder or a transformers model, not a {type(model).__name__}")
         self.module = model if isinstance(model, PreTrainedModel) else None
         self.name = str(model.name_or_path) if isinstance(model, PreTrainedModel) else os.path.expanduser(model)
-        if self.module is None and self._has(adapters.CONFIG):
-            if not self._has(adapters.WEIGHTS):
+        if self.module is None and _has(self.name, adapters.CONFIG):
+            if not _has(self.name, adapters.WEIGHTS):
                 raise Error(f"the adapter '{self.name}' has no {adapters.WEIGHTS}; mpk does not unpickle other formats")
+            _refuse_pickled_base(self.name)
             self.module = adapters.load_merged(self.name)
             # A fine-tune may bring a tokenizer of its own, with added tokens or a chat template.
-            if not self._has("tokenizer_config.json"):
+            if not _has(self.name, "tokenizer_config.json"):
                 self.name = str(self.module.name_or_path)
         self.title = f"the model '{self.name}'" if self.name else "this model"
         self.config: PreTrainedConfig = copy.deepcopy(self.module.config) if self.module else self._read_config()
         if getattr(self.config, "quantization_config", None):
             raise UnsupportedError(f"'{self.name}' is quantised, which mpk cannot read; use its unquantised weights")
+        if (layers := getattr(self.config, "num_hidden_layers", None)) and layers > MAX_LAYERS:
+            raise UnsupportedError(f"{self.title} has {layers} layers, but the limit is {MAX_LAYERS}")
         if self.module:
             replacements.record(self.config, self.module, build_on_meta(self.config))
 
     def _read_config(self) -> PreTrainedConfig:
         remedy = "give a Hub id, or a folder that holds config.json"
         if os.path.isdir(self.name):
-            if not self._file("config.json"):
+            if not _file(self.name, "config.json"):
                 raise Error(f"the folder {self.name} has no config.json; {remedy}")
         elif os.path.exists(self.name) or os.path.isabs(self.name) or self.name.startswith(".") or not self.name:
             raise Error(f"there is no folder {self.name or repr(self.name)}; {remedy}")
         try:
             config: PreTrainedConfig = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
         except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise UnsupportedError(
+                    f"{self.title} needs code of its own, which mpk never runs; use a model that transformers knows"
+                ) from None
             if os.path.isdir(self.name):
+                _read_json(Path(self.name, "config.json"))  # transformers does not say what is wrong with the text
                 reason = " ".join(str(error).split())[:300]
                 raise Error(f"transformers refuses {Path(self.name, 'config.json')}: {reason}") from None
             raise Error(f"cannot load the model '{self.name}'; {remedy} ({first_line(error)})") from None
@@ -129,14 +141,25 @@ class Checkpoint:
         try:
             tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
         except Exception as error:
-            return first_line(error)
+            return self._tokenizer_files_fault() or first_line(error)
+        if isinstance(tokenizer.chat_template, str):  # a byte-order mark would start every prompt
+            tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
         # With no files to read, transformers makes a tokenizer that knows only its special tokens.
         return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) else "there is no tokenizer.json"
+
+    def _tokenizer_files_fault(self) -> str | None:
+        try:
+            for path in sorted(Path(self.name).glob("*token*.json")):
+                _read_json(path)
+        except Error as error:
+            return str(error)
+        return None
 
     def stop_tokens(self) -> list[int]:
         if self.module:
             generation = self.module.generation_config
-        elif self._file("generation_config.json"):
+        elif path := _file(self.name, "generation_config.json"):
+            _read_json(path)
             try:
                 generation = GenerationConfig.from_pretrained(self.name)
             except (OSError, TypeError, ValueError) as error:
@@ -166,6 +189,14 @@ class Checkpoint:
             if any(not torch.equal(stored[first](), stored[other]()) for other in others):
                 self.config.tie_word_embeddings = False
             readers |= {name: stored[keys.get(name, first)] for name in names}
+        for name, reader in readers.items():
+            # Reading maps the file, and copies nothing.
+            tensor = reader.apart().matrices[0][0] if isinstance(reader, _ExpertsReader) else reader()
+            if tensor.dtype not in PLAIN_TYPES and twin.get_parameter(name).is_floating_point():
+                raise UnsupportedError(
+                    f"{self.title} is quantised, which mpk cannot read ('{name}' is {tensor.dtype}); "
+                    "use its unquantised weights"
+                )
         dtype = readers[min(readers, key=lambda name: twin.get_parameter(name).numel())]().dtype
         if dtype != torch.bfloat16:
             notice(f"the weights are {str(dtype).removeprefix('torch.')}; mpk rounds them to bfloat16")
@@ -176,15 +207,9 @@ class Checkpoint:
         return {name: weight.detach for name, weight in self.module.named_parameters(remove_duplicate=False)}
 
     def _file_readers(self) -> dict[str, Reader]:
-        shards = [SAFE_WEIGHTS_NAME]
-        if index := self._file(SAFE_WEIGHTS_INDEX_NAME):
-            try:
-                shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-            except (ValueError, KeyError, TypeError) as error:
-                raise Error(f"cannot read {index}: {first_line(error)}; download the model again") from None
         readers: dict[str, Reader] = {}
-        for shard in shards:
-            path = self._file(shard)
+        for shard in _shards(self.name):
+            path = _file(self.name, shard)
             if path is None:
                 raise Error(
                     f"the model '{self.name}' has no {shard}; mpk reads safetensors weights, with all their shards"
@@ -192,18 +217,55 @@ class Checkpoint:
             readers |= read_safetensors(path).readers
         return readers
 
-    def _has(self, name: str) -> bool:
-        """False also if there is no such model, which reading its config then explains."""
-        try:
-            return self._file(name) is not None
-        except (Error, ValueError):
-            return False
 
-    def _file(self, name: str) -> str | None:
-        try:
-            return cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
-        except OSError as error:
-            raise Error(f"cannot fetch {name} of '{self.name}': {first_line(error)}") from None
+def _has(model: str, name: str) -> bool:
+    """False also if there is no such model, which reading its config then explains."""
+    try:
+        return _file(model, name) is not None
+    except (Error, ValueError):
+        return False
+
+
+def _file(model: str, name: str) -> str | None:
+    try:
+        return cached_file(model, name, _raise_exceptions_for_missing_entries=False)
+    except OSError as error:
+        raise Error(f"cannot fetch {name} of '{model}': {first_line(error)}") from None
+
+
+def _read_json(path: str | Path, *, any_unicode: bool = False) -> dict[str, Any]:
+    """Without `any_unicode`, only what transformers can read too."""
+    data = Path(path).read_bytes()
+    if not any_unicode and data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise Error(f"{path} starts with a byte-order mark, which transformers refuses; save it as UTF-8 without one")
+    try:
+        contents = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not JSON in UTF-8: {first_line(error)}; mend it, or download it again") from None
+    if not isinstance(contents, dict):
+        raise Error(f"{path} must hold a JSON object; mend it, or download it again")
+    return contents
+
+
+def _shards(model: str) -> list[str]:
+    """As in transformers, a single file wins over an index, which may be left from an earlier save."""
+    if _file(model, SAFE_WEIGHTS_NAME) or not (index := _file(model, SAFE_WEIGHTS_INDEX_NAME)):
+        return [SAFE_WEIGHTS_NAME]
+    files = _read_json(index, any_unicode=True).get("weight_map")
+    if not isinstance(files, dict) or not all(str(file).endswith(".safetensors") for file in files.values()):
+        raise Error(f"the weight_map of {index} must name a .safetensors file for each weight; download it again")
+    return sorted(set(files.values()))
+
+
+def _refuse_pickled_base(adapter: str) -> None:
+    """transformers loads an adapter's base, and unpickles any other file that its index or its config names."""
+    base = _read_json(_file(adapter, adapters.CONFIG) or adapters.CONFIG).get("base_model_name_or_path")
+    if not isinstance(base, str) or not _has(base, "config.json"):
+        return  # loading it says what is wrong
+    named = _read_json(_file(base, "config.json") or "config.json").get("transformers_weights", SAFE_WEIGHTS_NAME)
+    if not str(named).endswith(".safetensors"):
+        raise Error(f"the base model '{base}' keeps its weights in {named}; mpk reads only safetensors")
+    _shards(base)
 
 
 def _renamed(readers: dict[str, Reader], model: PreTrainedModel) -> dict[str, Reader]:

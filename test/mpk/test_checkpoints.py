@@ -83,7 +83,7 @@ DAMAGE = {
     "adapter .* has no adapter_model.safetensors": lambda folder: (folder / "adapter_config.json").write_text("{}"),
     "has no model.safetensors": lambda folder: (folder / "model.safetensors").unlink(),
     "is it whole": cut_weights,
-    "refuses .*config.json": lambda folder: (folder / "config.json").write_text("{"),
+    "config.json is not JSON .* line 1 column 2": lambda folder: (folder / "config.json").write_text("{"),
     "eos_token_id": lambda folder: (folder / "generation_config.json").write_text('{"eos_token_id": "2"}'),
     "is quantised": change_config(quantization_config={"quant_method": "awq"}),
     "lack .*bias": change_config(attention_bias=True),

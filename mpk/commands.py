@@ -9,7 +9,7 @@ from typing import Any
 
 import safetensors.torch
 
-from mpk import text
+from mpk import stages, text
 from mpk.batching.request import FinishReason
 from mpk.batching.service import Service, Settings, load_engine
 from mpk.batching.team import Team, follow, joined
@@ -82,7 +82,7 @@ def _engine_options(options: Namespace) -> tuple[str | None, int | None, int, fl
 def compile_model(options: Namespace) -> None:
     target, rows = Target.named(options.target), expect_integer("--max-batch", options.max_batch, 1, MAX_ROWS)
     config = Checkpoint(options.model).config
-    notice("tracing the model")
+    stages.announce_tracing(config)
     module, _ = import_decode_step(config, rows)
     target.attach(module)
     passes = pipeline.passes_up_to("sched" if options.emit == "cuda" else options.emit)

@@ -29,6 +29,14 @@ from mpk.notices import notice
 from mpk.passes import pipeline
 from mpk.runtime import compile_cache
 
+QUICK_LAYERS = 4
+"""A model with no more layers than this is traced in a second or two."""
+
+
+def announce_tracing(config: PreTrainedConfig) -> None:
+    if (layers := getattr(config, "num_hidden_layers", 0)) > QUICK_LAYERS:
+        notice("tracing the model's %d layers", layers)
+
 
 def fused(
     config: PreTrainedConfig, rows: int, target: Target, options: Sequence[ModulePass]
@@ -37,7 +45,7 @@ def fused(
 
     @cache
     def build() -> list[str]:
-        notice("tracing the model")
+        announce_tracing(config)
         module, _ = import_decode_step(config, rows)
         target.attach(module)
         return [str(pipeline.run_passes(module, chosen))]

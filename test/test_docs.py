@@ -1,7 +1,7 @@
 """The manual's commands and snippets run, and print what it says they do.
 
 A block fenced as `sh` or `python` runs, unless a word after its language says why not. An excerpt right after a command
-holds lines of its output, in order.
+holds lines of its output, in order. MODEL is a tiny model's folder.
 """
 
 import os
@@ -15,7 +15,8 @@ import pytest
 
 from support import ROOT
 
-PAGES = [ROOT / "CONTRIBUTING.md", ROOT / "docs" / "tutorial.md"]
+MANUAL = ["tutorial", "usage", "ir", "custom-ops"]
+PAGES = [ROOT / "CONTRIBUTING.md", *(ROOT / "docs" / f"{name}.md" for name in MANUAL)]
 BLOCK = re.compile(r"^```([^\n]*)\n(.*?)^```\n+(?=(```)?)", re.MULTILINE | re.DOTALL)
 PYTHON = shlex.quote(sys.executable)
 PRELUDE = f"""set -eo pipefail
@@ -26,9 +27,10 @@ python() {{ {PYTHON} "$@"; }}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_runs(page, tmp_path, monkeypatch):
+def test_a_page_runs(page, tiny_folder, tmp_path, monkeypatch):
     for folder in ("benchmarks", "examples", "test"):
         (tmp_path / folder).symlink_to(ROOT / folder)
+    (tmp_path / "MODEL").symlink_to(tiny_folder)
     monkeypatch.chdir(tmp_path)
     names, output = {}, None
     for language, text, followed in BLOCK.findall(page.read_text()):

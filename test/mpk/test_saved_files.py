@@ -136,7 +136,7 @@ def test_a_read_only_cache_is_refused_before_the_build(tmp_path, monkeypatch):
 
 def test_slow_steps_are_announced_unless_they_are_cached(tmp_path, monkeypatch, capsys):
     def notices():
-        stages.scheduled(stages.fused(tiny_config("llama"), 1, FEW_SMS, ())[0], ())
+        stages.scheduled(stages.fused(tiny_config("llama", num_hidden_layers=5), 1, FEW_SMS, ())[0], ())
         compile_cache.cached(["source"], ".cubin", bytes)
         return capsys.readouterr().err.splitlines()
 

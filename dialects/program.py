@@ -58,7 +58,9 @@ def read_text(file: str | os.PathLike[str] | int) -> str:
     except OSError as error:
         raise Error(f"cannot read {name}: {error.strerror}") from None
     except ValueError:
-        raise Error(f"{name} is not UTF-8 text; mpk reads MLIR's text form, not its bytecode") from None
+        raise Error(f"{name} is not UTF-8 text; save it as UTF-8, in MLIR's text form and not as bytecode") from None
+    if "\0" in text:
+        raise Error(f"{name} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
     if len(text) > MAX_CHARACTERS:
         raise Error(f"{name} is longer than the limit of {MAX_CHARACTERS} characters")
     return text
@@ -80,7 +82,9 @@ def parse_unverified(text: str, name: str, context: Context, implicit_module: bo
     try:
         return Parser(context, text, name).parse_module(implicit_module)
     except ParseError as error:
-        raise Error(str(error).rstrip()) from None
+        letter = error.span.text[:1]
+        unseen = "" if letter.isprintable() else f" (U+{ord(letter):04X}, which an editor may not show)"
+        raise Error(str(error).rstrip() + unseen) from None
     except RecursionError:  # an affine expression nests without brackets
         raise too_deep from None
     except Exception as error:  # xDSL's constructors refuse bad values with errors of many kinds

@@ -1,4 +1,4 @@
-"""A model's files as editors, downloads and other tools leave them."""
+"""Models and programs as editors, downloads and other tools leave them."""
 
 import codecs
 import json
@@ -143,3 +143,19 @@ def test_slow_steps_are_announced_unless_they_are_cached(tmp_path, monkeypatch, 
     monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path))
     assert [line.split()[1] for line in notices()] == ["tracing", "scheduling", "compiling"]
     assert notices() == []
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_a_comment_in_a_custom_op_ends_with_its_line(ending):
+    op = mpk.custom_op(f"\ufeffdef f(x):\n  y = 2 * x  # é{ending}  y = y + 1\n  return y")
+    assert op(torch.ones(4)).tolist() == [3.0] * 4
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [("\N{NO-BREAK SPACE}module {}".encode(), r"U\+00A0"), ("module {}".encode("utf-16-le"), "save it as UTF-8")],
+)
+def test_what_cannot_be_seen_in_an_mlir_file_is_named(tmp_path, contents, message):
+    (tmp_path / "a.mlir").write_bytes(contents)
+    with pytest.raises(mpk.Error, match=message):
+        mpk.load(tmp_path / "a.mlir")

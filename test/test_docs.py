@@ -12,10 +12,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from mpk.backend import backend
 from support import ROOT
 
-MANUAL = ["tutorial", "usage", "ir", "custom-ops"]
+MANUAL = ["tutorial", "usage", "ir", "custom-ops", "layers", "modules", "serving", "ranks", "models"]
 PAGES = [ROOT / "CONTRIBUTING.md", *(ROOT / "docs" / f"{name}.md" for name in MANUAL)]
 BLOCK = re.compile(r"^```([^\n]*)\n(.*?)^```\n+(?=(```)?)", re.MULTILINE | re.DOTALL)
 PYTHON = shlex.quote(sys.executable)
@@ -32,6 +34,8 @@ def test_a_page_runs(page, tiny_folder, tmp_path, monkeypatch):
         (tmp_path / folder).symlink_to(ROOT / folder)
     (tmp_path / "MODEL").symlink_to(tiny_folder)
     monkeypatch.chdir(tmp_path)
+    if "mpk" not in torch.compiler.list_backends():  # only an installed mpk has its entry point
+        torch._dynamo.register_backend(backend, "mpk")
     names, output = {}, None
     for language, text, followed in BLOCK.findall(page.read_text()):
         if language == "sh":

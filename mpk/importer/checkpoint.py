@@ -88,7 +88,7 @@ class Checkpoint:
         if self.module is None and _has(self.name, adapters.CONFIG):
             if not _has(self.name, adapters.WEIGHTS):
                 raise Error(f"the adapter '{self.name}' has no {adapters.WEIGHTS}; mpk does not unpickle other formats")
-            _refuse_pickled_base(self.name)
+            _refuse_unsafe_base(self.name)
             self.module = adapters.load_merged(self.name)
             # A fine-tune may bring a tokenizer of its own, with added tokens or a chat template.
             if not _has(self.name, "tokenizer_config.json"):
@@ -257,12 +257,16 @@ def _shards(model: str) -> list[str]:
     return sorted(set(files.values()))
 
 
-def _refuse_pickled_base(adapter: str) -> None:
-    """transformers loads an adapter's base, and unpickles any other file that its index or its config names."""
+def _refuse_unsafe_base(adapter: str) -> None:
+    """transformers loads an adapter's base, and would unpickle files or fetch kernels that the base names."""
     base = _read_json(_file(adapter, adapters.CONFIG) or adapters.CONFIG).get("base_model_name_or_path")
     if not isinstance(base, str) or not _has(base, "config.json"):
         return  # loading it says what is wrong
-    named = _read_json(_file(base, "config.json") or "config.json").get("transformers_weights", SAFE_WEIGHTS_NAME)
+    config = _read_json(_file(base, "config.json") or "config.json")
+    for key, value in config.items():
+        if key.endswith("_implementation") and "/" in str(value):
+            raise Error(f"the base model '{base}' asks for code from the Hub, which mpk never runs; remove its {key}")
+    named = config.get("transformers_weights", SAFE_WEIGHTS_NAME)
     if not str(named).endswith(".safetensors"):
         raise Error(f"the base model '{base}' keeps its weights in {named}; mpk reads only safetensors")
     _shards(base)

@@ -121,6 +121,14 @@ def test_an_adapters_base_is_not_unpickled(folder, tmp_path, monkeypatch, named_
         Checkpoint(tmp_path / "adapter")
 
 
+def test_an_adapters_base_fetches_no_kernel(folder, tmp_path):
+    update(folder / "config.json", attn_implementation="someone/attention")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(folder)}))
+    (tmp_path / "adapter_model.safetensors").touch()
+    with pytest.raises(mpk.Error, match="asks for code from the Hub"):
+        Checkpoint(tmp_path)
+
+
 def test_a_read_only_cache_is_refused_before_the_build(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPK_CACHE_DIR", ".")

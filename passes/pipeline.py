@@ -78,6 +78,8 @@ def run_passes(module: ModuleOp, passes: Iterable[ModulePass]) -> ModuleOp:
     context = program.new_context()
     for step in passes:
         step.apply(context, module)
+        if isinstance(step, Tile):  # the later passes would spend seconds on a buffer that is past the limit
+            program.verify(module)
     program.verify(module)
     return module
 

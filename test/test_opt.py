@@ -11,6 +11,7 @@ from mpk.dialects import program
 from mpk.errors import Error
 from mpk.passes import pipeline
 from mpk.passes.expand import Expand
+from mpk.passes.plan_buffers import PlanBuffers
 from mpk.superoptimizer.superoptimize import Superoptimize
 from mpk.universe import UNIVERSE
 
@@ -116,3 +117,10 @@ def test_a_failure_leaves_the_output_file_as_it_was(run, tmp_path):
 def test_a_split_file_keeps_its_line_numbers(run):
     status, _, errors = run(TEXT + b"// -----\nnonsense", "--split-input-file", "--verify-diagnostics")
     assert status == 1 and f"input.txt:{len(TEXT.splitlines()) + 2}:" in errors
+
+
+def test_a_buffer_past_the_limit_is_refused_before_it_is_analysed(monkeypatch):
+    huge = (ROOT / "examples" / "rmsnorm_linear.mlir").read_text().replace("384", "2000000000")
+    monkeypatch.setattr(PlanBuffers, "run", lambda *_: pytest.fail("the analysis began"))
+    with pytest.raises(Error, match="has 4000000000 elements; the limit is"):
+        pipeline.run_passes(program.parse(huge), pipeline.passes_up_to("sched"))

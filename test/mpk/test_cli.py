@@ -181,7 +181,8 @@ def test_example_matches_torch_after_each_pass(command, inputs, tmp_path, count,
     FEW_SMS.attach(module)
     (tmp_path / "ir.mlir").write_text(str(pipeline.run_passes(module, PASSES[:count])))
     output = tmp_path / "out.safetensors"
-    assert command("run", tmp_path / "ir.mlir", "--inputs", inputs, "-o", output, "--device", device) == (0, "", "")
+    status, out, err = command("run", tmp_path / "ir.mlir", "--inputs", inputs, "-o", output, "--device", device)
+    assert (status, out) == (0, "") and err in ("", "mpk: compiling a kernel for the emulator\n")  # unless it is cached
     assert_example_result(load_file(output)["y"])
 
 

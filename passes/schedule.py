@@ -70,13 +70,13 @@ class Schedule(FunctionPass):
             )
             for family in task.events_in(function)
         ]
-        dealt = 0
+        dealt, batched = 0, tile.is_batched(function)
 
         def deal(grid: Operation) -> sched.RunOp:
             # Each grid starts where the last one ended, so that every worker gets its turn to rest.
             nonlocal dealt
             assert isinstance(grid, task.GridOp)
-            dynamic = tile.is_batched(function) and grid.count > workers if self.dynamic is None else self.dynamic
+            dynamic = batched and grid.count > workers if self.dynamic is None else self.dynamic
             if dynamic and any(isinstance(op, tile.AttentionOp) for op in grid.body.ops):
                 return sched.RunOp.of(grid=grid.symbol, first=0, dynamic=True)
             first, dealt = dealt, (dealt + grid.count) % workers

@@ -35,12 +35,13 @@ class UseTags(FunctionPass):
     def run(self, function: func.FuncOp, target: Target) -> None:
         schedule = sched.schedule_of(function)
         assert schedule is not None
-        graph = TaskGraph(function, TRIPS_THAT_SHOW_ALL)
-        ranks = ranks_of(function)
-        conflicts = list(TaskGraph(function, TRIPS_THAT_SHOW_ALL, ranks).conflicts())
-        buffers = list(dict.fromkeys(conflict.later.view.buffer for conflict in conflicts))
         if schedule.tagged:
             return
+        graph = TaskGraph(function, TRIPS_THAT_SHOW_ALL)
+        ranks = ranks_of(function)
+        on_all_ranks = graph if ranks == 1 else TaskGraph(function, TRIPS_THAT_SHOW_ALL, ranks)
+        conflicts = list(on_all_ranks.conflicts())
+        buffers = list(dict.fromkeys(conflict.later.view.buffer for conflict in conflicts))
         all_or_none = self.enabled and all(_can_tag(buffer, graph) for buffer in buffers)
         tags = [sched.TagOp.of([buffer]) for buffer in (buffers if all_or_none else tile.choice_buffers(function))]
         Rewriter.insert_op(tags, InsertPoint.at_start(schedule.body.block))

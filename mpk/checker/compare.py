@@ -89,7 +89,6 @@ class _Comparison:
         self.seeds = np.random.default_rng(seed).integers(2**31, size=2 * MAX_TRIALS).tolist()
         self.layout = Layout([reference, *functions])
         self.verdicts: dict[func.FuncOp, Verdict] = {}
-        self.rational: set[func.FuncOp] = set()
 
     def run(self) -> None:
         # One field is cheaper, and its bound assumes less. Only what differs there may need the laws of exp.

@@ -49,7 +49,12 @@ def build_parser() -> argparse.ArgumentParser:
     add_model_options(sub, max_batch=SERVING_BATCH)
     sub.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     sub.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
-    sub.add_argument("--api-key", metavar="KEY", help="what clients must send (default: $MPK_API_KEY, or none)")
+    sub.add_argument(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help="what clients must send; may be repeated (default: $MPK_API_KEY, or none)",
+    )
     sub.add_argument("--served-model-name", metavar="NAME", help="what clients call the model (default: MODEL)")
     sub.add_argument(
         "--max-queue", type=int, default=256, metavar="N", help="requests beyond --max-batch that wait (default: 256)"

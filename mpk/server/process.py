@@ -27,7 +27,7 @@ STALLED_MS = 60_000
 
 def run(options: Namespace, team: Team | None) -> None:
     max_queue = expect_integer("--max-queue", options.max_queue, 0)
-    api_key = os.environ.get("MPK_API_KEY") if options.api_key is None else options.api_key
+    api_key = os.environ.get("MPK_API_KEY") if options.api_key is None else options.api_key[-1]
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
         raise Error("the API key must be ASCII with no spaces, and not empty; check --api-key or MPK_API_KEY")
     with bind(options.host, expect_integer("--port", options.port, 0, 65535)) as bound:

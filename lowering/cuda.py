@@ -233,11 +233,13 @@ class KernelPrinter:
 
     def kernel(self) -> list[str]:
         layout = self.layout
-        start = "run_once(launch, fetch, compute, serve);"
+        results = [layout.buffers[buffer] for buffer in layout.result_buffers()]
         if layout.decodes:
-            logits, tokens = (layout.buffers[buffer] for buffer in layout.result_buffers())
-            results = ", ".join(f"strided(buffers.{b.name}, {b.strides[0]})" for b in (logits, tokens))
-            start = f"run_token_loop<{shape_of(logits.value)[-1]}>(launch, {results}, fetch, compute, serve);"
+            rows = ", ".join(f"strided(buffers.{b.name}, {b.strides[0]})" for b in results)
+            start = [f"run_token_loop<{shape_of(results[0].value)[-1]}>(launch, {rows}, fetch, compute, serve);"]
+        else:
+            fills = (f"fill_with_nan(buffers.{b.name}, {math.prod(abi.padded(shape_of(b.value)))});" for b in results)
+            start = block("run_once(launch, fetch, compute, serve, [&]", fills, "});")
         parameters, own = ["Launch launch", "Buffers buffers"], []
         if layout.spans_ranks:
             parameters = ["OfRanks<Launch> launches", "OfRanks<Buffers> all_buffers"]
@@ -252,7 +254,7 @@ class KernelPrinter:
         fetch = block("const auto fetch = [&](auto& fetcher)", fetched, "};")
         compute = block("const auto compute = [&](Worker& worker) __attribute__((always_inline))", computed, "};")
         serve = block("const auto serve = [&](RemoteScheduler& scheduler)", served, "};")
-        return block(head, [*own, *fetch, *compute, *serve, start])
+        return block(head, [*own, *fetch, *compute, *serve, *start])
 
 
 def _slot(first: int, family: task.EventsOp, event: int, trip: Trip) -> str:

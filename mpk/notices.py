@@ -14,4 +14,4 @@ _logger.addHandler(_StandardError())
 _logger.setLevel(_logger.level or logging.INFO)
 _logger.propagate = False
 
-notice = _logger.info
+notice, warn = _logger.info, _logger.warning

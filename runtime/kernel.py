@@ -6,7 +6,8 @@ import math
 import struct
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -19,6 +20,7 @@ from mpk.dialects.symbols import SymbolOp
 from mpk.errors import KernelError
 from mpk.lowering.cuda import emit_cuda
 from mpk.lowering.layout import COUNTER_PITCH, LAUNCH_FIELDS, KernelLayout
+from mpk.notices import warn
 from mpk.runtime.binding import Binding
 from mpk.runtime.decoding import DIFFERENT_REQUESTS
 from mpk.runtime.emulator import EmulatorLauncher
@@ -84,6 +86,7 @@ class Kernel:
             self._faulted = self.faults.numpy().data
             self._after_epoch = self._launch_parameter({})[EPOCH.size :]
             self._turn = threading.Lock()
+            weakref.finalize(self, _warn_of_unseen_fault, layout, self.faults, state.device)
             self._drain()  # a launch from another stream would not wait for this memory to be filled
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
@@ -97,7 +100,7 @@ class Kernel:
             return self._binding.shaped(results)
         with self._turn:
             if self._faulted[0]:
-                self._report_fault("the results of the call before this one are wrong: ")
+                self._report_fault("an earlier call gave NaN: ")
             try:
                 self.launcher.enqueue(EPOCH.pack(self.epoch) + self._after_epoch, addresses)
             except (KeyboardInterrupt, KernelError):  # it may have been launched, or have run in part
@@ -111,15 +114,14 @@ class Kernel:
         """Waits for the calls so far, and raises if one of them gave up."""
         self._drain()
         if self.faults[0]:
-            self._report_fault("")
+            self._report_fault()
 
     def _drain(self) -> None:
-        if self.state.device.type == "cuda":
-            torch.cuda.synchronize(self.state.device)
+        _drain(self.state.device)
 
-    def _report_fault(self, context: str) -> None:
+    def _report_fault(self, context: str = "") -> None:
         self._drain()
-        description = self._describe_fault()
+        description = _describe_fault(self.layout, self.faults, self.state.ranks.own)
         self._reset()
         raise KernelError(context + description)
 
@@ -178,28 +180,7 @@ class Kernel:
             raise
         self.epoch += steps_run()
         if any(ranks.numbers(any(self.faults.tolist()))):
-            description = self._describe_fault()
-            self._reset()
-            if self.peers or not self.cancel[0]:
-                raise KernelError(description)
-
-    def _describe_fault(self) -> str:
-        own = self.state.ranks.own
-        waits = [
-            (self.layout.site_order(site), rank, worker, site)
-            for rank, (_, *sites) in zip(own, self.faults.view(len(own), -1).tolist(), strict=True)
-            for worker, site in enumerate(sites)
-            if site
-        ]
-        if not waits:
-            return "the kernel of another rank gave up, or was interrupted; see that rank's output"
-        _, rank, worker, site = min(waits)
-        of_rank = f" of rank {rank}" if self.peers else ""
-        return (
-            f"the kernel gave up after {PATIENCE_MS / 1000:g} s: worker {worker}{of_rank} waited for "
-            f"{self.layout.describe_site(site)}, and {len(waits) - 1} more workers were waiting. "
-            "If other programs hold some of the GPU's SMs, stop them; otherwise this is a fault in mpk"
-        )
+            self._report_fault()
 
     def _reset(self) -> None:
         """Back to epoch 0. A kernel that gave up leaves its tags and counters in any state."""
@@ -224,3 +205,33 @@ class Kernel:
         if self.layout.buffers[buffer].tagged:
             return self._words(words_in(self.layout.buffers[buffer]))
         return allocate(shape_of(buffer), dtype_of(element_of(buffer)), self.state.device)
+
+
+def _drain(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _warn_of_unseen_fault(layout: KernelLayout, faults: torch.Tensor, device: torch.device) -> None:
+    """No call follows the last, to raise its fault."""
+    _drain(device)
+    if faults[0]:
+        warn("a compiled module's last call gave NaN: %s", _describe_fault(layout, faults, [0]))
+
+
+def _describe_fault(layout: KernelLayout, faults: torch.Tensor, ranks: Sequence[int]) -> str:
+    waits = [
+        (layout.site_order(site), rank, worker, site)
+        for rank, (_, *sites) in zip(ranks, faults.view(len(ranks), -1).tolist(), strict=True)
+        for worker, site in enumerate(sites)
+        if site
+    ]
+    if not waits:
+        return "the kernel of another rank gave up, or was interrupted; see that rank's output"
+    _, rank, worker, site = min(waits)
+    of_rank = f" of rank {rank}" if layout.spans_ranks else ""
+    return (
+        f"the kernel gave up after {PATIENCE_MS / 1000:g} s: worker {worker}{of_rank} waited for "
+        f"{layout.describe_site(site)}, and {len(waits) - 1} more workers were waiting. "
+        "If other programs hold some of the GPU's SMs, stop them; otherwise this is a fault in mpk"
+    )

@@ -217,7 +217,7 @@ def test_a_fault_is_reported_by_the_next_call_and_the_one_after_works(monkeypatc
     fast = mpk.compile(module, x, "emulator")
     y = fast(x)
     kernels[0].faults[:2] = torch.tensor([1, len(kernels[0].layout.sites) - 1])
-    with pytest.raises(KernelError, match="the call before this one are wrong: the kernel gave up"):
+    with pytest.raises(KernelError, match="an earlier call gave NaN: the kernel gave up"):
         fast(x)
     assert torch.equal(fast(x), y)
 

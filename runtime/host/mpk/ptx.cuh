@@ -167,7 +167,8 @@ inline void store_release(uint32_t* address, uint32_t value) {
 
 inline uint32_t load_acquire_system(const uint32_t* address) { return *address; }
 inline void store_release_system(uint32_t* address, uint32_t value) { store_release(address, value); }
-inline uint32_t increment(uint32_t* address) { return (*address)++; }
+inline uint32_t increment(uint32_t* address, uint32_t amount = 1) { return (*address += amount) - amount; }
+inline uint32_t increment_ordered(uint32_t* address, uint32_t amount) { return increment(address, amount); }
 inline uint32_t add_shared(uint32_t* address, uint32_t amount) { return (*address += amount) - amount; }
 inline void increment_release(uint32_t* address, uint32_t amount = 1) { store_release(address, *address + amount); }
 

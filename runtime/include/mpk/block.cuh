@@ -81,10 +81,9 @@ MPK_COLD uint32_t watchdog(uint32_t site, uint32_t since) {
   const uint32_t waited = now - since;
   if (waited < 4) return since;
   // A warp that waits for the loader is only held up by another, which should be the one to report.
-  // Ranks heed a cancellation only together, between steps.
+  // A cancellation is heeded only between steps: a step that is cut short would leave garbage in the cache.
   const bool hopeless = site == kSiteLoader ? waited > 2 * launch.patience_ms
-                                            : waited > launch.patience_ms || ptx::load_acquire(launch.faults) ||
-                                                  (!kSpansRanks && ptx::load_host(launch.cancel));
+                                            : waited > launch.patience_ms || ptx::load_acquire(launch.faults);
   if (hopeless) {
     report_fault(launch, site);
     stop_block();

@@ -1,6 +1,8 @@
 // A kernel's life: one step, or the token loop. Between steps all workers meet, and each row's owner decides
 // what it does next. That meeting orders everything in one step before everything in the next.
 #pragma once
+#include <string.h>
+
 #include <mpk/ranks.cuh>
 #include <mpk/sample.cuh>
 
@@ -121,13 +123,32 @@ class TokenLoop {
   int steps = 0, wanted = 0;
 };
 
-// Runs a program that is called once.
-template <class Fetch, class Compute, class Serve>
-MPK_DEVICE void run_once(const Launch& launch, Fetch fetch, Compute compute, Serve serve) {
+// All ones are NaN in every float type. A bool has no such value.
+template <class Element>
+MPK_COLD void fill_with_nan(Element* result, int64_t count) {
+  memset(result, sizeof(Element) == sizeof(bool) ? 1 : 0xff, count * sizeof(Element));
+}
+
+// True in the last block to leave, if any block has given up a wait since the host's last reset.
+// The meeting's word counts the blocks that have left, and above them the faults.
+MPK_DEVICE bool leaves_last_after_fault(const Launch& launch) {
+  constexpr uint32_t kFault = 1 << 16;
+  const uint32_t own = stopping() ? kFault + 1 : 1, before = ptx::increment_ordered(launch.meeting, own);
+  if (before % kFault != kWorkers - 1) return false;
+  ptx::increment(launch.meeting, -kWorkers);
+  return before + own > kWorkers;
+}
+
+// Runs a program that is called once. Nobody waits for it, so after a fault its results must not look right.
+template <class Fetch, class Compute, class Serve, class Poison>
+MPK_DEVICE void run_once(const Launch& launch, Fetch fetch, Compute compute, Serve serve, Poison poison_results) {
   if (!start_block(launch) || run_remote_scheduler(launch, serve) || run_fetchers(fetch)) return;
   Worker worker = {{}, uint32_t(launch.epoch)};
   if (ptx::thread_index() == 0) ptx::store_shared_release(&control().steps_begun, 1);
   compute(worker);
+  sync_compute_warps();
+  if (ptx::thread_index() != 0) return;
+  if (leaves_last_after_fault(launch)) poison_results();
   stop_block();
 }
 

@@ -196,8 +196,15 @@ MPK_DEVICE void increment_release(uint32_t* address, uint32_t amount = 1) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(address), "r"(amount) : "memory");
 }
 
+// A release and an acquire. Returns the value from before.
+MPK_DEVICE uint32_t increment_ordered(uint32_t* address, uint32_t amount) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(address), "r"(amount) : "memory");
+  return before;
+}
+
 // Both return the value from before, and order nothing.
-MPK_DEVICE uint32_t increment(uint32_t* address) { return atomicAdd(address, 1); }
+MPK_DEVICE uint32_t increment(uint32_t* address, uint32_t amount = 1) { return atomicAdd(address, amount); }
 MPK_DEVICE uint32_t add_shared(uint32_t* address, uint32_t amount) { return atomicAdd(address, amount); }
 
 MPK_DEVICE int load_shared_acquire(const int* address) {

@@ -13,7 +13,7 @@ from mpk.bench.measure import measure
 from mpk.bench.random_weights import random_weights
 from mpk.engine import Engine
 from mpk.importer.checkpoint import Checkpoint
-from mpk.passes.schedule import Schedule
+from mpk.passes.schedule.assign import Schedule
 from mpk.runtime import devices
 
 TOKENS = 32

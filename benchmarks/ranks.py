@@ -17,7 +17,7 @@ import numpy as np
 
 from mpk.dialects import task, tile
 from mpk.dialects.target import Target
-from mpk.passes.schedule import Schedule
+from mpk.passes.schedule.assign import Schedule
 
 LAYERS = 4
 TOLERANCE = 0.03

@@ -18,7 +18,7 @@ from search_cases import KV_HEADS, LINEARS, Case, random_weight
 
 from mpk.bench import floor
 from mpk.dialects import program, tensor
-from mpk.dialects.shapes import shape_of, with_rows
+from mpk.dialects.types import shape_of, with_rows
 from mpk.runtime import gpu, stopwatch
 from mpk.runtime.kernel import Kernel
 from mpk.runtime.state import State

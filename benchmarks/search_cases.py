@@ -11,12 +11,12 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 
 from mpk.dialects import program
-from mpk.dialects.shapes import shape_of
 from mpk.dialects.target import Target
+from mpk.dialects.types import shape_of
 from mpk.passes import pipeline
-from mpk.passes.fuse import Fuse
-from mpk.passes.recognize import Recognize
-from mpk.passes.roll import Roll
+from mpk.passes.tensor.fuse import Fuse
+from mpk.passes.tensor.recognize import Recognize
+from mpk.passes.tensor.roll import Roll
 from mpk.superoptimizer.candidates import find
 
 BYTES_IN_A_CHAIN = 8e8

@@ -13,7 +13,7 @@ from mpk.dialects import program
 from mpk.dialects.encodings import FORMATS
 from mpk.engine import Engine
 from mpk.importer.checkpoint import Checkpoint
-from mpk.passes.encode_weights import EncodeWeights
+from mpk.passes.tensor.encode_weights import EncodeWeights
 from mpk.runtime.tensor_interpreter import TensorInterpreter
 
 TOPICS = ("types", "execmodel", "compound", "customization")

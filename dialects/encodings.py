@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mpk.dialects.shapes import ceil_div, round_up
+from mpk.dialects.types import ceil_div, round_up
 
 SLICE = 128
 """The terms of a row that share a header."""

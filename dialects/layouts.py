@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineConstantExpr, AffineDimExpr, AffineExpr
 
-from mpk.dialects.shapes import Shape
 from mpk.dialects.syntax import INTEGER_LIMIT
+from mpk.dialects.types import Shape
 
 
 class Walk(NamedTuple):

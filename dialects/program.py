@@ -17,11 +17,11 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 from mpk import files
 from mpk.dialects.ranks import ranks_of
 from mpk.dialects.sched import MPK_SCHED, ScheduleOp
-from mpk.dialects.shapes import DYNAMIC, FLOATS, element_of, shape_of, tensor_type
 from mpk.dialects.syntax import Op
 from mpk.dialects.task import MPK_TASK, ROWS, ResultOp, grids_in
 from mpk.dialects.tensor import MPK
 from mpk.dialects.tile import MPK_TILE
+from mpk.dialects.types import DYNAMIC, FLOATS, element_of, shape_of, tensor_type
 from mpk.errors import Error, first_line
 
 DIALECTS = (MPK, MPK_TILE, MPK_TASK, MPK_SCHED)

@@ -12,8 +12,8 @@ from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, r
 from xdsl.traits import HasParent, NoTerminator
 
 from mpk.dialects import task
-from mpk.dialects.shapes import FLOATS, element_of
 from mpk.dialects.syntax import Op
+from mpk.dialects.types import FLOATS, element_of
 
 
 @irdl_op_definition

@@ -8,8 +8,8 @@ from xdsl.irdl import opt_prop_def, prop_def
 
 from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.ranks import Shard, ShardAttr, spans_ranks
-from mpk.dialects.shapes import Shape
 from mpk.dialects.syntax import Op
+from mpk.dialects.types import Shape
 
 LAYER_MARK = "{}"
 

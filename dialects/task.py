@@ -39,9 +39,9 @@ from xdsl.printer import Printer
 from xdsl.traits import HasParent, NoTerminator
 
 from mpk.dialects.ranks import SHARE_ALIGNMENT, ranks_of, spans_ranks
-from mpk.dialects.shapes import DYNAMIC, Shape, element_of, shape_of, shape_text, with_rows
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.syntax import INTEGER_LIMIT, Op
+from mpk.dialects.types import DYNAMIC, Shape, element_of, shape_of, shape_text, with_rows
 
 MAX_TASKS_IN_GRID = 8192
 MAX_ELEMENTS_IN_ALLOC = 2**28

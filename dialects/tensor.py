@@ -44,7 +44,9 @@ from mpk.dialects import tile
 from mpk.dialects.functions import complaint
 from mpk.dialects.layouts import Layout
 from mpk.dialects.ranks import SHARE_ALIGNMENT, ShardAttr, ranks_of, spans_ranks
-from mpk.dialects.shapes import (
+from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.syntax import Op
+from mpk.dialects.types import (
     DYNAMIC,
     FLOATS,
     INDICES,
@@ -56,8 +58,6 @@ from mpk.dialects.shapes import (
     shape_text,
     tensor_type,
 )
-from mpk.dialects.symbols import SymbolOp
-from mpk.dialects.syntax import Op
 
 
 @irdl_attr_definition
@@ -464,7 +464,10 @@ class ExpertsOp(ValueOp):
         (_, outputs, terms), sums = weight, self.shares is not None
         part, width = (terms, terms * self.chosen) if sums else (outputs, terms)
         self.require(x[1:] == (width,), f"the input must have {width} columns, but is {shape_text(x)}")
-        self.require(part % tile.TURN == 0, f"an expert's width must be a multiple of {tile.TURN}, not {part}")
+        self.require(
+            part % tile.INTERLEAVE == 0,
+            f"an expert's width must be a multiple of {tile.INTERLEAVE}, not {part}",
+        )
         shares = choices if self.shares is None else self.expect_rows(self.shares)
         self.require(
             shares == choices, f"needs a share for each choice: {shape_text(choices)}, not {shape_text(shares)}"

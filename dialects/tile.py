@@ -38,15 +38,15 @@ from xdsl.traits import Pure
 
 from mpk.dialects.functions import complaint
 from mpk.dialects.layouts import largest_index
-from mpk.dialects.shapes import FLOATS, INDICES, NUMBERS, Shape, element_of, shape_of, shape_text
 from mpk.dialects.syntax import Op
 from mpk.dialects.task import GridOp, StripeType, ViewOp, view_of
+from mpk.dialects.types import FLOATS, INDICES, NUMBERS, Shape, element_of, shape_of, shape_text
 
 QUAD = 4
 """Columns move between registers and memory in fours."""
 MAX_EXPERTS = 256
 """Their numbers are exact in bfloat16."""
-TURN = 8
+INTERLEAVE = 8
 """A row that holds a part for each chosen expert has so many columns of each in turn."""
 
 
@@ -468,7 +468,7 @@ class ExpertsOp(TileOp):
             outputs, terms = sizes[-2:]
             self.require(width == terms * (chosen if self.sums else 1), f"{width} columns do not fit {weight.type}")
             part = terms if self.sums else outputs
-            self.require(part % TURN == 0, f"parts must be multiples of {TURN} columns, not {part}")
+            self.require(part % INTERLEAVE == 0, f"parts must be multiples of {INTERLEAVE} columns, not {part}")
             self.expect_tile(product, (rows, outputs * (1 if self.sums else chosen)))
 
 

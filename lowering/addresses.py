@@ -8,8 +8,8 @@ from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineConstan
 
 from mpk.dialects import task
 from mpk.dialects.layouts import Layout
-from mpk.dialects.shapes import DYNAMIC, Shape, shape_text
 from mpk.dialects.tile import QUAD, as_matrix
+from mpk.dialects.types import DYNAMIC, Shape, shape_text
 from mpk.errors import UnsupportedError
 from mpk.lowering.layout import DECODE_ARGUMENTS, KernelLayout
 

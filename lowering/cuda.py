@@ -6,16 +6,16 @@ from typing import NamedTuple, Self
 
 from xdsl.dialects.builtin import ModuleOp
 
-from mpk.dialects import encodings, program, sched, task
-from mpk.dialects.shapes import shape_of
+from mpk.dialects import encodings, program, sched, task, worker
+from mpk.dialects.types import shape_of
 from mpk.lowering import layout as abi
 from mpk.lowering.addresses import linear
 from mpk.lowering.layout import KernelLayout
-from mpk.lowering.task_body import TaskBodyPrinter
-from mpk.passes import resources
+from mpk.lowering.tile_ops import TaskBodyPrinter
+from mpk.passes.analysis import shared_memory
 from mpk.passes.base import refusing_long_chains
 from mpk.passes.pipeline import run_passes
-from mpk.passes.verify_schedule import VerifySchedule
+from mpk.passes.schedule.verify import VerifySchedule
 
 HEADERS = ("attention", "batch_attention", "batch_matmul", "decode", "experts", "indexed", "matmul", "transfer")
 RANKS_NOTE = "// Each parameter is an array with room for all ranks. Row y of the grid is the rank of its entry y."
@@ -82,18 +82,18 @@ class KernelPrinter:
             "kRanks": layout.ranks,
             "kRemoteSchedulers": layout.remote_schedulers,
             "kRows": layout.rows if layout.decodes else 1,
-            "kWarps": resources.WARPS,
+            "kWarps": worker.WARPS,
             "kPages": layout.schedule.pages.value.data,
             "kPagesInFlight": layout.schedule.in_flight.value.data,
             "kScoutPages": scout.value.data if scout and layout.target.bulk_copy else 0,
             "kScoutBytesPerMicrosecond": rate.value.data if rate else 1,
-            "kPageBytes": resources.PAGE_BYTES,
-            "kScratchBytes": resources.scratch_bytes(layout.function),
-            "kControlBytes": resources.control_bytes(layout.function),
-            "kNarrowColumns": resources.NARROW_COLUMNS,
-            "kGroupColumns": resources.GROUP_COLUMNS,
+            "kPageBytes": worker.STAGE_BYTES,
+            "kScratchBytes": shared_memory.scratch_bytes(layout.function),
+            "kControlBytes": shared_memory.control_bytes(layout.function),
+            "kNarrowColumns": worker.NARROW_COLUMNS,
+            "kGroupColumns": worker.GROUP_COLUMNS,
             "kSlice": encodings.SLICE,
-            "kBlockPositions": resources.BLOCK_POSITIONS,
+            "kBlockPositions": worker.BLOCK_POSITIONS,
             "kCounterPitch": abi.COUNTER_PITCH,
             "kWorkerBits": abi.WORKER_BITS,
             "kSiteStart": abi.SITE_START,

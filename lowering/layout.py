@@ -9,16 +9,16 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, bf16, f16, f32, i1, i32, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from mpk.dialects import program, sched, task
+from mpk.dialects import program, sched, task, worker
 from mpk.dialects.encodings import ENCODINGS, INTERLEAVED_ROWS
 from mpk.dialects.ranks import ranks_of, spans_ranks
-from mpk.dialects.shapes import Shape, element_of, round_up, shape_of
 from mpk.dialects.target import Target
+from mpk.dialects.types import Shape, element_of, round_up, shape_of
 from mpk.errors import Error, UnsupportedError
-from mpk.passes import resources
+from mpk.passes.analysis import shared_memory
 
 KERNEL_NAME = "mpk_kernel"
-BLOCK_THREADS = 32 * (resources.WARPS + 2)
+BLOCK_THREADS = 32 * (worker.WARPS + 2)
 """The compute warps, the loader and the scout. Remote schedulers take one more warp."""
 COUNTER_PITCH = 32
 """Words between counters, so that each has a cache line to itself."""
@@ -65,7 +65,7 @@ DECODE_ARGUMENTS = ("token", "position", "slot")
 
 
 def padded(shape: Shape) -> Shape:
-    return (*shape[:-1], round_up(shape[-1], resources.ROW_ALIGNMENT))
+    return (*shape[:-1], round_up(shape[-1], worker.ROW_ALIGNMENT))
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class KernelLayout:
         self.ranks, self.spans_ranks = ranks_of(self.function), spans_ranks(self.function)
         self.remote_schedulers = max(schedule.schedulers.values(), default=-1) + 1
         self.threads = BLOCK_THREADS + 32 * (self.remote_schedulers > 0)
-        self.shared_bytes = resources.shared_bytes(self.function, schedule.pages.value.data)
+        self.shared_bytes = shared_memory.shared_bytes(self.function, schedule.pages.value.data)
         self.grids = {grid.label: grid for grid in task.grids_in(self.function)}
         self.buffers = self._buffers(self.function)
 

@@ -7,6 +7,7 @@ import torch
 from mpk import stages, tuning
 from mpk.dialects import program
 from mpk.dialects.target import Target
+from mpk.dialects.worker import MAX_ROWS
 from mpk.errors import Error, expect_integer
 from mpk.files import write_file
 from mpk.importer.causal_lm import context_limit
@@ -14,8 +15,7 @@ from mpk.importer.checkpoint import Checkpoint
 from mpk.lowering.cuda import emit_cuda
 from mpk.notices import notice
 from mpk.passes import pipeline
-from mpk.passes.encode_weights import EncodeWeights
-from mpk.passes.resources import MAX_ROWS
+from mpk.passes.tensor.encode_weights import EncodeWeights
 from mpk.runtime import devices, gpu
 from mpk.saved import folder
 from mpk.saved.program import save

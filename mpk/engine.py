@@ -17,16 +17,16 @@ from xdsl.passes import ModulePass
 
 from mpk import builds, stages, tuning
 from mpk.dialects import program, tensor
-from mpk.dialects.shapes import ceil_div, shape_of
 from mpk.dialects.target import Target
+from mpk.dialects.types import ceil_div, shape_of
+from mpk.dialects.worker import BLOCK_POSITIONS, MAX_ROWS
 from mpk.errors import Error, expect_integer
 from mpk.importer.causal_lm import build_on_meta, context_limit
 from mpk.importer.checkpoint import experts_apart
 from mpk.importer.rope import RopeTables
 from mpk.notices import notice
-from mpk.passes.grid_builder import path_of
-from mpk.passes.resources import BLOCK_POSITIONS, MAX_ROWS
-from mpk.passes.shard import Shard
+from mpk.passes.tensor.shard import Shard
+from mpk.passes.tiling.grid_builder import path_of
 from mpk.runtime import devices, gpu
 from mpk.runtime.decoding import Decoder, InterpretedDecoder, Listener, Row
 from mpk.runtime.prefill import Prefiller

@@ -17,7 +17,7 @@ from mpk.errors import Error, expect_integer
 from mpk.importer.checkpoint import LazyWeights, read_safetensors
 from mpk.passes import pipeline
 from mpk.passes.base import level_of
-from mpk.passes.verify_schedule import VerifySchedule
+from mpk.passes.schedule.verify import VerifySchedule
 from mpk.runtime import devices, gpu
 from mpk.runtime.arguments import Signature
 from mpk.runtime.kernel import Kernel

@@ -3,8 +3,8 @@
 import torch
 from xdsl.dialects import func
 
+from mpk.dialects.worker import BLOCK_POSITIONS
 from mpk.errors import Error
-from mpk.passes.resources import BLOCK_POSITIONS
 from mpk.runtime.state import cache_bytes_per_position, weight_bytes
 
 GB = 10**9

@@ -12,7 +12,7 @@ from mpk.dialects import program
 from mpk.errors import Error, first_line
 from mpk.notices import notice
 from mpk.passes.pipeline import parse_options, spell_options
-from mpk.passes.tile import Tile
+from mpk.passes.tiling.tile import Tile
 from mpk.runtime import compile_cache
 from mpk.runtime.state import layer_shape, symbols_in
 

@@ -11,18 +11,18 @@ from xdsl.utils.exceptions import ArgSpecParseError
 
 from mpk.dialects import program
 from mpk.errors import Error
-from mpk.passes.encode_weights import EncodeWeights
-from mpk.passes.events import Events
-from mpk.passes.fuse import Fuse
-from mpk.passes.merge_linears import MergeLinears
-from mpk.passes.plan_buffers import PlanBuffers
-from mpk.passes.recognize import Recognize
-from mpk.passes.roll import Roll
-from mpk.passes.schedule import Schedule
-from mpk.passes.shard import Shard
-from mpk.passes.tile import Tile
-from mpk.passes.use_tags import UseTags
-from mpk.passes.verify_schedule import VerifySchedule
+from mpk.passes.schedule.assign import Schedule
+from mpk.passes.schedule.events import Events
+from mpk.passes.schedule.plan_buffers import PlanBuffers
+from mpk.passes.schedule.use_tags import UseTags
+from mpk.passes.schedule.verify import VerifySchedule
+from mpk.passes.tensor.encode_weights import EncodeWeights
+from mpk.passes.tensor.fuse import Fuse
+from mpk.passes.tensor.merge_linears import MergeLinears
+from mpk.passes.tensor.recognize import Recognize
+from mpk.passes.tensor.roll import Roll
+from mpk.passes.tensor.shard import Shard
+from mpk.passes.tiling.tile import Tile
 
 STAGES: dict[str, tuple[ModulePass, ...]] = {
     "tensor": (),

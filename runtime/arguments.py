@@ -10,8 +10,8 @@ from xdsl.ir import SSAValue
 from xdsl.ir.affine import AffineExpr
 
 from mpk.dialects import program, task, tensor, tile
-from mpk.dialects.shapes import DYNAMIC, element_of, shape_of, shape_text
 from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.types import DYNAMIC, element_of, shape_of, shape_text
 from mpk.errors import Error, UnsupportedError
 from mpk.runtime.state import State, dtype_of
 

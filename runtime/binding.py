@@ -12,7 +12,7 @@ import torch
 from xdsl.ir import SSAValue
 
 from mpk.dialects import program, task, tile
-from mpk.dialects.shapes import Shape, element_of, shape_of, with_rows
+from mpk.dialects.types import Shape, element_of, shape_of, with_rows
 from mpk.lowering.layout import KernelLayout, padded
 from mpk.runtime.state import allocate, dtype_of
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from mpk.dialects.encodings import ENCODINGS, INTERLEAVED_ROWS, PLANE_BYTES, SLICE, SLICES_PER_CHUNK
-from mpk.dialects.shapes import Shape, ceil_div
+from mpk.dialects.types import Shape, ceil_div
 from mpk.runtime.codecs import CODECS, SPILLED
 
 TERMS_AT_ONCE = 2**24

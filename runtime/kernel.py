@@ -15,8 +15,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from mpk.dialects import program, task
-from mpk.dialects.shapes import element_of, shape_of
 from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.types import element_of, shape_of
 from mpk.errors import KernelError
 from mpk.lowering.cuda import emit_cuda
 from mpk.lowering.layout import COUNTER_PITCH, LAUNCH_FIELDS, KernelLayout

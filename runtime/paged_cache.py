@@ -2,8 +2,8 @@
 
 import torch
 
-from mpk.dialects.shapes import ceil_div
-from mpk.passes.resources import BLOCK_POSITIONS
+from mpk.dialects.types import ceil_div
+from mpk.dialects.worker import BLOCK_POSITIONS
 
 CELL = torch.complex128
 """Stands for the 8 values that lie together in the cache, so that torch moves 16 bytes at a time."""

@@ -4,7 +4,7 @@ import torch
 from xdsl.ir import SSAValue
 
 from mpk.dialects import task
-from mpk.dialects.shapes import element_of, round_up
+from mpk.dialects.types import element_of, round_up
 from mpk.lowering.layout import COUNTER_PITCH, KernelLayout
 from mpk.runtime.ranks import FAR, Ranks
 from mpk.runtime.state import dtype_of, words_in

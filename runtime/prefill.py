@@ -9,9 +9,9 @@ from torch.nn.attention import sdpa_kernel
 from xdsl.dialects import func
 
 from mpk.dialects import program, tensor
-from mpk.dialects.shapes import shape_of
+from mpk.dialects.types import shape_of
+from mpk.dialects.worker import BLOCK_POSITIONS
 from mpk.errors import Error
-from mpk.passes.resources import BLOCK_POSITIONS
 from mpk.runtime.prefill_attention import Chunk, Past
 from mpk.runtime.prefill_plan import Plan
 from mpk.runtime.state import State

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from mpk.dialects import tensor
-from mpk.dialects.shapes import ceil_div
-from mpk.passes.resources import BLOCK_POSITIONS
+from mpk.dialects.types import ceil_div
+from mpk.dialects.worker import BLOCK_POSITIONS
 from mpk.runtime.paged_cache import CELL
 from mpk.runtime.state import State
 from mpk.runtime.torch_attention import SlotRows

@@ -15,8 +15,8 @@ from xdsl.ir import Block, SSAValue
 from mpk.dialects import tensor
 from mpk.dialects.by_trip import as_on_trip
 from mpk.dialects.functions import FUNCTIONS
-from mpk.dialects.shapes import element_of, shape_of
 from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.types import element_of, shape_of
 from mpk.errors import UnsupportedError
 from mpk.passes.base import users_of
 from mpk.runtime import paged_cache, torch_kernels

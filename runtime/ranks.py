@@ -15,7 +15,7 @@ import torch.distributed as dist
 from xdsl.ir import Operation
 
 from mpk.dialects import tensor
-from mpk.dialects.shapes import shape_of
+from mpk.dialects.types import shape_of
 from mpk.errors import Error, UnsupportedError, first_line
 
 FOREVER = timedelta(days=3650)

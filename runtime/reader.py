@@ -7,8 +7,8 @@ from itertools import accumulate
 
 import torch
 
-from mpk.dialects.shapes import Shape, shape_text
 from mpk.dialects.symbols import Recipe
+from mpk.dialects.types import Shape, shape_text
 from mpk.errors import Error
 from mpk.runtime.stacked import Stacked
 

@@ -13,11 +13,11 @@ from xdsl.ir import Attribute
 
 from mpk.dialects import task, tensor
 from mpk.dialects.encodings import ENCODINGS
-from mpk.dialects.shapes import DYNAMIC, Shape, ceil_div, element_of, shape_of
 from mpk.dialects.symbols import Recipe, SymbolOp
+from mpk.dialects.types import DYNAMIC, Shape, ceil_div, element_of, shape_of
+from mpk.dialects.worker import BLOCK_POSITIONS
 from mpk.errors import UnsupportedError
 from mpk.lowering.layout import Buffer, padded
-from mpk.passes.resources import BLOCK_POSITIONS
 from mpk.runtime.encoded import EncodedWeight
 from mpk.runtime.ranks import Ranks
 from mpk.runtime.reader import Reader

@@ -13,9 +13,9 @@ from xdsl.ir import Operation, SSAValue
 
 from mpk.dialects import program, task, tile
 from mpk.dialects.by_trip import as_on_trip
-from mpk.dialects.shapes import Shape, element_of, shape_of
-from mpk.passes.resources import BLOCK_POSITIONS
-from mpk.passes.task_graph import Run, TaskGraph
+from mpk.dialects.types import Shape, element_of, shape_of
+from mpk.dialects.worker import BLOCK_POSITIONS
+from mpk.passes.analysis.task_graph import Run, TaskGraph
 from mpk.runtime import paged_cache, torch_experts
 from mpk.runtime.state import State, dtype_of
 from mpk.runtime.torch_attention import capped

@@ -14,8 +14,8 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from mpk.dialects import program, tensor
 from mpk.dialects.by_trip import as_on_trip, excepted_trips
-from mpk.dialects.shapes import element_of
 from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.types import element_of
 from mpk.errors import UnsupportedError
 from mpk.runtime.state import State, dtype_of
 from mpk.runtime.torch_attention import SlotRows, by_slot

@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from mpk.dialects.tile import TURN
-from mpk.passes.resources import MAX_ROWS
+from mpk.dialects.tile import INTERLEAVE
+from mpk.dialects.worker import MAX_ROWS
 
 ALIGNMENT = 8
 """The grouped matmul needs rows of a multiple of 16 bytes."""
@@ -18,11 +18,11 @@ def top_k(x: torch.Tensor, count: int, columns: bool) -> torch.Tensor:
 
 def parts_of(x: torch.Tensor, chosen: int) -> torch.Tensor:
     """[rows, chosen, columns], from rows that hold a few columns of each part in turn."""
-    return x.reshape(len(x), -1, chosen, TURN).transpose(1, 2).flatten(2)
+    return x.reshape(len(x), -1, chosen, INTERLEAVE).transpose(1, 2).flatten(2)
 
 
 def joined(parts: torch.Tensor) -> torch.Tensor:
-    return parts.reshape(*parts.shape[:2], -1, TURN).transpose(1, 2).flatten(1)
+    return parts.reshape(*parts.shape[:2], -1, INTERLEAVE).transpose(1, 2).flatten(1)
 
 
 def experts(

@@ -12,8 +12,8 @@ from xdsl.ir import Operation, SSAValue
 
 from mpk.dialects import tensor, tile
 from mpk.dialects.functions import FUNCTIONS
-from mpk.dialects.shapes import element_of, shape_of
-from mpk.passes.resources import MAX_ROWS
+from mpk.dialects.types import element_of, shape_of
+from mpk.dialects.worker import MAX_ROWS
 from mpk.runtime import torch_experts
 
 WIDENED_ELEMENTS = 2**20

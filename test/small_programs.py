@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from mpk.dialects import program, tensor
-from mpk.dialects.shapes import element_of, shape_of, with_rows
+from mpk.dialects.types import element_of, shape_of, with_rows
 from mpk.passes import pipeline
 from mpk.passes.base import level_of
-from mpk.passes.tile import Tile
+from mpk.passes.tiling.tile import Tile
 from mpk.runtime.kernel import Kernel
 from mpk.runtime.state import State, dtype_of, is_cache, layer_shape, symbols_in
 from mpk.runtime.task_interpreter import TaskInterpreter

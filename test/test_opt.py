@@ -13,7 +13,7 @@ from mpk import opt
 from mpk.dialects import program
 from mpk.errors import Error
 from mpk.passes import pipeline
-from mpk.passes.plan_buffers import PlanBuffers
+from mpk.passes.schedule.plan_buffers import PlanBuffers
 from mpk.superoptimizer.superoptimize import Superoptimize
 from mpk.universe import UNIVERSE
 
@@ -37,7 +37,8 @@ def run(capsys, tmp_path):
 
 
 def test_the_universe_names_every_dialect_and_pass():
-    modules = [import_module(f"mpk.passes.{path.stem}") for path in (ROOT / "passes").glob("[!_]*.py")]
+    paths = [path.relative_to(ROOT).with_suffix("") for path in (ROOT / "passes").rglob("[!_]*.py")]
+    modules = [import_module(".".join(["mpk", *path.parts])) for path in paths]
     classes = [kind for module in modules for _, kind in inspect.getmembers(module, inspect.isclass)]
     passes = {kind.name: kind for kind in classes if issubclass(kind, ModulePass) and not inspect.isabstract(kind)}
     assert {name: get() for name, get in UNIVERSE.all_passes.items()} == passes | {Superoptimize.name: Superoptimize}

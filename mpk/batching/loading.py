@@ -7,12 +7,12 @@ import torch
 
 from mpk.batching.service import Service
 from mpk.batching.team import LeadingEngine, Team
+from mpk.dialects.worker import MAX_ROWS
 from mpk.engine import Engine
 from mpk.errors import Error, expect_integer
 from mpk.importer.checkpoint import Checkpoint, Model
 from mpk.notices import notice
-from mpk.passes.encode_weights import EncodeWeights
-from mpk.passes.resources import MAX_ROWS
+from mpk.passes.tensor.encode_weights import EncodeWeights
 from mpk.runtime import devices, gpu
 from mpk.saved import folder
 from mpk.saved.program import SavedProgram

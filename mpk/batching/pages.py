@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from mpk.dialects.shapes import ceil_div
-from mpk.passes.resources import BLOCK_POSITIONS
+from mpk.dialects.types import ceil_div
+from mpk.dialects.worker import BLOCK_POSITIONS
 
 
 @dataclass(eq=False)

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from mpk.batching.pages import PagePool
 from mpk.batching.request import Request, Turn, Update
+from mpk.dialects.worker import BLOCK_POSITIONS
 from mpk.engine import Engine
 from mpk.errors import Error
-from mpk.passes.resources import BLOCK_POSITIONS
 from mpk.runtime import devices
 from mpk.runtime.decoding import Row
 

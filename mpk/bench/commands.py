@@ -25,9 +25,9 @@ from mpk.files import write_file
 from mpk.importer.causal_lm import context_limit
 from mpk.importer.checkpoint import Checkpoint
 from mpk.notices import notice
-from mpk.passes.encode_weights import EncodeWeights
 from mpk.passes.pipeline import parse_options, spell_options
-from mpk.passes.schedule import Schedule
+from mpk.passes.schedule.assign import Schedule
+from mpk.passes.tensor.encode_weights import EncodeWeights
 from mpk.runtime import devices, gpu
 from mpk.runtime.decoding import Decoder
 from mpk.runtime.kernel import Kernel

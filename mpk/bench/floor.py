@@ -8,7 +8,7 @@ from xdsl.dialects import func
 
 from mpk.dialects import program, tensor
 from mpk.dialects.by_trip import as_on_trip
-from mpk.dialects.shapes import shape_of
+from mpk.dialects.types import shape_of
 from mpk.runtime import gpu, stopwatch
 
 STREAM_BYTES = 4 * 2**30

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from mpk.bench.floor import experts_read
 from mpk.dialects import task, tile
-from mpk.dialects.shapes import shape_of
+from mpk.dialects.types import shape_of
 from mpk.lowering.layout import TIMES, WORKER_BITS, KernelLayout
-from mpk.passes.task_graph import Run, TaskGraph
+from mpk.passes.analysis.task_graph import Run, TaskGraph
 
 CAUSES = ("waiting", "imbalance", "hand-off", "attention", "streaming", "other")
 """A task waits until its average producer has ended, then for the last (imbalance), then for the data to

@@ -9,8 +9,8 @@ from xdsl.passes import ModulePass
 from mpk.dialects.target import Target
 from mpk.errors import UnsupportedError
 from mpk.notices import notice
-from mpk.passes.schedule import Schedule
-from mpk.passes.tile import Tile
+from mpk.passes.schedule.assign import Schedule
+from mpk.passes.tiling.tile import Tile
 
 WORTHWHILE = 0.997
 """A candidate must take less than this share of the best time so far; anything closer is noise."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xdsl.ir import Attribute
 
-from mpk.dialects.shapes import Shape
+from mpk.dialects.types import Shape
 
 Array = NDArray[Any]
 

@@ -14,7 +14,7 @@ from mpk.checker.fields import LEAST_PRIME, Field, TwoFields, compared, safe_pri
 from mpk.checker.floats import Floats
 from mpk.checker.point import InputSizes, Point
 from mpk.dialects import program
-from mpk.dialects.shapes import INDICES, element_of, shape_of, with_rows
+from mpk.dialects.types import INDICES, element_of, shape_of, with_rows
 
 WANTED_BOUND = 1e-6
 MAX_TRIALS = 8

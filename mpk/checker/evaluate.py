@@ -13,9 +13,9 @@ from mpk.checker.floats import NOT_IN_NUMPY
 from mpk.checker.point import Point
 from mpk.dialects import sched, task, tensor, tile
 from mpk.dialects.by_trip import as_on_trip
-from mpk.dialects.shapes import DYNAMIC, INDICES, Shape, element_of, shape_of, with_rows
 from mpk.dialects.symbols import SymbolOp
-from mpk.passes.resources import BLOCK_POSITIONS
+from mpk.dialects.types import DYNAMIC, INDICES, Shape, element_of, shape_of, with_rows
+from mpk.dialects.worker import BLOCK_POSITIONS
 
 COMPARISONS = ("lt", "le", "eq")
 Results = dict[str, Array]

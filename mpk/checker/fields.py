@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from mpk.checker.algebra import Array, Exact, meaning_of
-from mpk.dialects.shapes import Shape
+from mpk.dialects.types import Shape
 
 LEAST_PRIME = 2**30
 LIMB_BITS, TERMS_AT_ONCE = 8, 2**14

@@ -9,7 +9,7 @@ from xdsl.ir import Attribute
 
 from mpk.checker.algebra import Algebra, Array, meaning_of
 from mpk.checker.fields import ELEMENTS_AT_ONCE
-from mpk.dialects.shapes import Shape
+from mpk.dialects.types import Shape
 
 NOT_IN_NUMPY: dict[str, Callable[..., Array]] = {
     "sub": np.subtract,

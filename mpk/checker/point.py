@@ -13,9 +13,9 @@ from mpk.checker.algebra import Algebra, Array, Undecidable
 from mpk.checker.floats import Floats, round_to
 from mpk.dialects import program, task, tensor, tile
 from mpk.dialects.ranks import spans_ranks
-from mpk.dialects.shapes import INDICES, Shape, element_of, shape_of, with_rows
 from mpk.dialects.symbols import SymbolOp
-from mpk.passes.resources import BLOCK_POSITIONS
+from mpk.dialects.types import INDICES, Shape, element_of, shape_of, with_rows
+from mpk.dialects.worker import BLOCK_POSITIONS
 
 MAX_ELEMENTS = 2**31
 LOSSY = ("fp8", "int4")

@@ -13,7 +13,7 @@ from torch.fx import Node
 from xdsl.ir import SSAValue
 
 from mpk.dialects.functions import FUNCTIONS
-from mpk.dialects.shapes import Shape
+from mpk.dialects.types import Shape
 
 MAPS = {function.aten: name for name, function in FUNCTIONS.items() if name != "cast"}
 

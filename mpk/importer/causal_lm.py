@@ -19,7 +19,7 @@ from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, Module
 from xdsl.ir import Block, Region, SSAValue
 
 from mpk.dialects import program, task, tensor
-from mpk.dialects.shapes import DYNAMIC, shape_of, tensor_type
+from mpk.dialects.types import DYNAMIC, shape_of, tensor_type
 from mpk.errors import Error, UnsupportedError, first_line
 from mpk.importer import replacements
 from mpk.importer.experts import trace_experts

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from mpk.dialects.tile import MAX_EXPERTS, TURN
+from mpk.dialects.tile import INTERLEAVE, MAX_EXPERTS
 from mpk.errors import UnsupportedError
 from mpk.importer.arithmetic import MAPS, Arithmetic
 from mpk.importer.tracing import op_name
@@ -45,7 +45,7 @@ def _forward(
     reasons += ["a forward of their own"] * (not type(module).forward.__module__.startswith("transformers."))
     count, _, width = module.down_proj.shape
     reasons += [f"more than {MAX_EXPERTS} in a layer"] * (count > MAX_EXPERTS)
-    reasons += [f"a width that is no multiple of {TURN}"] * (width % TURN != 0)
+    reasons += [f"a width that is no multiple of {INTERLEAVE}"] * (width % INTERLEAVE != 0)
     if reasons:
         raise UnsupportedError(f"this model's experts have {' and '.join(reasons)}, which mpk does not support yet")
     wide = _experts(hidden_states, module.gate_up_proj if module.has_gate else module.up_proj, top_k_index, None)

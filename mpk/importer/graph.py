@@ -19,9 +19,9 @@ from xdsl.dialects.builtin import IntAttr, bf16, f32
 from xdsl.ir import Attribute, Block, SSAValue
 
 from mpk.dialects import tensor
-from mpk.dialects.shapes import DYNAMIC, Shape, element_of, shape_of, tensor_type
 from mpk.dialects.syntax import Op
 from mpk.dialects.tile import MAX_EXPERTS
+from mpk.dialects.types import DYNAMIC, Shape, element_of, shape_of, tensor_type
 from mpk.errors import UnsupportedError
 from mpk.importer.arithmetic import Arithmetic, Operand, Refusal, dtype_at, mutates, shape_at
 from mpk.importer.experts import keeps_experts_apart

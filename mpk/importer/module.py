@@ -17,13 +17,13 @@ from xdsl.dialects.builtin import bf16, f16, f32, i1
 from xdsl.ir import Attribute, Block, BlockArgument, SSAValue
 
 from mpk.dialects import tensor
-from mpk.dialects.shapes import FLOATS, NUMBERS, Shape, broadcast, element_of, shape_of, tensor_type
 from mpk.dialects.syntax import Op
 from mpk.dialects.task import MAX_ELEMENTS_IN_ALLOC
+from mpk.dialects.types import FLOATS, NUMBERS, Shape, broadcast, element_of, shape_of, tensor_type
+from mpk.dialects.worker import ROW_ALIGNMENT
 from mpk.importer.arithmetic import Arithmetic, Operand, Refusal, mutates, shape_at
 from mpk.importer.views import View, Views, aliases, as_matrix
 from mpk.language import lower
-from mpk.passes.resources import ROW_ALIGNMENT
 from mpk.runtime.state import DTYPES
 
 ELEMENTS = {dtype: element for element, dtype in DTYPES.items()}

@@ -14,7 +14,7 @@ from xdsl.ir import Block, Region
 from xdsl.transforms.dead_code_elimination import region_dce
 
 from mpk.dialects import program, tensor
-from mpk.dialects.shapes import NUMBERS, element_of
+from mpk.dialects.types import NUMBERS, element_of
 from mpk.importer.arithmetic import Refusal, mutates
 from mpk.importer.module import ModuleImporter, type_of
 from mpk.importer.tracing import Trace

@@ -14,8 +14,8 @@ from xdsl.ir import Block, SSAValue
 
 from mpk.dialects import tensor
 from mpk.dialects.layouts import Layout
-from mpk.dialects.shapes import NUMBERS, Shape, element_of, shape_of
 from mpk.dialects.syntax import Op
+from mpk.dialects.types import NUMBERS, Shape, element_of, shape_of
 from mpk.importer.arithmetic import Refusal, shape_at
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from xdsl.ir import Block, Region, SSAValue
 
 from mpk.dialects import tensor, tile
-from mpk.dialects.shapes import FLOATS, broadcast, element_of, shape_of, shape_text, tensor_type
 from mpk.dialects.syntax import Op
+from mpk.dialects.types import FLOATS, broadcast, element_of, shape_of, shape_text, tensor_type
 from mpk.errors import Error
 from mpk.language.parser import Definition, Step, parse
 

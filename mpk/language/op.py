@@ -9,8 +9,8 @@ from xdsl.dialects.builtin import f32
 from xdsl.ir import Block, SSAValue
 
 from mpk.dialects import tensor
-from mpk.dialects.shapes import DYNAMIC, tensor_type
 from mpk.dialects.syntax import Op
+from mpk.dialects.types import DYNAMIC, tensor_type
 from mpk.errors import Error
 from mpk.language.lower import build
 from mpk.language.parser import parse

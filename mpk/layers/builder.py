@@ -13,11 +13,11 @@ from xdsl.ir import SSAValue
 
 from mpk.dialects import tensor
 from mpk.dialects.ranks import SHARE_ALIGNMENT
-from mpk.dialects.shapes import DYNAMIC, shape_of
+from mpk.dialects.types import DYNAMIC, shape_of
+from mpk.dialects.worker import MAX_ROWS
 from mpk.errors import Error, UnsupportedError, expect_integer, is_integer
 from mpk.layers.graph import Choice, Graph, Projection
 from mpk.layers.tensors import Attached, Tensor, expect_floats, expect_handle, expect_integers, interleave, rows_of
-from mpk.passes.resources import MAX_ROWS
 
 IO_CATEGORIES = ("cuda_tensor", "nvshmem_tensor")
 EPS = 1e-6

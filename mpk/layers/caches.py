@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from xdsl.dialects import func
 
-from mpk.passes.resources import BLOCK_POSITIONS
+from mpk.dialects.worker import BLOCK_POSITIONS
 from mpk.runtime.state import State, is_cache, symbols_in
 
 CHUNK_POSITIONS = 1024

@@ -15,8 +15,8 @@ from xdsl.transforms.dead_code_elimination import region_dce
 
 from mpk.dialects import program, task, tensor
 from mpk.dialects.ranks import RANKS
-from mpk.dialects.shapes import DYNAMIC, Shape, shape_of, tensor_type
 from mpk.dialects.syntax import Op
+from mpk.dialects.types import DYNAMIC, Shape, shape_of, tensor_type
 from mpk.errors import Error, UnsupportedError
 from mpk.layers.tensors import Attached, Fused, Order, Tensor, rows_of
 from mpk.layers.weights import Weights

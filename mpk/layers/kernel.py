@@ -19,8 +19,8 @@ from mpk.bench import trace
 from mpk.bench.timeline import Timeline
 from mpk.dialects import program
 from mpk.dialects.ranks import MAX_RANKS
-from mpk.dialects.shapes import ceil_div
 from mpk.dialects.target import Target
+from mpk.dialects.types import ceil_div
 from mpk.errors import Error, UnsupportedError, expect_integer, is_integer
 from mpk.files import write_file
 from mpk.layers.builder import Builder
@@ -28,7 +28,7 @@ from mpk.layers.graph import Graph, Program
 from mpk.layers.loaded import Loaded
 from mpk.notices import notice
 from mpk.passes import pipeline
-from mpk.passes.schedule import Schedule
+from mpk.passes.schedule.assign import Schedule
 from mpk.runtime import devices, gpu
 from mpk.runtime.kernel import Kernel
 from mpk.runtime.ranks import Processes, Ranks

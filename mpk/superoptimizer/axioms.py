@@ -9,8 +9,8 @@ from xdsl.ir import Attribute
 
 from mpk.dialects import tensor
 from mpk.dialects.layouts import Layout
-from mpk.dialects.shapes import FLOATS, Shape, broadcast
 from mpk.dialects.tile import QUAD
+from mpk.dialects.types import FLOATS, Shape, broadcast
 from mpk.superoptimizer.terms import Term, make
 
 Changes = Iterator[dict[Term, Term]]

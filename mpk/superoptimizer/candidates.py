@@ -23,11 +23,11 @@ from mpk.errors import Error, UnsupportedError, expect_integer
 from mpk.lowering.cuda import emit_cuda
 from mpk.passes import pipeline
 from mpk.passes.base import level_of
-from mpk.passes.fuse import Fuse
-from mpk.passes.recognize import Recognize
-from mpk.passes.roll import Roll
-from mpk.passes.tile import Tile
-from mpk.passes.tile_linear import fits_registers
+from mpk.passes.tensor.fuse import Fuse
+from mpk.passes.tensor.recognize import Recognize
+from mpk.passes.tensor.roll import Roll
+from mpk.passes.tiling.linear import fits_registers
+from mpk.passes.tiling.tile import Tile
 from mpk.runtime import compile_cache
 from mpk.superoptimizer.cost import estimate
 from mpk.superoptimizer.forms import Form, forms_of
@@ -85,7 +85,7 @@ def find(
 @cache
 def _compiler() -> str:
     parts = checker, dialects, lowering, passes, superoptimizer
-    files = [path for part in parts for path in sorted(Path(*part.__path__).glob("*.py"))]
+    files = [path for part in parts for path in sorted(Path(*part.__path__).rglob("*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 

@@ -9,10 +9,10 @@ from xdsl.dialects.builtin import FixedBitwidthType, bf16
 from xdsl.ir import Operation, SSAValue
 
 from mpk.dialects import task, tile
-from mpk.dialects.shapes import ceil_div, element_of, shape_of
 from mpk.dialects.target import TARGETS, Target
-from mpk.passes.resources import MAX_PAGES, NARROW_COLUMNS, PAGE_BYTES, WARPS
-from mpk.passes.tile_linear import MAX_TILE_ELEMENTS
+from mpk.dialects.types import ceil_div, element_of, shape_of
+from mpk.dialects.worker import MAX_STAGES, NARROW_COLUMNS, STAGE_BYTES, WARPS
+from mpk.passes.tiling.linear import MAX_TILE_ELEMENTS
 
 HAND_OFF = 1.2
 COUNTER = 1.0
@@ -26,7 +26,7 @@ CACHED_BYTES = 50e3
 """What one SM reads from L2 in a microsecond."""
 LONE_SPEED = 1.25
 """How much more than its share of the memory's rate one SM can stream."""
-FETCHED_AHEAD = MAX_PAGES // 2 * PAGE_BYTES
+FETCHED_AHEAD = MAX_STAGES // 2 * STAGE_BYTES
 SECTOR_BYTES = 32
 SAMPLED_TERMS = 64
 SPILL = 100.0

@@ -12,7 +12,7 @@ from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.target import Target
 from mpk.errors import Error
 from mpk.passes.pipeline import run_passes
-from mpk.passes.tile import Tile
+from mpk.passes.tiling.tile import Tile
 from mpk.superoptimizer.cost import estimate
 from mpk.superoptimizer.terms import VIEWS, Term, in_order, users_in
 

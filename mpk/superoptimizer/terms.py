@@ -12,9 +12,9 @@ from xdsl.dialects.builtin import StringAttr, TensorType
 from xdsl.ir import Attribute, Operation, Region, SSAValue
 
 from mpk.dialects import tensor
-from mpk.dialects.shapes import Shape, tensor_type
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.syntax import Op
+from mpk.dialects.types import Shape, tensor_type
 
 VIEWS = (tensor.ReshapeOp, tensor.SliceOp, tensor.StridedOp)
 

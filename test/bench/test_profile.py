@@ -16,8 +16,8 @@ from mpk.dialects import program
 from mpk.lowering.cuda import emit_cuda
 from mpk.lowering.layout import WORKER_BITS, KernelLayout
 from mpk.passes import pipeline
-from mpk.passes.schedule import Schedule
-from mpk.passes.tile import Tile
+from mpk.passes.schedule.assign import Schedule
+from mpk.passes.tiling.tile import Tile
 from support import FEW_SMS, engine_for, random_model, tiny_config
 
 TWO_LINEARS = """

@@ -7,9 +7,9 @@ from mpk.bench.tune import search
 from mpk.dialects import program
 from mpk.dialects.target import Target
 from mpk.errors import Error
-from mpk.passes.encode_weights import EncodeWeights
-from mpk.passes.schedule import Schedule
-from mpk.passes.tile import Tile
+from mpk.passes.schedule.assign import Schedule
+from mpk.passes.tensor.encode_weights import EncodeWeights
+from mpk.passes.tiling.tile import Tile
 from support import FEW_SMS, tiny_config
 
 STORED = """{

@@ -12,7 +12,7 @@ from xdsl.ir import Block, Region
 
 import mpk
 from mpk.dialects import program, task
-from mpk.dialects.shapes import DYNAMIC, tensor_type
+from mpk.dialects.types import DYNAMIC, tensor_type
 from mpk.language import parser
 from mpk.language.lower import build
 from mpk.passes import pipeline

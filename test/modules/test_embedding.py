@@ -6,7 +6,7 @@ import pytest
 import mpk
 from mpk.dialects import program
 from mpk.passes.base import level_of
-from mpk.passes.fuse import Fuse
+from mpk.passes.tensor.fuse import Fuse
 from support import EXAMPLE, ROOT
 
 OTHER = "func.func @other(%x: tensor<4xf32>) -> tensor<4xf32> {\n  func.return %x : tensor<4xf32>\n}\n"

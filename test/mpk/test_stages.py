@@ -6,7 +6,7 @@ import pytest
 from transformers.models.llama import modeling_llama
 
 from mpk import stages
-from mpk.passes.schedule import Schedule
+from mpk.passes.schedule.assign import Schedule
 from support import FEW_SMS, tiny_config
 
 

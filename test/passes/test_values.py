@@ -6,13 +6,13 @@ from small_programs import FOLDER, NAMES, Example, assert_close, assert_same, co
 
 from mpk.dialects import program, sched, task
 from mpk.passes.base import level_of
-from mpk.passes.events import Events
-from mpk.passes.expand import Expand
-from mpk.passes.fuse import Fuse
 from mpk.passes.pipeline import run_passes
-from mpk.passes.schedule import Schedule
-from mpk.passes.tile import Tile
-from mpk.passes.use_tags import UseTags
+from mpk.passes.schedule.assign import Schedule
+from mpk.passes.schedule.events import Events
+from mpk.passes.schedule.expand import Expand
+from mpk.passes.schedule.use_tags import UseTags
+from mpk.passes.tensor.fuse import Fuse
+from mpk.passes.tiling.tile import Tile
 
 
 @pytest.fixture(autouse=True)

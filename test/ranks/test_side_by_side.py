@@ -12,9 +12,9 @@ from mpk.dialects.target import Target
 from mpk.errors import KernelError
 from mpk.lowering.layout import COUNTER_PITCH
 from mpk.passes import pipeline
-from mpk.passes.encode_weights import EncodeWeights
-from mpk.passes.schedule import Schedule
-from mpk.passes.shard import Shard
+from mpk.passes.schedule.assign import Schedule
+from mpk.passes.tensor.encode_weights import EncodeWeights
+from mpk.passes.tensor.shard import Shard
 from mpk.runtime.ranks import Ranks
 from mpk.runtime.sampling import Sampling
 from mpk.runtime.stacked import Stacked

@@ -10,9 +10,9 @@ from mpk.errors import KernelError
 from mpk.importer.causal_lm import import_decode_step
 from mpk.importer.checkpoint import Checkpoint
 from mpk.passes import pipeline
-from mpk.passes.encode_weights import EncodeWeights
-from mpk.passes.schedule import Schedule
-from mpk.passes.tile import Tile
+from mpk.passes.schedule.assign import Schedule
+from mpk.passes.tensor.encode_weights import EncodeWeights
+from mpk.passes.tiling.tile import Tile
 from mpk.runtime.decoding import Row
 from mpk.runtime.state import State, is_cache, symbols_in
 from mpk.runtime.task_interpreter import TaskInterpreter

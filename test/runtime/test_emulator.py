@@ -4,7 +4,7 @@ import torch
 import mpk
 from mpk.dialects.target import Target
 from mpk.errors import KernelError
-from mpk.passes.use_tags import UseTags
+from mpk.passes.schedule.use_tags import UseTags
 from support import (
     FEW_SMS,
     assert_follows,

@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from mpk.dialects.target import Target
-from mpk.passes.tile import Tile
-from mpk.passes.use_tags import UseTags
+from mpk.passes.schedule.use_tags import UseTags
+from mpk.passes.tiling.tile import Tile
 from support import assert_correct, engine_for, random_model, tiny_config
 
 

@@ -7,8 +7,8 @@ from transformers import DynamicCache
 import mpk
 from mpk.dialects import program
 from mpk.dialects.target import Target
-from mpk.passes.schedule import Schedule
-from mpk.passes.tile import Tile
+from mpk.passes.schedule.assign import Schedule
+from mpk.passes.tiling.tile import Tile
 from mpk.runtime import prefill
 from support import (
     ERROR_RATIO,

@@ -17,12 +17,12 @@ from mpk.checker.floats import Floats
 from mpk.dialects import program
 from mpk.dialects.functions import FUNCTIONS
 from mpk.importer.causal_lm import import_decode_step
-from mpk.passes.encode_weights import EncodeWeights
-from mpk.passes.expand import Expand
-from mpk.passes.fuse import Fuse
 from mpk.passes.pipeline import run_passes
-from mpk.passes.shard import Shard
-from mpk.passes.tile import Tile
+from mpk.passes.schedule.expand import Expand
+from mpk.passes.tensor.encode_weights import EncodeWeights
+from mpk.passes.tensor.fuse import Fuse
+from mpk.passes.tensor.shard import Shard
+from mpk.passes.tiling.tile import Tile
 from mpk.runtime.torch_kernels import torch_function
 from support import tiny_config
 

@@ -13,8 +13,8 @@ from torch import nn
 import mpk
 import support
 from mpk.dialects import program, sched, task, tensor, tile
-from mpk.dialects.shapes import shape_of
 from mpk.dialects.target import Target
+from mpk.dialects.types import shape_of
 from mpk.importer.causal_lm import import_decode_step
 from mpk.passes import pipeline
 from mpk.superoptimizer import axioms, candidates, forms

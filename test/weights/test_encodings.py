@@ -11,8 +11,8 @@ from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.target import Target
 from mpk.errors import Error
 from mpk.importer.checkpoint import Checkpoint
-from mpk.passes.encode_weights import EncodeWeights
 from mpk.passes.pipeline import passes_up_to, run_passes, with_options
+from mpk.passes.tensor.encode_weights import EncodeWeights
 from mpk.runtime.devices import memory_of
 from mpk.runtime.encoded import EncodedWeight
 from mpk.runtime.kernel import Kernel

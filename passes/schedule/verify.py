@@ -8,15 +8,15 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from mpk.dialects import program, sched, task, tile
+from mpk.dialects import program, sched, task, tile, worker
 from mpk.dialects.ranks import ranks_of
-from mpk.dialects.shapes import DYNAMIC, shape_of
 from mpk.dialects.target import Target
+from mpk.dialects.types import DYNAMIC, shape_of
 from mpk.errors import Error, ScheduleError
-from mpk.passes import resources
+from mpk.passes.analysis import shared_memory
+from mpk.passes.analysis.ordering import Ordering
+from mpk.passes.analysis.task_graph import Access, Conflict, Integers, Mask, TaskGraph, mark
 from mpk.passes.base import FunctionPass, level_of, users_of
-from mpk.passes.ordering import Ordering
-from mpk.passes.task_graph import Access, Conflict, Integers, Mask, TaskGraph, mark
 
 TAG_VALUES = 2**16
 
@@ -71,13 +71,13 @@ def _check_resources(function: func.FuncOp, schedule: sched.ScheduleOp, target: 
     workers, pages = schedule.workers.value.data, schedule.pages.value.data
     if workers > target.sms:
         raise ScheduleError(f"{workers} workers cannot all be resident on {target.sms} SMs")
-    needed = resources.shared_bytes(function, pages)
+    needed = shared_memory.shared_bytes(function, pages)
     if needed > target.shared_bytes:
         raise ScheduleError(
             f"{pages} pages need {needed} bytes of shared memory, but the GPU has {target.shared_bytes}"
         )
-    if not resources.MIN_PAGES <= pages <= resources.MAX_PAGES:
-        raise ScheduleError(f"the ring needs {resources.MIN_PAGES} to {resources.MAX_PAGES} pages, not {pages}")
+    if not worker.MIN_STAGES <= pages <= worker.MAX_STAGES:
+        raise ScheduleError(f"the ring needs {worker.MIN_STAGES} to {worker.MAX_STAGES} pages, not {pages}")
     if schedule.in_flight.value.data > pages:
         raise ScheduleError(f"{schedule.in_flight.value.data} pages cannot be in flight in a ring of {pages}")
 
@@ -132,7 +132,7 @@ def _check_alignment(access: Access) -> None:
     shape = access.view.extents
     # Whole quads move, so a region that began or ended inside one would touch its neighbour's elements.
     first, stop = access.starts[:, -1], access.stops[:, -1]
-    alignment = resources.ROW_ALIGNMENT if _is_streamed(access.view) else tile.QUAD
+    alignment = worker.ROW_ALIGNMENT if _is_streamed(access.view) else tile.QUAD
     ragged = (first % alignment != 0) | ((stop % alignment != 0) & (stop != shape[-1]) & (shape[-1] != DYNAMIC))
     if ragged.any():
         index = int(ragged.argmax())

@@ -10,11 +10,11 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import task, tile
 from mpk.dialects.ranks import ranks_of
-from mpk.dialects.shapes import ceil_div
 from mpk.dialects.target import Target
+from mpk.dialects.types import ceil_div
 from mpk.errors import ScheduleError
+from mpk.passes.analysis.task_graph import Mask, Run, TaskGraph, by_distance, equal_rows
 from mpk.passes.base import FunctionPass
-from mpk.passes.task_graph import Mask, Run, TaskGraph, by_distance, equal_rows
 
 TRIPS_THAT_SHOW_ALL = 3
 """A first trip, one in the middle and a last."""

@@ -12,11 +12,11 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import sched, task, tile
 from mpk.dialects.ranks import ranks_of
-from mpk.dialects.shapes import FLOATS, element_of, shape_of
 from mpk.dialects.target import Target
+from mpk.dialects.types import FLOATS, element_of, shape_of
+from mpk.passes.analysis.task_graph import Access, Mask, TaskGraph, by_distance, mark
 from mpk.passes.base import FunctionPass, users_of
-from mpk.passes.events import TRIPS_THAT_SHOW_ALL
-from mpk.passes.task_graph import Access, Mask, TaskGraph, by_distance, mark
+from mpk.passes.schedule.events import TRIPS_THAT_SHOW_ALL
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,17 @@ from xdsl.dialects.builtin import bf16
 from xdsl.ir import Block, Operation, Region
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mpk.dialects import sched, task, tile
-from mpk.dialects.shapes import shape_of
+from mpk.dialects import sched, task, tile, worker
 from mpk.dialects.target import Target
+from mpk.dialects.types import shape_of
 from mpk.errors import Error, UnsupportedError
-from mpk.passes import resources
+from mpk.passes.analysis import shared_memory
 from mpk.passes.base import FunctionPass
 
-SHORT_TASK_BYTES = 4 * resources.PAGE_BYTES
+SHORT_TASK_BYTES = 4 * worker.STAGE_BYTES
 SHORT_TAILS = range(1025, 1281)
 """Terms in a row, of which a page holds 1,024."""
-SCOUT_PAGES = 6
+SCOUT_STAGES = 6
 SCOUTED_BANDWIDTH = 3900
 """GB/s. Scouted pages pass L2 twice, and an H200 streamed them no faster than this."""
 
@@ -57,13 +57,13 @@ class Schedule(FunctionPass):
         workers = workers if self.workers is None else self.workers
         if not 0 < workers <= target.sms:
             raise Error(f"{workers} workers cannot all be resident on {target.sms} SMs; ask for 1 to {target.sms}")
-        room = (target.shared_bytes - resources.shared_bytes(function, 0)) // resources.PAGE_BYTES
-        if room < resources.MIN_PAGES:
+        room = (target.shared_bytes - shared_memory.shared_bytes(function, 0)) // worker.STAGE_BYTES
+        if room < worker.MIN_STAGES:
             raise UnsupportedError(
-                f"the kernel needs {resources.shared_bytes(function, resources.MIN_PAGES)} bytes of shared memory, "
+                f"the kernel needs {shared_memory.shared_bytes(function, worker.MIN_STAGES)} bytes of shared memory, "
                 f"but the GPU has {target.shared_bytes}; use a smaller batch"
             )
-        pages = min(room, resources.MAX_PAGES) if self.pages is None else self.pages
+        pages = min(room, worker.MAX_STAGES) if self.pages is None else self.pages
         if self.remote_schedulers < 1:
             raise Error(f"{self.name}: remote_schedulers must be positive, not {self.remote_schedulers}")
         if not 0 < self.scout_share <= 1:
@@ -126,7 +126,7 @@ def _pages_to_scout(function: func.FuncOp, target: Target) -> int:
     encoded = any(isinstance(op, task.WeightOp) and op.encoding for op in function.body.ops)
     multiplies = any(map(tile.streamed_weights, task.grids_in(function)))
     holds_back = target.bandwidth > SCOUTED_BANDWIDTH and not _has_short_tasks(function)
-    return SCOUT_PAGES if multiplies and not (encoded or _has_short_tails(function) or holds_back) else 0
+    return SCOUT_STAGES if multiplies and not (encoded or _has_short_tails(function) or holds_back) else 0
 
 
 def _has_short_tails(function: func.FuncOp) -> bool:

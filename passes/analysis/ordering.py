@@ -9,7 +9,7 @@ import numpy as np
 
 from mpk.dialects import sched, task
 from mpk.errors import ScheduleError
-from mpk.passes.task_graph import Conflict, Integers, Mask, Run, TaskGraph, equal_rows
+from mpk.passes.analysis.task_graph import Conflict, Integers, Mask, Run, TaskGraph, equal_rows
 
 
 @dataclass(frozen=True)

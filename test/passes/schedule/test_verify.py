@@ -14,13 +14,13 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import program, sched, task
 from mpk.errors import Error, ScheduleError
-from mpk.passes.events import Events
 from mpk.passes.pipeline import passes_up_to, run_passes, with_options
-from mpk.passes.schedule import Schedule
-from mpk.passes.shard import Shard
-from mpk.passes.tile import Tile
-from mpk.passes.use_tags import UseTags
-from mpk.passes.verify_schedule import VerifySchedule
+from mpk.passes.schedule.assign import Schedule
+from mpk.passes.schedule.events import Events
+from mpk.passes.schedule.use_tags import UseTags
+from mpk.passes.schedule.verify import VerifySchedule
+from mpk.passes.tensor.shard import Shard
+from mpk.passes.tiling.tile import Tile
 
 MUTANTS_OF_EACH = 12
 COMPILED = ["gated_mlp", "chain", "residual_layers", "carried_copy", "partly_read", "attention", "decoder"]

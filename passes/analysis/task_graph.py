@@ -14,7 +14,7 @@ from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
 from mpk.dialects import task
-from mpk.dialects.shapes import DYNAMIC, Shape, shape_of
+from mpk.dialects.types import DYNAMIC, Shape, shape_of
 from mpk.errors import UnsupportedError
 
 Integers = NDArray[np.int64]

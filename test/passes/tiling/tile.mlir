@@ -1,5 +1,5 @@
 // RUN: mpk-opt %s -p 'mpk-fuse,mpk-tile{workers=4 stripes=2}' | filecheck %s
-// RUN: mpk-opt %S/../programs/carried_copy.mlir -p 'mpk-tile{workers=4}' | filecheck %s --check-prefix=COPY
+// RUN: mpk-opt %S/../../programs/carried_copy.mlir -p 'mpk-tile{workers=4}' | filecheck %s --check-prefix=COPY
 // RUN: %diagnose -p 'mpk-tile{workers=0}' | filecheck %s --check-prefix=NONE
 
 // NONE: mpk-tile: workers and stripes must be positive

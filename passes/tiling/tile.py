@@ -7,16 +7,16 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import task, tensor
-from mpk.dialects.shapes import shape_of
 from mpk.dialects.target import Target
+from mpk.dialects.types import shape_of
+from mpk.dialects.worker import ROW_ALIGNMENT
 from mpk.errors import Error, UnsupportedError
 from mpk.passes.base import FunctionPass, users_of
-from mpk.passes.fuse import Fuse
-from mpk.passes.grid_builder import GridBuilder
-from mpk.passes.resources import ROW_ALIGNMENT
-from mpk.passes.tile_attention import lower_attention
-from mpk.passes.tile_linear import is_best_batched, lower_by_columns
-from mpk.passes.tile_matmul import lower_matmul
+from mpk.passes.tensor.fuse import Fuse
+from mpk.passes.tiling.attention import lower_attention
+from mpk.passes.tiling.grid_builder import GridBuilder
+from mpk.passes.tiling.linear import is_best_batched, lower_by_columns
+from mpk.passes.tiling.matmul import lower_matmul
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import tensor
 from mpk.dialects.encodings import FORMATS
-from mpk.dialects.shapes import element_of
 from mpk.dialects.target import Target
+from mpk.dialects.types import element_of
 from mpk.errors import Error
 from mpk.passes.base import FunctionPass
 

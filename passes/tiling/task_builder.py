@@ -14,10 +14,10 @@ from xdsl.ir.affine import AffineExpr, AffineMap
 
 from mpk.dialects import task, tensor, tile
 from mpk.dialects.layouts import Layout
-from mpk.dialects.shapes import Shape, element_of, shape_of, shape_text
 from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.types import Shape, element_of, shape_of, shape_text
+from mpk.dialects.worker import NARROW_COLUMNS, ROW_ALIGNMENT
 from mpk.errors import UnsupportedError
-from mpk.passes.resources import NARROW_COLUMNS, ROW_ALIGNMENT
 
 ZERO = AffineExpr.constant(0)
 LAYER = AffineExpr.symbol(0)
@@ -59,7 +59,7 @@ class BufferOf(Protocol):
         """Where a value is stored. An argument can be taken in any `shape`."""
 
 
-class TaskBody:
+class TaskBuilder:
     """Builds tiles on demand: asking for a window of a value emits whatever that window needs."""
 
     def __init__(self, sizes: Shape, buffer_of: BufferOf, fused: Operation | None) -> None:
@@ -139,9 +139,9 @@ class TaskBody:
         ]
         for window in windows:
             start = window.columns.start.eval([0] * len(self.sizes), [0])
-            if start % (tile.TURN * spread) and not op.shares:
+            if start % (tile.INTERLEAVE * spread) and not op.shares:
                 raise UnsupportedError(
-                    f"a slice of the results of experts must start at a multiple of {tile.TURN * spread}"
+                    f"a slice of the results of experts must start at a multiple of {tile.INTERLEAVE * spread}"
                 )
             own = Span.part(0, window.columns.size // spread)
             spans = Span.whole(experts), Span(own.start + start // spread, own.size), Span.whole(terms)

@@ -9,12 +9,13 @@ from mpk.dialects import task, tile
 from mpk.dialects.by_trip import excepted_trips
 from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.functions import FUNCTIONS
-from mpk.dialects.shapes import element_of, shape_of
 from mpk.dialects.syntax import float_literal
+from mpk.dialects.types import element_of, shape_of
+from mpk.dialects.worker import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, WARPS
 from mpk.errors import UnsupportedError
 from mpk.lowering.addresses import Address, index_text, moves_in_quads
 from mpk.lowering.layout import C_TYPES, KernelLayout
-from mpk.passes.resources import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, WARPS, batch_group
+from mpk.passes.analysis.shared_memory import batch_group
 
 FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 """The least number that rounds to infinity. Masks use the largest finite one, which times 0 must give 0."""

@@ -13,7 +13,7 @@ from mpk.dialects.by_trip import excepted_trips
 from mpk.dialects.symbols import LAYER_MARK, SymbolOp
 from mpk.dialects.target import Target
 from mpk.passes.base import FunctionPass, users_of
-from mpk.passes.unify_attention import NUMBER, properties_but_numbers, unify_attention
+from mpk.passes.tensor.unify_attention import NUMBER, properties_but_numbers, unify_attention
 
 
 @dataclass(frozen=True)

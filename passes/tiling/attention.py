@@ -4,11 +4,11 @@ from xdsl.dialects.builtin import bf16, f32
 from xdsl.ir import SSAValue
 
 from mpk.dialects import tensor, tile
-from mpk.dialects.shapes import ceil_div, shape_of
+from mpk.dialects.types import ceil_div, shape_of
+from mpk.dialects.worker import NARROW_COLUMNS, WARPS
 from mpk.errors import UnsupportedError
-from mpk.passes.grid_builder import GridBuilder
-from mpk.passes.resources import NARROW_COLUMNS, WARPS
-from mpk.passes.task_body import Span, TaskBody, Window
+from mpk.passes.tiling.grid_builder import GridBuilder
+from mpk.passes.tiling.task_builder import Span, TaskBuilder, Window
 
 ROW = Span.part(0, 1)
 
@@ -28,7 +28,7 @@ def lower_attention(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.Atte
     own = Span.part(2, min(stripes, WARPS) if builder.batched else 1)
     kv_head, group, columns = Span.part(1, 1), Span.part(1, heads // kv_heads), Span.whole(size)
 
-    body = TaskBody((rows, kv_heads, ceil_div(stripes, own.size)), builder.buffer_of, fused)
+    body = TaskBuilder((rows, kv_heads, ceil_div(stripes, own.size)), builder.buffer_of, fused)
     operands = [
         body.tile_of(op.query, Window(ROW, columns, group)),
         body.tile_of(op.key, Window(ROW, columns, kv_head)),
@@ -56,7 +56,7 @@ def lower_attention(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.Atte
 
 def _merge(builder: GridBuilder, parts: list[SSAValue], output: SSAValue) -> None:
     rows, heads, _, size = shape_of(parts[0])
-    body = TaskBody((rows, heads), builder.buffer_of, None)
+    body = TaskBuilder((rows, heads), builder.buffer_of, None)
     tiles = [
         body.load(
             body.view("read", part, ROW, Span.part(1, 1), *map(Span.whole, shape_of(part)[2:])), shape_of(part)[2:]
@@ -72,7 +72,7 @@ def _merge_heads(builder: GridBuilder, parts: list[SSAValue], output: SSAValue) 
     rows, heads, stripes = shape_of(parts[1])
     size = shape_of(parts[0])[2] // stripes
     own = Span.part(1, max(count for count in range(1, WARPS + 1) if heads % count == 0))
-    body = TaskBody((rows, heads // own.size), builder.buffer_of, None)
+    body = TaskBuilder((rows, heads // own.size), builder.buffer_of, None)
     regions = [body.view("read", part, ROW, own, Span.whole(shape_of(part)[2])) for part in parts]
     body.store(body.emit(tile.MergeHeadsOp, regions, (own.size, size))[0], output, ROW, Span.part(1, own.size * size))
     builder.add_grid(body, "merge")

@@ -1,5 +1,5 @@
 // RUN: mpk-opt %s -p mpk-recognize | filecheck %s
-// RUN: mpk-opt %S/../programs/rmsnorm_linear.mlir -p mpk-recognize | filecheck %s --check-prefix=CASTS
+// RUN: mpk-opt %S/../../programs/rmsnorm_linear.mlir -p mpk-recognize | filecheck %s --check-prefix=CASTS
 
 // CASTS-LABEL: func.func @main(
 // CASTS-NEXT: %[[UNIT:.*]] = mpk.rms_norm %x eps(1.0e-06) : tensor<2x64xbf16>

@@ -9,9 +9,9 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.transforms.dead_code_elimination import region_dce
 
 from mpk.dialects import tensor
-from mpk.dialects.shapes import shape_of
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.target import Target
+from mpk.dialects.types import shape_of
 from mpk.passes.base import FunctionPass, users_of
 
 VIEWS = (tensor.ReshapeOp, tensor.SliceOp)

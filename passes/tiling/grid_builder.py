@@ -10,11 +10,11 @@ from xdsl.ir.affine import AffineExpr
 
 from mpk.dialects import program, task, tensor, tile
 from mpk.dialects.ranks import ranks_of
-from mpk.dialects.shapes import DYNAMIC, Shape, ceil_div, element_of, round_up, shape_of, shape_text, with_rows
 from mpk.dialects.symbols import LAYER_MARK, SymbolOp
+from mpk.dialects.types import DYNAMIC, Shape, ceil_div, element_of, round_up, shape_of, shape_text, with_rows
+from mpk.dialects.worker import NARROW_COLUMNS, WARPS
 from mpk.errors import UnsupportedError
-from mpk.passes.resources import NARROW_COLUMNS, WARPS
-from mpk.passes.task_body import ONE, Span, TaskBody, Window, row_size
+from mpk.passes.tiling.task_builder import ONE, Span, TaskBuilder, Window, row_size
 
 ELEMENTWISE_COLUMNS = 4096
 QUADS_IN_A_PASS = 32 * WARPS
@@ -52,7 +52,7 @@ class GridBuilder:
         alone = heads or shape_of(value)[0] == DYNAMIC
         height = 1 if alone else min(ceil_div(shape[0] * parts, self.workers), _rows_that_fit(columns.size))
         for count, rows in row_groups(shape[0], height, parts):
-            body = TaskBody((count, parts), self.buffer_of, fused)
+            body = TaskBuilder((count, parts), self.buffer_of, fused)
             made = body.tile_of(value, Window(rows, columns, heads))
             body.store(made, buffer, rows, ONE if reduction else Span.part(1, columns.size))
             self.add_grid(body, name)
@@ -63,7 +63,7 @@ class GridBuilder:
         size = min(count, round_up(max(ceil_div(count, self.workers), QUADS_IN_A_PASS * tile.QUAD), tile.QUAD))
         size = min(size, max(ELEMENTWISE_COLUMNS, round_up(ceil_div(count, task.MAX_TASKS_IN_GRID), tile.QUAD)))
         buffer = self.allocate((1, count), element_of(op.result), None)
-        body, window = TaskBody((ceil_div(count, size),), self.buffer_of, fused), Window(ONE, Span.part(0, size))
+        body, window = TaskBuilder((ceil_div(count, size),), self.buffer_of, fused), Window(ONE, Span.part(0, size))
         body.store(body.strided(op, window, (1, count)), buffer, ONE, window.columns)
         self.add_grid(body, "view")
         return buffer
@@ -72,7 +72,7 @@ class GridBuilder:
         self.lower_by_rows("copy", value, buffer, None)
         return buffer
 
-    def add_grid(self, body: TaskBody, name: str) -> None:
+    def add_grid(self, body: TaskBuilder, name: str) -> None:
         numbered = (name if n == 1 else f"{name}{n}" for n in range(1, len(self.names) + 2))
         name = next(candidate for candidate in numbered if candidate not in self.names)
         self.names.add(name)

@@ -13,8 +13,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mpk.dialects import program, task
 from mpk.dialects.target import Target
 from mpk.errors import Error, UnsupportedError
+from mpk.passes.analysis.task_graph import Run, TaskGraph
 from mpk.passes.base import FunctionPass, level_of
-from mpk.passes.task_graph import Run, TaskGraph
 
 MAX_TASKS = 256
 MAX_WAITS = 2048

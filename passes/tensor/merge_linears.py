@@ -9,9 +9,9 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.transforms.dead_code_elimination import region_dce
 
 from mpk.dialects import tensor
-from mpk.dialects.shapes import element_of, shape_of, tensor_type
 from mpk.dialects.target import Target
 from mpk.dialects.tile import QUAD
+from mpk.dialects.types import element_of, shape_of, tensor_type
 from mpk.passes.base import FunctionPass
 
 

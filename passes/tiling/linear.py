@@ -6,14 +6,14 @@ from xdsl.ir import Attribute, SSAValue
 from xdsl.ir.affine import AffineExpr
 
 from mpk.dialects import program, task, tensor, tile
-from mpk.dialects.shapes import Shape, ceil_div, element_of, round_up, shape_of, with_rows
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.tile import QUAD
+from mpk.dialects.types import Shape, ceil_div, element_of, round_up, shape_of, with_rows
+from mpk.dialects.worker import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, ROW_ALIGNMENT, STAGE_ROWS
 from mpk.errors import UnsupportedError
 from mpk.passes.base import users_of
-from mpk.passes.grid_builder import GridBuilder, path_of
-from mpk.passes.resources import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, PAGE_ROWS, ROW_ALIGNMENT
-from mpk.passes.task_body import ONE, Span, TaskBody, Window, parts_of, shifted
+from mpk.passes.tiling.grid_builder import GridBuilder, path_of
+from mpk.passes.tiling.task_builder import ONE, Span, TaskBuilder, Window, parts_of, shifted
 
 MAX_TILE_ELEMENTS = 32768
 """A larger input of several rows would spill, or crowd the ring out of shared memory."""
@@ -54,12 +54,12 @@ class _ColumnCut:
         self.batched = builder.batched or self.rows > MAX_TILE_ROWS
         shares = max(1, builder.workers // ceil_div(self.rows, MAX_ROWS))
         experts = linear if isinstance(linear, tensor.ExpertsOp) else None
-        grain = tile.TURN * experts.chosen if experts and not experts.shares else QUAD
+        grain = tile.INTERLEAVE * experts.chosen if experts and not experts.shares else QUAD
         if grain > NARROW_COLUMNS:
-            raise UnsupportedError(f"a row may choose at most {NARROW_COLUMNS // tile.TURN} experts on a GPU")
+            raise UnsupportedError(f"a row may choose at most {NARROW_COLUMNS // tile.INTERLEAVE} experts on a GPU")
         if self.batched or experts or isinstance(self.collective, tensor.AllReduceOp):
             shares *= ceil_div(width, shares * (NARROW_COLUMNS // grain * grain))
-        self.size = round_up(max(ceil_div(width, shares), min(width, PAGE_ROWS)), grain)
+        self.size = round_up(max(ceil_div(width, shares), min(width, STAGE_ROWS)), grain)
         self.tasks = ceil_div(width, self.size)
         self.inputs: list[SSAValue] = []
         """The buffers that hold the parts of the linear's input, if tasks read it in place."""
@@ -108,7 +108,7 @@ class _ColumnCut:
         return buffer
 
     def add_grid(self, sizes: Shape, rows: Span) -> None:
-        body = TaskBody(sizes, self.builder.buffer_of, self.fused)
+        body = TaskBuilder(sizes, self.builder.buffer_of, self.fused)
         window = Window(rows, Span.part(0, self.size))
         if self.linear:
             users = list(users_of(self.linear))
@@ -141,7 +141,7 @@ class _ColumnCut:
     def choose(self, output: SSAValue) -> None:
         """The best of the tasks' candidates."""
         rows = Span.part(0, 1) if self.batched else Span.whole(self.rows)
-        body = TaskBody((self.rows // rows.size,), self.builder.buffer_of, self.fused)
+        body = TaskBuilder((self.rows // rows.size,), self.builder.buffer_of, self.fused)
         columns = Span.whole(QUAD * self.tasks)
         tiles = [body.load(body.view("read", b, rows, columns), (rows.size, columns.size)) for b in self.partial]
         _, label = body.emit(tile.ArgmaxOp, tiles, (rows.size, QUAD), (rows.size, QUAD))

@@ -1,5 +1,5 @@
 // RUN: mpk-opt %s --split-input-file -p mpk-pipeline | filecheck %s
-// RUN: mpk-opt %S/../programs/attention.mlir -p mpk-pipeline | filecheck %s --check-prefix=ATTENTION
+// RUN: mpk-opt %S/../../programs/attention.mlir -p mpk-pipeline | filecheck %s --check-prefix=ATTENTION
 
 // Without a scout, the loader keeps more pages on their way.
 // ATTENTION: mpk_sched.schedule {{.*}} in_flight(3) {

@@ -10,8 +10,8 @@ from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, Rewrite
 from xdsl.transforms.dead_code_elimination import region_dce
 
 from mpk.dialects import tensor
-from mpk.dialects.shapes import FLOATS, element_of, shape_of
 from mpk.dialects.target import Target
+from mpk.dialects.types import FLOATS, element_of, shape_of
 from mpk.passes.base import FunctionPass, users_of
 
 Rule = Callable[[tensor.ValueOp], Operation | SSAValue | None]

@@ -12,11 +12,11 @@ from xdsl.transforms.dead_code_elimination import region_dce
 from mpk.dialects import program, tensor
 from mpk.dialects.ranks import MAX_RANKS, RANKS, SHARE_ALIGNMENT, Stretch, spans_ranks
 from mpk.dialects.ranks import Shard as Part
-from mpk.dialects.shapes import DYNAMIC, ceil_div, element_of, round_up, shape_of, tensor_type
 from mpk.dialects.target import Target
+from mpk.dialects.types import DYNAMIC, ceil_div, element_of, round_up, shape_of, tensor_type
 from mpk.errors import Error, expect_integer
 from mpk.passes.base import FunctionPass, users_of
-from mpk.passes.fuse import is_elementwise
+from mpk.passes.tensor.fuse import is_elementwise
 
 WITHIN_A_HEAD = (tensor.NormOp, tensor.RopeOp, tensor.ReductionOp, tensor.SliceOp, tensor.ConcatOp, tensor.CustomOp)
 

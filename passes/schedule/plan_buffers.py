@@ -8,10 +8,10 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
 from mpk.dialects import task
-from mpk.dialects.shapes import shape_of
 from mpk.dialects.target import Target
+from mpk.dialects.types import shape_of
+from mpk.passes.analysis.task_graph import regions_of
 from mpk.passes.base import FunctionPass
-from mpk.passes.task_graph import regions_of
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,35 @@
+"""The shape of a worker: the thread block that runs tasks on one SM, and the ring that it fetches into.
+
+The printer hands these constants to the device headers, which check their own layouts against them.
+"""
+
+WARPS = 8
+"""Compute warps. Two more fetch: the loader and the scout."""
+MAX_ROWS = 32
+"""Rows in one task of a matmul, and so in a decode step."""
+
+MAX_TILE_ROWS = 8
+"""Rows that a matmul takes from registers."""
+
+STAGE_ROWS = 8
+STAGE_BYTES = STAGE_ROWS * (2 * 128 * WARPS + 64)
+"""128 terms of each weight row for each warp, padded so that the rows fall on different banks."""
+MIN_STAGES = 2
+MAX_STAGES = 13
+NARROW_COLUMNS = 256
+"""The widest tile whose rows lie in one warp each."""
+GROUP_COLUMNS = 128
+"""The outputs of a matmul whose partial sums are in shared memory at once."""
+BATCH_SUMS_BYTES = 48 * 1024
+"""The most that a batched matmul's partial sums take. It reads its input once for each such group of outputs."""
+
+STAGING_SHARED_BYTES = 200 * 1024
+"""With this much shared memory, a batched matmul also has room for a chunk of its input."""
+
+BLOCK_POSITIONS = 16
+"""The positions in one page of the KV cache."""
+SAMPLER_BYTES = 9 * 1024
+"""The scratch space that the token loop has between steps."""
+
+ROW_ALIGNMENT = 8
+"""Rows of buffers are padded to a multiple of this many elements."""

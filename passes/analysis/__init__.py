@@ -1,0 +1,1 @@
+"""What passes and the printer work out from the IR, without changing it."""

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from xdsl.dialects.builtin import bf16, f16
+
 
 class Function(NamedTuple):
     arity: int
@@ -17,7 +19,10 @@ FUNCTIONS = {
     "mul": Function(2, "mul", "({0} * {1})"),
     "div": Function(2, "div", "({0} / {1})"),
     "neg": Function(1, "neg", "(-{0})"),
+    # A value may be more precise than its type, so `cast` need not round. These two do, whatever their result's type.
     "cast": Function(1, "alias", "{0}"),
+    "round_bf16": Function(1, "alias", "round_bf16({0})"),
+    "round_f16": Function(1, "alias", "round_f16({0})"),
     "exp": Function(1, "exp", "fast_exp({0})"),
     "sqrt": Function(1, "sqrt", "sqrtf({0})"),
     "rsqrt": Function(1, "rsqrt", "ptx::rsqrt({0})"),
@@ -41,6 +46,9 @@ FUNCTIONS = {
     "eq": Function(2, "eq", "float({0} == {1})"),
     "where": Function(3, "where", "({0} != 0 ? {1} : {2})"),
 }
+ROUNDINGS = {"round_bf16": bf16, "round_f16": f16}
+CASTS = ("cast", *ROUNDINGS)
+"""In exact arithmetic, they change nothing."""
 
 
 def complaint(function: str, operands: int) -> str | None:

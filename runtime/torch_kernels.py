@@ -11,10 +11,11 @@ from xdsl.dialects.builtin import f32, i1
 from xdsl.ir import Operation, SSAValue
 
 from mpk.dialects import tensor, tile
-from mpk.dialects.functions import FUNCTIONS
+from mpk.dialects.functions import FUNCTIONS, ROUNDINGS
 from mpk.dialects.types import element_of, shape_of
 from mpk.dialects.worker import MAX_ROWS
 from mpk.runtime import torch_experts
+from mpk.runtime.state import dtype_of
 
 WIDENED_ELEMENTS = 2**20
 """How much of a weight the CPU turns into float32 at a time: little enough to stay in its cache."""
@@ -22,6 +23,8 @@ WIDENED_ELEMENTS = 2**20
 
 def torch_function(name: str) -> Callable[..., torch.Tensor]:
     function: Callable[..., torch.Tensor] = getattr(torch.ops.aten, FUNCTIONS[name].aten)
+    if name in ROUNDINGS:
+        return lambda x: x.to(dtype_of(ROUNDINGS[name])).float()
     if name == "where":
         return lambda condition, *choices: function(condition != 0, *choices)
     if name in ("lt", "le", "eq"):

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xdsl.ir import Attribute
 
+from mpk.dialects.functions import CASTS
 from mpk.dialects.types import Shape
 
 Array = NDArray[Any]
@@ -103,7 +104,7 @@ class Exact(Algebra):
     def apply(self, function: str, *operands: Array) -> Array:
         x, y = operands[0], operands[-1]
         match function:
-            case "cast":
+            case _ if function in CASTS:
                 return x
             case "add":
                 return self.add(x, y)

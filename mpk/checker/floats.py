@@ -9,6 +9,7 @@ from xdsl.ir import Attribute
 
 from mpk.checker.algebra import Algebra, Array, meaning_of
 from mpk.checker.fields import ELEMENTS_AT_ONCE
+from mpk.dialects.functions import ROUNDINGS
 from mpk.dialects.types import Shape
 
 NOT_IN_NUMPY: dict[str, Callable[..., Array]] = {
@@ -59,6 +60,8 @@ class Floats(Algebra):
         return values.astype(self.type)
 
     def apply(self, function: str, *operands: Array) -> Array:
+        if function in ROUNDINGS:
+            return self.rounded(np.asarray(operands[0], self.type), ROUNDINGS[function])
         compute = NOT_IN_NUMPY.get(function) or getattr(np, function)
         return np.asarray(compute(*(np.asarray(x, self.type) for x in operands)), self.type)
 

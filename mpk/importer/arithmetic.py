@@ -12,10 +12,10 @@ import torch
 from torch.fx import Node
 from xdsl.ir import SSAValue
 
-from mpk.dialects.functions import FUNCTIONS
+from mpk.dialects.functions import CASTS, FUNCTIONS
 from mpk.dialects.types import Shape
 
-MAPS = {function.aten: name for name, function in FUNCTIONS.items() if name != "cast"}
+MAPS = {function.aten: name for name, function in FUNCTIONS.items() if name not in CASTS}
 
 Operand = Node | SSAValue | float
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
 
-from mpk.dialects.functions import FUNCTIONS
+from mpk.dialects.functions import CASTS, FUNCTIONS
 from mpk.errors import Error
 
 MAX_CHARACTERS = 8192
@@ -16,7 +16,7 @@ MAX_NESTING = 32
 MAX_OPERANDS = 8
 MAX_STEPS = 512
 
-ARITIES = {name: function.arity for name, function in FUNCTIONS.items() if name != "cast"}
+ARITIES = {name: function.arity for name, function in FUNCTIONS.items() if name not in CASTS}
 ARITIES |= dict.fromkeys(("sum", "mean", "max", "rotate_half", "width"), 1)
 OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "**"}
 TERMINALS = {"NAME": "a name", "NUMBER": "a number", "$END": "the end"}

@@ -72,6 +72,8 @@ struct Pair {
 
 MPK_DEVICE float fast_exp(float x) { return ptx::exp2(x * 1.44269504f); }
 MPK_DEVICE float silu(float x) { return ptx::divide(x, 1.0f + fast_exp(-x)); }
+MPK_DEVICE float round_bf16(float x) { return ptx::as_float(ptx::pack_bf16(0, x)); }
+MPK_DEVICE float round_f16(float x) { return ptx::widen_f16(ptx::pack_f16(x, 0)); }
 
 template <class Function, int Rows, int Columns, class... Others>
 MPK_DEVICE Tile<Rows, Columns> map(Function function, const Tile<Rows, Columns>& first, const Others&... others) {
@@ -98,10 +100,10 @@ struct Sum {
   MPK_DEVICE static float of(float a, float b) { return a + b; }
 };
 
-// As in torch, and unlike fmaxf, a NaN wins.
+// As in torch, and unlike fmaxf, a NaN wins, and relu(-0.0) is -0.0.
 struct Max {
   static constexpr float kNeutral = -INFINITY;
-  MPK_DEVICE static float of(float a, float b) { return a > b || a != a ? a : b; }
+  MPK_DEVICE static float of(float a, float b) { return a >= b || a != a ? a : b; }
 };
 
 // Every element becomes the reduction of its row. With a Width, the result has so many columns.

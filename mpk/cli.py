@@ -63,6 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
     summary = "save a model's kernels, or print its IR or CUDA; needs only its config.json"
     sub = command("compile", "mpk.compile_command:compile_model", summary)
     add_model(sub)
+    add_sources(sub)
     sub.add_argument("--emit", choices=STAGES, help="print this stage, and save no program")
     sub.add_argument(
         "--target", default="h100", metavar="GPU", help="such as a100, or native for this GPU (default: %(default)s)"
@@ -122,6 +123,7 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
 def add_model_options(parser: argparse.ArgumentParser, max_batch: int = 1) -> None:
     """The options of every sub-command that loads a model."""
     add_model(parser, "a Hugging Face Hub id, a folder, or a program saved by mpk compile")
+    add_sources(parser)
     parser.set_defaults(weights=None)  # a saved program has its own
     parser.add_argument(
         "--checkpoint", metavar="MODEL", help="a saved program's weights (default: the model it was compiled from)"
@@ -146,6 +148,11 @@ def add_model(parser: argparse.ArgumentParser, meaning: str = "a Hugging Face Hu
     parser.add_argument(
         "--weights", default="bf16", metavar="FORMAT", help="bf16 (the default), packed (also exact), fp8 or int4"
     )
+
+
+def add_sources(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tokenizer", metavar="MODEL", help="a Hub id or a folder (default: the model's own)")
+    parser.add_argument("--revision", metavar="NAME", help="the model's branch, tag or commit on the Hub")
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

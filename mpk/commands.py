@@ -1,7 +1,9 @@
 """What `mpk generate` and `mpk run` do with their parsed options."""
 
 import json
+import logging
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import closing
 from pathlib import Path
@@ -19,12 +21,13 @@ from mpk.errors import Error, expect_integer
 from mpk.files import read_text, write_file
 from mpk.importer.checkpoint import read_safetensors
 from mpk.loader import load
-from mpk.notices import notice
 
 CUT_SHORT = {
-    "length": "stopped at the limit that --max-new-tokens sets",
+    "length": "stopped at the limit that --max-new-tokens sets; raise it for more",
     "context": "stopped because the context is full; --max-context sets its size",
 }
+
+_warn = logging.getLogger("mpk").warning
 
 
 def generate(options: Namespace) -> None:
@@ -64,13 +67,19 @@ def _generate(options: Namespace, team: Team | None) -> None:
             except Error as error:
                 raise Error(f"prompt {number} of {options.prompts}: {error}") from None
         requests = [service.request(tokens, options.max_new_tokens, settings) for tokens in encoded]
+        reasons = Counter[str]()
         for prompt, made in zip(prompts, service.complete(requests), strict=True):
             print(json.dumps({"prompt": prompt, "text": made.text, "finish_reason": made.finish_reason}), flush=True)
+            reasons[made.finish_reason] += 1
+        for reason, cause in CUT_SHORT.items():
+            if reasons[reason]:
+                _warn("%d of %d prompts %s", reasons[reason], len(prompts), cause)
 
 
 def loading_for(options: Namespace) -> Loading:
     sizes = options.max_context, options.max_batch, options.gpu_memory
-    return Loading(options.model, options.device, *sizes, options.weights, options.checkpoint, options.default_batch)
+    rest = options.weights, options.checkpoint, options.default_batch
+    return Loading(options.model, options.device, *sizes, *rest, tokenizer=options.tokenizer, revision=options.revision)
 
 
 def run(options: Namespace) -> None:
@@ -94,7 +103,7 @@ def _print_stream(pieces: Generator[str, None, FinishReason]) -> None:
         except StopIteration as end:
             print(flush=True)
             if end.value in CUT_SHORT:
-                notice(CUT_SHORT[end.value])
+                _warn(CUT_SHORT[end.value])
 
 
 def _template_variables(given: str | None) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from mpk.passes import pipeline
 from mpk.passes.tensor.encode_weights import EncodeWeights
 from mpk.runtime import devices, gpu
 from mpk.saved import folder
-from mpk.saved.program import save
+from mpk.saved.program import Origin, save
 
 NATIVE = "native"
 
@@ -44,18 +44,19 @@ def _save(options: Namespace, target: Target, rows: int) -> None:
     folder.check_writable(options.output)
     if obstacle := gpu.nvcc_obstacle():
         raise Error(f"a saved program holds compiled kernels, but {obstacle}")
-    checkpoint = Checkpoint(options.model)
+    origin = Origin(options.model, options.tokenizer, options.revision)
+    checkpoint = Checkpoint(*origin)
     fused, _ = stages.fused(checkpoint.config, rows, target, [EncodeWeights(options.weights)])
     tuned = []
     if options.target == NATIVE:
         record = tuning.record_path(program.entry_of(fused), torch.cuda.get_device_name())
         tuned = tuning.load(record, context_limit(checkpoint.config))
-    save(options.output, options.model, checkpoint, fused, options.weights, tuned)
+    save(options.output, origin, checkpoint, fused, options.weights, tuned)
     notice("saved a program for --target %s and a batch of up to %d in %s", options.target, rows, options.output)
 
 
 def _emit(options: Namespace, target: Target, rows: int) -> None:
-    module = stages.traced(Checkpoint(options.model).config, rows, target)
+    module = stages.traced(Checkpoint(options.model, options.tokenizer, options.revision).config, rows, target)
     passes = pipeline.passes_up_to("sched" if options.emit == "cuda" else options.emit)
     pipeline.run_passes(module, [EncodeWeights(options.weights), *passes])
     printed = emit_cuda(module) if options.emit == "cuda" else f"{module!s}\n"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import logging
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self, cast
 
@@ -13,7 +14,7 @@ from mpk.batching.loading import Loading
 from mpk.batching.request import Completion, FinishReason
 from mpk.batching.service import Settings
 from mpk.errors import Error, is_integer
-from mpk.importer.checkpoint import Checkpoint, Model
+from mpk.importer.checkpoint import Checkpoint, Model, Tokenizer
 from mpk.text import Messages, Prompt
 
 DEFAULT_NEW_TOKENS = 64
@@ -26,6 +27,8 @@ class LLM:
     "emulator"; by default the GPU if it can be used. `max_context` bounds a prompt and its new tokens together,
     `max_batch` is how many prompts run at once, 1 by default, and `gpu_memory` caps the GPU memory used, in GB.
     `weights` is how they are stored: "bf16" by default, or in fewer bytes "packed" (still exact), "fp8" or "int4".
+    `tokenizer` is a Hub id, a folder or a transformers tokenizer, in place of the model's own. `revision` is the
+    model's branch, tag or commit on the Hub.
     Threads may share an LLM; their requests join and leave one batch.
 
     `model` may also be a folder that `mpk compile` has saved, which then sets the defaults of `max_batch` and
@@ -42,8 +45,11 @@ class LLM:
         gpu_memory: float | None = None,
         weights: str | None = None,
         checkpoint: Model | None = None,
+        tokenizer: Tokenizer | None = None,
+        revision: str | None = None,
     ) -> None:
-        self._service = Loading(model, device, max_context, max_batch, gpu_memory, weights, checkpoint).service()
+        options = device, max_context, max_batch, gpu_memory, weights, checkpoint
+        self._service = Loading(model, *options, tokenizer=tokenizer, revision=revision).service()
         self._checkpoint = self._service.checkpoint
 
     def generate(
@@ -74,7 +80,7 @@ class LLM:
         messages: Messages,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         *,
-        max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_k: int = 0,
         top_p: float = 1.0,
@@ -82,16 +88,20 @@ class LLM:
         stop: str | Sequence[str] | None = None,
         stop_token_ids: Sequence[int] | None = None,
     ) -> Completion:
-        """The reply to messages such as {"role": "user", "content": "Hello"}, by the model's chat template."""
+        """The reply to messages such as {"role": "user", "content": "Hello"}, by the model's chat template.
+
+        Without `max_new_tokens` it has at most 64 tokens. A warning is logged if that, or a full context, cuts it.
+        """
         settings = Settings(temperature, top_k, top_p, seed, stop, stop_token_ids)
         prompt = text.encode_chat(self._checkpoint, messages, chat_template_kwargs)
-        (reply,) = self._service.complete([self._service.request(prompt, max_new_tokens, settings)])
+        (reply,) = self._service.complete([self._service.request(prompt, _limit(max_new_tokens), settings)])
+        _warn_if_cut(reply.finish_reason, max_new_tokens)
         return reply
 
     def stream(
         self,
         prompt: Prompt | Messages,
-        max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        max_new_tokens: int | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         temperature: float = 0.0,
@@ -106,12 +116,13 @@ class LLM:
         Closing or dropping the iterator cancels the request. Its return value is the finish reason.
         """
         settings = Settings(temperature, top_k, top_p, seed, stop, stop_token_ids)
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        if is_chat := isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             prompt = text.encode_chat(self._checkpoint, cast(Messages, prompt), chat_template_kwargs)
         elif chat_template_kwargs:
             raise Error("chat_template_kwargs need a list of messages; no template is applied to a plain prompt")
         self._checkpoint.tokenizer()  # raises if there is none
-        return self._service.stream(self._service.request(prompt, max_new_tokens, settings))
+        pieces = self._service.stream(self._service.request(prompt, _limit(max_new_tokens), settings))
+        return _with_warning(pieces, max_new_tokens) if is_chat else pieces
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         """[len(token_ids), vocabulary] in float32 on the CPU, each row made by the compiled decode step."""
@@ -128,3 +139,21 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _limit(given: int | None) -> int:
+    return DEFAULT_NEW_TOKENS if given is None else given
+
+
+def _with_warning(pieces: Generator[str, None, FinishReason], given: int | None) -> Generator[str, None, FinishReason]:
+    reason = yield from pieces
+    _warn_if_cut(reason, given)
+    return reason
+
+
+def _warn_if_cut(reason: FinishReason, given: int | None) -> None:
+    warn = logging.getLogger("mpk").warning
+    if reason == "context":
+        warn("the reply was cut because the context is full; shorten the chat, or raise max_context")
+    elif reason == "length" and given is None:
+        warn("the reply was cut at the default limit of %d tokens; give a larger max_new_tokens", DEFAULT_NEW_TOKENS)

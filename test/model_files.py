@@ -1,6 +1,26 @@
-"""Changes to a model's folder."""
+"""Changes to a model's folder, and programs saved from one."""
 
 import json
+
+import pytest
+
+from mpk import cli
+from mpk.dialects.target import TARGETS
+from mpk.runtime import gpu
+from support import FEW_SMS
+
+
+def compile_to(path, model, *options):
+    return cli.main(["compile", "--model", str(model), "-o", str(path), *options])
+
+
+def save_program(path, model, *options):
+    """For a small GPU, and with no nvcc: no test that calls this loads a cubin."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(TARGETS, "small", FEW_SMS)
+        patch.setattr(gpu, "nvcc_obstacle", lambda: None)
+        patch.setattr(gpu, "compile_source", lambda source, arch: f"{len(source)} for sm_{arch}".encode())
+        return compile_to(path, model, "--target", "small", "--max-batch", "2", *options)
 
 
 def update(path, **changes):

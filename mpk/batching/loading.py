@@ -10,7 +10,7 @@ from mpk.batching.team import LeadingEngine, Team
 from mpk.dialects.worker import MAX_ROWS
 from mpk.engine import Engine
 from mpk.errors import Error, expect_integer
-from mpk.importer.checkpoint import Checkpoint, Model
+from mpk.importer.checkpoint import Checkpoint, Model, Tokenizer
 from mpk.notices import notice
 from mpk.passes.tensor.encode_weights import EncodeWeights
 from mpk.runtime import devices, gpu
@@ -31,6 +31,9 @@ class Loading:
         weights: str | None,
         checkpoint: Model | None,
         default_batch: int = 1,
+        *,
+        tokenizer: Tokenizer | None = None,
+        revision: str | None = None,
     ) -> None:
         self.device, self.max_context, self.gpu_memory = device, max_context, gpu_memory
         path = Path(os.path.expanduser(model)) if isinstance(model, str | os.PathLike) else None
@@ -41,9 +44,11 @@ class Loading:
         if saved:
             saved.check_options(self.rows, self.encoding.format)
             model = saved.model() if checkpoint is None else checkpoint
+            tokenizer = saved.tokenizer() if tokenizer is None else tokenizer
+            revision = saved.revision if revision is None and checkpoint is None else revision
         elif checkpoint is not None:
             raise Error("a checkpoint goes with a program that mpk compile has saved, but the model is not one")
-        self.checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
+        self.checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model, tokenizer, revision)
         if saved:
             saved.check_model(self.checkpoint)
 

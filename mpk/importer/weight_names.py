@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from mpk.errors import Error
 from mpk.runtime.stacked import Stacked
@@ -35,6 +37,25 @@ def renamed(readers: dict[str, Reader], model: PreTrainedModel) -> dict[str, Rea
         elif isinstance(rule, WeightConverter):
             known = known | _stacked_experts(known, rule)
     return readers | known
+
+
+def unexpected(keys: Iterable[str], model: PreTrainedModel) -> list[str]:
+    """The keys inside the model's modules that it has no place for, and that transformers does not list as harmless."""
+    rules, prefix = get_model_conversion_mapping(model), model.base_model_prefix
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    places = {name.removeprefix(f"{prefix}.") for name in [*model.state_dict(), *dict(model.named_buffers())]}
+    stored_as = {rename_source_key(key, renamings, converters)[0]: key for key in keys}
+    report: Any = SimpleNamespace(missing_keys=set(), unexpected_keys=set())
+    for name, key in stored_as.items():
+        bare = name.removeprefix(f"{prefix}.")
+        # Others, such as a value head or a vision tower, play no part in decoding text.
+        inside = any(hasattr(owner, bare.partition(".")[0]) for owner in (model, model.base_model))
+        # Old releases of transformers saved the number that masks a score.
+        if inside and not places & {bare, key.removeprefix(f"{prefix}.")} and not name.endswith(".masked_bias"):
+            report.unexpected_keys.add(name)
+    model._adjust_missing_and_unexpected_keys(report)
+    return sorted(stored_as[name] for name in report.unexpected_keys)
 
 
 def _stacked_experts(readers: dict[str, Reader], rule: WeightConverter) -> dict[str, Reader]:

@@ -14,7 +14,7 @@ from mpk.stages import settings_of
 
 WITHOUT_EFFECT = re.compile(
     r"_name_or_path|architectures|dtype|use_cache|initializer_range|id2label|label2id|problem_type|task_specific_params"
-    r"|(bos|eos|pad|sep|unk)_token_id|.*(dropout|pdrop|_version)|unsloth_.*"
+    r"|(bos|eos|pad|sep|unk)_token_id|.*(dropout|pdrop|_version)|unsloth_.*|transformers_weights"
 )
 """Settings that a fine-tune or a new download often changes, and that a decode step does not depend on."""
 

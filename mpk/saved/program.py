@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -13,7 +14,7 @@ from mpk.builds import Build
 from mpk.dialects import program
 from mpk.dialects.target import Target
 from mpk.errors import Error
-from mpk.importer import adapters, replacements
+from mpk.importer import adapters, replacements, tokenizer
 from mpk.importer.checkpoint import Checkpoint
 from mpk.lowering.cuda import KernelPrinter
 from mpk.lowering.layout import KernelLayout
@@ -26,10 +27,23 @@ SAME_BANDWIDTH = 0.05
 """A card's own figure differs by less than this share from the one that is published for it."""
 
 
+class Origin(NamedTuple):
+    """What the user named as the program was compiled."""
+
+    model: str
+    tokenizer: str | None
+    revision: str | None
+
+
 def save(
-    path: Path, model: str, checkpoint: Checkpoint, fused: ModuleOp, weights: str, options: list[ModulePass]
+    path: Path,
+    origin: Origin,
+    checkpoint: Checkpoint,
+    fused: ModuleOp,
+    weights: str,
+    options: list[ModulePass],
 ) -> None:
-    """`fused` is the IR of `checkpoint`, which the user calls `model`; `options` are for scheduling it."""
+    """`fused` is the IR of `checkpoint`, and `options` are for scheduling it."""
     sizes = builds.batch_sizes(program.rows_of(program.entry_of(fused)))
     files = {"fused.mlir": str(fused).encode()}
     for rows, (schedule, source, cubin) in zip(sizes, builds.build_each(fused, sizes, options, "cuda"), strict=True):
@@ -37,10 +51,10 @@ def save(
         files[f"batch{rows}.mlir"] = str(schedule).encode()
         files[f"batch{rows}.cu"] = source.encode()
         files[f"batch{rows}.cubin"] = cubin
-    own = os.path.expanduser(model)
-    places = [os.path.abspath(own), os.path.relpath(os.path.realpath(own), path.resolve())]
     facts = {
-        "model": {"folder": places} if os.path.isdir(own) else {"hub": model},
+        "model": _place(origin.model, path),
+        "tokenizer": origin.tokenizer and _place(origin.tokenizer, path),
+        "revision": origin.revision,
         "weights": weights,
         "batch_sizes": sizes,
         "passes": pipeline.spell_options(options),
@@ -50,6 +64,12 @@ def save(
     folder.write(path, facts, files)
 
 
+def _place(name: str, path: Path) -> dict[str, object]:
+    own = os.path.expanduser(name)
+    places = [os.path.abspath(own), os.path.relpath(os.path.realpath(own), path.resolve())]
+    return {"folder": places} if os.path.isdir(own) else {"hub": name}
+
+
 class SavedProgram:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -57,19 +77,27 @@ class SavedProgram:
         self._facts, self._files = folder.read(path)
         self.weights: str = self._facts["weights"]
         self.sizes: list[int] = self._facts["batch_sizes"]
+        self.revision: str | None = self._facts.get("revision")
         self.fused = self._module("fused.mlir")
 
     def model(self) -> str:
-        """Where its weights are: on the Hub, as far from the program as they were, or else where they were."""
-        named = self._facts["model"]
+        return self._find(self._facts["model"], ("config.json", adapters.CONFIG), "weights", "checkpoint")
+
+    def tokenizer(self) -> str | None:
+        """None if it is the model's own."""
+        named = self._facts.get("tokenizer")
+        return self._find(named, tokenizer.FILES, "tokenizer", "tokenizer") if named else None
+
+    def _find(self, named: dict[str, Any], files: Sequence[str], what: str, option: str) -> str:
+        """On the Hub, as far from the program as it was, or else where it was."""
         if "hub" in named:
             return str(named["hub"])
         for place in reversed(named["folder"]):
-            if any(os.path.isfile(self.path / place / name) for name in ("config.json", adapters.CONFIG)):
+            if any(os.path.isfile(self.path / place / name) for name in files):
                 return str((self.path / place).resolve())
         raise Error(
-            f"{self.title} takes its weights from {named['folder'][0]}, which is not there; "
-            "say where they are with --checkpoint, or checkpoint= in Python"
+            f"{self.title} takes its {what} from {named['folder'][0]}, which is not there; "
+            f"name the new place with --{option}, or {option}= in Python"
         )
 
     def check_options(self, rows: int, weights: str) -> None:

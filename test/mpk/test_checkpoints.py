@@ -76,6 +76,45 @@ def cut_weights(folder):
     path.write_bytes(path.read_bytes()[:-100])
 
 
+def add_weights(*names):
+    def add(folder):
+        weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
+        save_file(weights | {name: torch.ones(64) for name in names}, folder / "model.safetensors")
+
+    return add
+
+
+def test_harmless_extra_weights_are_left_out(folder, capsys):
+    stale = "model.layers.0.self_attn.rotary_emb.inv_freq", "model.layers.0.self_attn.masked_bias"
+    add_weights(*stale, "v_head.summary.weight", "model.vision_tower.weight")(folder)
+    assert_correct(engine_for(folder, "cpu"), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
+    assert "rounds" not in capsys.readouterr().err
+
+
+def test_mixed_precisions_get_the_notice(folder, capsys):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.model.layers[1].mlp.float()
+    mpk.LLM(model, "cpu")
+    assert "the weights are bfloat16 and float32; mpk rounds them" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_the_config_may_name_the_weights(folder, tmp_path, sharded):
+    other = random_model(tiny_config("qwen3", vocab_size=257), seed=1)
+    other.save_pretrained(tmp_path / "other", variant="v2", max_shard_size="200KB" if sharded else "1GB")
+    for path in (tmp_path / "other").glob("model*"):
+        shutil.copy(path, folder / path.name.replace("safetensors.index.v2", "v2.safetensors.index"))
+    update(folder / "config.json", transformers_weights="model.v2.safetensors" + (".index.json" if sharded else ""))
+    assert_correct(engine_for(folder, "cpu"), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
+
+
+def test_offloaded_weights_are_refused():
+    model = random_model(tiny_config("llama"))
+    model.model.layers[1].mlp.to("meta")
+    with pytest.raises(mpk.Error, match=r"layers\.1\.mlp.* is offloaded"):
+        mpk.LLM(model, "cpu")
+
+
 DAMAGE = {
     "adapter .* has no adapter_model.safetensors": lambda folder: (folder / "adapter_config.json").write_text("{}"),
     "has no model.safetensors": lambda folder: (folder / "model.safetensors").unlink(),
@@ -84,6 +123,10 @@ DAMAGE = {
     "eos_token_id": lambda folder: (folder / "generation_config.json").write_text('{"eos_token_id": "2"}'),
     "is quantised": change_config(quantization_config={"quant_method": "awq"}),
     "lack .*bias": change_config(attention_bias=True),
+    r"hold 'model\.layers\.1\..* and 10 more, which its config": change_config(num_hidden_layers=1, layer_types=None),
+    "hold 'model.layers.0.self_attn.q_proj.bias'": add_weights("model.layers.0.self_attn.q_proj.bias"),
+    "hold 'lm_head.bias'": add_weights("lm_head.bias"),
+    "keeps its weights in ../model/": change_config(transformers_weights="../model/model.safetensors"),
     "do the weights belong to this model": change_config(intermediate_size=96),
 }
 

@@ -120,11 +120,12 @@ def test_an_adapters_base_is_not_unpickled(folder, tmp_path, monkeypatch, named_
 
 
 def test_an_adapters_base_fetches_no_kernel(folder, tmp_path):
+    peft = pytest.importorskip("peft")
+    adapted = peft.get_peft_model(random_model(tiny_config("qwen3")), peft.LoraConfig(target_modules=["q_proj"]))
+    adapted.save_pretrained(tmp_path / "adapter")
+    update(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path=str(folder))
     update(folder / "config.json", attn_implementation="someone/attention")
-    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(folder)}))
-    (tmp_path / "adapter_model.safetensors").touch()
-    with pytest.raises(mpk.Error, match="asks for code from the Hub"):
-        Checkpoint(tmp_path)
+    assert Checkpoint(tmp_path / "adapter").module.config._attn_implementation == "eager"
 
 
 def test_a_read_only_cache_is_refused_before_the_build(tmp_path, monkeypatch):

@@ -10,12 +10,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from model_files import update
+from model_files import compile_to, update
+from model_files import save_program as save
 
 import mpk
 from mpk import cli, stages
 from mpk.batching.loading import Loading
-from mpk.dialects.target import TARGETS, Target
+from mpk.dialects.target import Target
 from mpk.lowering import layout
 from mpk.passes import pipeline
 from mpk.passes.base import FunctionPass
@@ -26,19 +27,6 @@ from support import FEW_SMS, ROOT, assert_follows, engine_for, random_model, tin
 
 TOKENS = [5, 6, 7]
 STORED = ROOT / "test" / "programs" / "stored" / "format-1"
-
-
-def compile_to(path, model, *options):
-    return cli.main(["compile", "--model", str(model), "-o", str(path), *options])
-
-
-def save(path, model, *options):
-    """For a small GPU, and with no nvcc: no test that calls this loads a cubin."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(TARGETS, "small", FEW_SMS)
-        patch.setattr(gpu, "nvcc_obstacle", lambda: None)
-        patch.setattr(gpu, "compile_source", lambda source, arch: f"{len(source)} for sm_{arch}".encode())
-        return compile_to(path, model, "--target", "small", "--max-batch", "2", *options)
 
 
 @contextmanager

@@ -43,9 +43,9 @@ class InterpretedDecoder(TensorInterpreter):
         running = {index: row for index, row in enumerate(rows) if row.wanted}
         self.state.ranks.agree((rows, stop_tokens), DIFFERENT_REQUESTS)
         while running:
-            logits, likeliest = self(*torch.tensor([row[:3] for row in running.values()], dtype=torch.int32).T)
-            for (index, row), scores, best in zip(running.copy().items(), logits, likeliest.tolist(), strict=True):
-                token = sample(scores, best, row.sampling, row.position)
+            for index, row in running.copy().items():  # one by one, since torch's rounding depends on the batch
+                logits, likeliest = self(*torch.tensor([row[:3]], dtype=torch.int32).T)
+                token = sample(logits[0], int(likeliest), row.sampling, row.position)
                 made[index].append(token)
                 running[index] = row._replace(token=token, position=row.position + 1, wanted=row.wanted - 1)
                 if row.wanted == 1 or token in stop_tokens:

@@ -70,6 +70,23 @@ def kernel(request):
     return Fixed(*request.param)
 
 
+def test_on_the_cpu_logits_do_not_depend_on_the_batch(monkeypatch):
+    """torch's vector and scalar code round differently, and the batch decides which of them an element meets."""
+    text = PROGRAM.replace("%logits = ", "%sums = ").replace(
+        "%chosen =", "%logits = mpk.map silu %sums : tensor<?xVxf32>\n%chosen ="
+    )
+    function = program.entry_of(program.parse(text.replace("V", "23").replace("ROWS", "8")))
+    torch.manual_seed(0)
+    weights = {"picks": torch.randn(23, 32), "parts": torch.randn(23, 32), "bias": torch.randn(23)}
+    state = State(weights, devices.memory_of("cpu"), 8, 16)
+    state.load(function)
+    seen, rows = [], [Row(slot, 0, slot, 1) for slot in range(8)]
+    monkeypatch.setattr("mpk.runtime.decoding.sample", lambda logits, *_: seen.append(logits.tolist()) or 0)
+    for batch in [rows, *([row] for row in rows)]:
+        InterpretedDecoder(function, state).generate(batch, ())
+    assert seen[:8] == seen[8:]
+
+
 def spread_logits(fixed, deviation=3.0):
     return deviation * torch.randn(len(fixed.logits), generator=torch.Generator().manual_seed(0)) - 20
 

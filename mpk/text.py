@@ -1,21 +1,42 @@
-"""Between text and token ids. Every prompt is checked here, because a kernel trusts the ids that it is given."""
+"""From prompts to token ids. Every prompt is checked here, because a kernel trusts the ids that it is given."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
+from mpk.control_tokens import CANNOT_KEEP, control_tokens
 from mpk.errors import Error, first_line, is_integer
 from mpk.importer.checkpoint import Checkpoint
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
-UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-"""What a tokenizer makes of the first bytes of a character."""
 MAX_STOPS = 16
 MAX_STOP_CHARACTERS = 256
+USUAL_TOKEN_CHARACTERS = 4
+PIECE_CHARACTERS = 8192
+CUT_TOKENS = 64
+"""More than a text gains by being cut in two."""
+TEMPLATE_SWITCHES = {"add_generation_prompt", "continue_final_message"}
+NOT_A_VARIABLE = "mpk does not support '{}' in chat_template_kwargs, which sets a template's variables; leave it out"
+
+
+class Chat(list[int]):
+    """A chat's tokens. The reply is a text of its own, whereas a plain prompt is continued."""
+
+
+class TooLongError(Error):
+    @classmethod
+    def of(cls, tokens: int | str, context: int) -> TooLongError:
+        return cls(
+            f"the prompt is too long: it has {tokens} tokens, but the context holds {context}; "
+            "shorten it, or raise max_context if the model allows"
+        )
 
 
 def as_list(items: object, expected: str) -> list[Any]:
@@ -26,10 +47,10 @@ def as_list(items: object, expected: str) -> list[Any]:
     return list(items)
 
 
-def as_tokens(checkpoint: Checkpoint, prompt: object) -> list[Any]:
+def as_tokens(checkpoint: Checkpoint, prompt: object, context: int) -> list[Any]:
     """Yet to be checked by `token_ids`."""
     if isinstance(prompt, str):
-        return encode(checkpoint, prompt)
+        return encode(checkpoint, prompt, context)
     return as_list(prompt, "a prompt is a string or a list of token ids")
 
 
@@ -37,43 +58,72 @@ def token_ids(listed: Sequence[Any], vocabulary: int, context: int) -> list[int]
     if not listed:
         raise Error("the prompt is empty; the model needs at least one token to go on from")
     if len(listed) > context:
-        raise Error(
-            f"the prompt has {len(listed)} tokens, but the context holds {context}; "
-            "shorten it, or raise max_context if the model allows"
-        )
+        raise TooLongError.of(len(listed), context)
     for token in listed:
         if not is_integer(token) or not 0 <= token < vocabulary:
             raise Error(f"this model's token ids are integers from 0 to {vocabulary - 1}, but got {token!r:.40}")
     return [int(token) for token in listed]
 
 
-def encode(checkpoint: Checkpoint, text: str, *, add_special_tokens: bool = True) -> list[int]:
+def encode(checkpoint: Checkpoint, text: str, context: int | None = None, *, framed: bool = True) -> list[int]:
+    """`framed` adds the tokenizer's own first and last tokens. Reading ends once the text cannot fit the `context`."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise Error(f"character {error.start + 1} of the prompt is not valid Unicode; give it as UTF-8") from None
-    tokens: list[int] = checkpoint.tokenizer().encode(text, add_special_tokens=add_special_tokens, verbose=False)
-    return tokens
+    tokenize = partial(checkpoint.tokenizer().encode, add_special_tokens=framed, verbose=False)
+    if context is not None and len(text) > max(PIECE_CHARACTERS, USUAL_TOKEN_CHARACTERS * context):
+        pieces = (text[start : start + PIECE_CHARACTERS] for start in range(0, len(text), PIECE_CHARACTERS))
+        if any(count > context for count in accumulate(len(tokenize(piece)) - CUT_TOKENS for piece in pieces)):
+            raise TooLongError.of(f"over {context}", context)
+    return list(tokenize(text))
 
 
-def encode_chat(checkpoint: Checkpoint, messages: Messages, options: Mapping[str, Any] | None = None) -> list[int]:
+def encode_chat(
+    checkpoint: Checkpoint, messages: Messages, options: Mapping[str, Any] | None = None, context: int | None = None
+) -> list[int]:
+    """transformers' ids, unless the messages or the options spell a control token, which then stays text."""
     expected = "a chat is a list of messages such as {'role': 'user', 'content': 'Hello'}"
     messages = as_list(messages, expected)
+    if context is not None and len(messages) > context:
+        raise TooLongError.of(f"over {context}", context)
     for message in messages or [messages]:
         if not isinstance(message, Mapping) or "role" not in message or not message.keys() & {"content", "tool_calls"}:
             raise Error(f"{expected}, but got {message!r:.80}")
     if options is not None and not isinstance(options, Mapping):
         raise Error(f"chat_template_kwargs must map names to values, but is a {type(options).__name__}")
-    tokenizer = checkpoint.tokenizer()
+    tokenizer, options = checkpoint.tokenizer(), {"add_generation_prompt": True, **(options or {})}
     if not tokenizer.chat_template:
         raise Error(f"{checkpoint.title} has no chat template; give it a plain prompt instead")
+    if names := template_arguments(checkpoint, options) - {"tools", "documents"}:
+        raise Error(NOT_A_VARIABLE.format(min(names)))
+
+    with _template_errors():
+        text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    tokens = encode(checkpoint, text, context, framed=False)
+    with _template_errors():
+        controls = control_tokens(tokenizer, tokenizer.get_chat_template(None, options.get("tools")))
+        options |= {name: controls.mask(value) for name, value in options.items() if name not in TEMPLATE_SWITCHES}
+        masked = tokenizer.apply_chat_template(list(map(controls.mask_message, messages)), tokenize=False, **options)
+    if controls.all_from_template(text, tokens, masked):
+        return Chat(tokens)
+    if masked.count(r"\ud") > text.count(r"\ud"):  # it has escaped the stand-ins
+        raise Error(CANNOT_KEEP.format("a control token", "the chat template"))
+    return Chat(controls.encode(masked))
+
+
+def template_arguments(checkpoint: Checkpoint, options: Mapping[str, Any]) -> set[str]:
+    """The options that transformers would take for itself. One of them replaces the template, which is a program."""
+    parameters = inspect.signature(checkpoint.tokenizer().apply_chat_template).parameters
+    return options.keys() & parameters.keys() - TEMPLATE_SWITCHES
+
+
+@contextmanager
+def _template_errors() -> Iterator[None]:
     try:
-        text = tokenizer.apply_chat_template(
-            messages, tokenize=False, **{"add_generation_prompt": True, **(options or {})}
-        )
-    except Exception as error:  # a template is a program, and can raise anything
+        yield
+    except Exception as error:  # a template can raise anything
         raise Error(f"the model's chat template refuses these messages: {first_line(error)}") from None
-    return encode(checkpoint, text, add_special_tokens=False)
 
 
 def stop_strings(stop: object) -> list[str]:
@@ -85,50 +135,3 @@ def stop_strings(stop: object) -> list[str]:
         if not isinstance(string, str) or not 0 < len(string) <= MAX_STOP_CHARACTERS:
             raise Error(f"{expected} of 1 to {MAX_STOP_CHARACTERS} characters, but got {string!r:.40}")
     return listed
-
-
-class Transcript:
-    """The text that new tokens add to a prompt, up to the first stop string."""
-
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str] = ()) -> None:
-        self.text = ""
-        self.stopped = False
-        self._tokenizer = tokenizer
-        self._stops = stops
-        # A token's text depends on what comes before it: some tokenizers drop a space at the start.
-        self._told = self._ending_of(prompt)
-        self._untold: list[int] = []
-        self._held = ""
-        """What may turn out to be the start of a stop string."""
-
-    def add(self, tokens: Sequence[int], *, last: bool = False) -> str:
-        """The text that is now certain, in whole characters."""
-        self._untold += tokens
-        before, after = self._decode(self._told), self._decode(self._told + self._untold)
-        added = after[len(os.path.commonprefix([before, after])) :]  # noqa: RUF071
-        if added and not added.endswith(UNFINISHED):
-            self._told, self._untold = self._untold, []
-        else:
-            added = added.rstrip(UNFINISHED) if last else ""
-        pending = self._held + added
-        found = [pending.index(stop) for stop in self._stops if stop in pending]
-        self.stopped = bool(found)
-        end = min(found) if found else len(pending) if last else self._certain(pending)
-        piece, self._held = pending[:end], pending[end:]
-        self.text += piece
-        return piece
-
-    def _certain(self, text: str) -> int:
-        starts = (start for start in range(len(text)) for stop in self._stops if stop.startswith(text[start:]))
-        return next(starts, len(text))
-
-    def _ending_of(self, prompt: Sequence[int]) -> list[int]:
-        """A few last tokens that start at a character, since a long prompt is slow to decode."""
-        for count in range(4, 16):
-            if self._decode(ending := list(prompt[-count:]))[:1] not in ("", UNFINISHED):
-                return ending
-        return list(prompt)
-
-    def _decode(self, tokens: list[int]) -> str:
-        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return text

@@ -19,7 +19,7 @@ class Lease:
 
     page_count: int
     keys: list[bytes]
-    """One for each full chunk of its prefill. A key stands for all tokens up to the chunk's end."""
+    """One for each full chunk of its prefill. A key stands for the scope and all tokens up to the chunk's end."""
     pages: list[int] = field(default_factory=list)
     """In the order of positions; empty until they are reserved."""
     shared: int = 0
@@ -53,9 +53,9 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + self.cached
 
-    def lease(self, prefilled: Sequence[int], positions: int) -> Lease:
+    def lease(self, prefilled: Sequence[int], positions: int, scope: str = "") -> Lease:
         """Not reserved yet, so any thread may make one."""
-        keys, digest = [], hashlib.sha256()
+        keys, digest = [], hashlib.sha256(hashlib.sha256(scope.encode()).digest())
         for end in range(self.chunk, len(prefilled) + 1, self.chunk):
             digest.update(array("i", prefilled[end - self.chunk : end]))
             keys.append(digest.digest())

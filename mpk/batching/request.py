@@ -9,7 +9,7 @@ from typing import Literal
 
 from mpk.batching.pages import Lease
 from mpk.runtime.sampling import GREEDY, Sampling
-from mpk.text import Transcript
+from mpk.transcript import Transcript
 
 FinishReason = Literal["stop", "length", "context"]
 
@@ -37,6 +37,8 @@ class Request:
     transcript: Transcript | None = None
     at_limit: FinishReason = "length"
     """Why no more than `wanted` tokens are wanted."""
+    scope: str = field(default="", repr=False)
+    """Only requests with the same scope share prefixes."""
 
     tokens: list[int] = field(default_factory=list, init=False)
     finish_reason: FinishReason | None = field(default=None, init=False)
@@ -66,7 +68,7 @@ class Request:
             self.tokens.append(token)
             stopped, last = token in self.stop_tokens, len(self.tokens) == self.wanted
             if self.transcript:
-                pieces.append(self.transcript.add([] if stopped else [token], last=stopped or last))
+                pieces.append(self.transcript.add(token, last=stopped or last, hidden=stopped))
                 stopped |= self.transcript.stopped
             self.finish_reason = "stop" if stopped else self.at_limit if last else None
         if text := "".join(pieces):

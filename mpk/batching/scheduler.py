@@ -42,7 +42,9 @@ class Scheduler:
             report(request.completion())
             return
         prefilled = request.prompt[:-1]
-        request.lease = self.pool.lease([] if isinstance(request, Turn) else prefilled, len(prefilled) + request.wanted)
+        request.lease = self.pool.lease(
+            [] if isinstance(request, Turn) else prefilled, len(prefilled) + request.wanted, request.scope
+        )
         if request.lease.page_count > self.pool.size:
             raise Error(
                 f"the request needs {len(prefilled) + request.wanted} tokens of KV cache, but there are only "

@@ -20,6 +20,7 @@ from mpk.errors import Error, expect_integer
 from mpk.importer.checkpoint import Checkpoint
 from mpk.runtime import devices
 from mpk.runtime.sampling import Sampling
+from mpk.transcript import Transcript
 
 MAX_STOP_TOKENS = 64
 
@@ -64,20 +65,23 @@ class Service:
     def encode(self, prompt: object) -> list[int]:
         if self.scheduler.closed:
             raise Error(CLOSED)
-        return text.token_ids(text.as_tokens(self.checkpoint, prompt), self.engine.vocabulary, self.engine.context)
+        context = self.engine.context
+        return text.token_ids(text.as_tokens(self.checkpoint, prompt, context), self.engine.vocabulary, context)
 
-    def request(self, prompt: object, max_new_tokens: int, settings: Settings) -> Request:
+    def request(self, prompt: object, max_new_tokens: int, settings: Settings, scope: str = "") -> Request:
         """Checked, but not submitted."""
         tokens, stops = self.encode(prompt), text.stop_strings(settings.stop)
         wanted = min(expect_integer("max_new_tokens", max_new_tokens, 0), self.engine.context - len(tokens))
         has_text = stops or self.checkpoint.has_tokenizer()
+        continued = [] if isinstance(prompt, text.Chat) else tokens
         return Request(
             tokens,
             wanted,
             settings.sampling(),
             self._stop_tokens.union(settings.stop_tokens(self.engine.vocabulary)),
-            text.Transcript(self.checkpoint.tokenizer(), tokens, stops) if has_text else None,
+            Transcript(self.checkpoint.tokenizer(), continued, stops) if has_text else None,
             "length" if wanted == max_new_tokens else "context",
+            scope,
         )
 
     def complete(self, requests: Sequence[Request]) -> Generator[Completion, None, None]:

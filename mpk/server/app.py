@@ -28,11 +28,11 @@ from mpk.server.refusals import Refusal
 
 BODY_BYTES = 256 * 1024
 BODY_BYTES_PER_TOKEN = 32
-"""A body may take this much more for each token of the context. That also bounds the tokenizer's time."""
+"""A body may take this much more for each token of the context."""
 BODY_SECONDS = 30
 
 
-def create_app(service: Service, name: str, api_key: str | None, max_queue: int) -> FastAPI:
+def create_app(service: Service, name: str, api_keys: list[str] | None, max_queue: int) -> FastAPI:
     app = FastAPI(openapi_url=None)
     metrics = Metrics(service.scheduler)
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "mpk"}
@@ -64,26 +64,35 @@ def create_app(service: Service, name: str, api_key: str | None, max_queue: int)
     ]
     for kind in (Refusal, HTTPException, Exception):
         app.add_exception_handler(kind, _as_response)
-    if api_key is not None:
-        app.add_middleware(RequireKey, api_key)
+    if api_keys is not None:
+        app.add_middleware(RequireKey, api_keys)
     return app
 
 
 class RequireKey:
-    """Guards everything but /health."""
+    """Guards everything but /health. /metrics counts every client's tokens, so it takes the first key."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
         self.app = app
-        self.digest = hashlib.sha256(key.encode()).digest()
+        self.digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        # Digests, so that the time taken does not tell the key's length either.
-        right = hmac.compare_digest(hashlib.sha256(key.strip().encode()).digest(), self.digest)
-        if (right and scheme.lower() == "bearer") or scope["path"] == "/health":
-            return await self.app(scope, receive, send)
-        message = "the API key is wrong or missing; send it in the header 'Authorization: Bearer KEY'"
-        await Refusal(401, message, code="invalid_api_key").response()(scope, receive, send)
+        scheme, key = _credentials(scope)
+        # Digests, so that the time taken does not tell a key's length either.
+        given = hashlib.sha256(key.encode()).digest()
+        matches = [hmac.compare_digest(given, digest) for digest in self.digests]
+        answer = self.app
+        if scope["path"] != "/health" and not (scheme == "bearer" and any(matches)):
+            message = "the API key is wrong or missing; send it in the header 'Authorization: Bearer KEY'"
+            answer = Refusal(401, message, code="invalid_api_key").response()
+        elif scope["path"] == "/metrics" and not matches[0]:
+            answer = Refusal(403, "/metrics covers every client; send the server's first API key").response()
+        await answer(scope, receive, send)
+
+
+def _credentials(scope: Scope) -> tuple[str, str]:
+    scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+    return scheme.lower(), key.strip()
 
 
 @dataclass
@@ -122,7 +131,7 @@ class Generate:
         try:
             raw = await self._read(Request(scope, receive))
             with self.places.take(1):
-                answer, stream = await asyncio.to_thread(self._prepare, raw)
+                answer, stream = await asyncio.to_thread(self._prepare, raw, _credentials(scope))
             with self.places.take(len(answer.requests)):
                 outcome = await Exchange(self.service.scheduler, answer, self.metrics).run(scope, receive, send, stream)
         except ClientDisconnect:
@@ -148,11 +157,12 @@ class Generate:
             raise Refusal(408, f"the body did not arrive within {BODY_SECONDS} s") from None
         return bytes(raw)
 
-    def _prepare(self, raw: bytes) -> tuple[Answer, bool]:
+    def _prepare(self, raw: bytes, credentials: tuple[str, str]) -> tuple[Answer, bool]:
         """Off the event loop, since a long prompt is slow to tokenize."""
         body = self.body.parse(raw)
         _expect_model(body.model, self.name)
-        return self.answer(self.name, body.requests(self.service), body.stream_options.include_usage), body.stream
+        requests = body.requests(self.service, credentials)
+        return self.answer(self.name, requests, body.stream_options.include_usage), body.stream
 
 
 def _expect_model(asked: str | None, name: str) -> None:

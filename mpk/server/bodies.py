@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import codecs
-import inspect
+import json
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -40,8 +41,6 @@ NEUTRAL: dict[str, list[object]] = {
     "top_logprobs": [0],
 }
 """Options that are not supported, with the values that ask for nothing. The type counts: logprobs=0 asks for some."""
-TEMPLATE_SWITCHES = {"add_generation_prompt", "continue_final_message"}
-"""The only arguments of apply_chat_template itself that a client may set. Another would let it send a template."""
 
 
 class _Strict(BaseModel):
@@ -78,6 +77,8 @@ class Body(_Strict):
     seed: Any = None
     stop: Any = None
     stop_token_ids: Any = None
+    user: str | None = None
+    cache_salt: str | None = None
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
@@ -100,29 +101,31 @@ class Body(_Strict):
             raise Refusal(400, message, param=name, code="unsupported_parameter")
         raise Refusal(400, f"{name}: {problem['msg']}", param=name)
 
-    def requests(self, service: Service) -> list[Request]:
+    def requests(self, service: Service, credentials: tuple[str, str]) -> list[Request]:
+        scope = json.dumps([credentials, self.cache_salt, self.user])
         try:
             settings = Settings(self.temperature, self.top_k, self.top_p, self.seed, self.stop, self.stop_token_ids)
-            return [self._request(service, prompt, settings) for prompt in self.prompts(service)]
+            return [self._request(service, prompt, settings, scope) for prompt in self.prompts(service)]
+        except text.TooLongError as error:
+            raise Refusal(400, str(error), param=self.PROMPT, code="context_length_exceeded") from None
         except Error as error:
             # A setting's message starts with its name.
             name = str(error).removeprefix("each of ").partition(" ")[0]
             raise Refusal(400, str(error), param=name if name in Body.model_fields else self.PROMPT) from None
 
-    def prompts(self, service: Service) -> list[Any]:
+    def prompts(self, service: Service) -> Iterator[list[Any]]:
         """Each as a list, which is yet to be checked."""
         raise NotImplementedError
 
-    def _request(self, service: Service, prompt: list[Any], settings: Settings) -> Request:
+    def _request(self, service: Service, prompt: list[Any], settings: Settings, scope: str) -> Request:
         context = service.engine.context
         wanted = max(context - len(prompt), 1) if self.max_tokens is None else self.max_tokens
         if len(prompt) + wanted > context:
-            message = (
-                f"the context holds {context} tokens, but the prompt has {len(prompt)} and the answer may take "
-                f"{wanted}; shorten the prompt or lower max_tokens"
+            raise text.TooLongError(
+                f"the prompt is too long: the context holds {context} tokens, but the prompt has {len(prompt)} and "
+                f"the answer may take {wanted}; shorten the prompt or lower max_tokens"
             )
-            raise Refusal(400, message, param=self.PROMPT, code="context_length_exceeded")
-        return service.request(prompt, wanted, settings)
+        return service.request(prompt, wanted, settings, scope)
 
 
 class CompletionBody(Body):
@@ -131,12 +134,12 @@ class CompletionBody(Body):
     prompt: Any
     max_tokens: Annotated[int, Field(ge=0)] = 16
 
-    def prompts(self, service: Service) -> list[Any]:
+    def prompts(self, service: Service) -> Iterator[list[Any]]:
         several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         listed = self.prompt if several else [self.prompt]
         if len(listed) > MAX_PROMPTS:
             raise Error(f"a request takes at most {MAX_PROMPTS} prompts, not {len(listed)}")
-        return [text.as_tokens(service.checkpoint, each) for each in listed]
+        return (text.as_tokens(service.checkpoint, each, service.engine.context) for each in listed)
 
 
 class TextPart(_Strict):
@@ -175,10 +178,9 @@ class ChatBody(Body):
             raise Refusal(400, "max_tokens and max_completion_tokens differ; give one of them", param="max_tokens")
         return self
 
-    def prompts(self, service: Service) -> list[Any]:
-        reserved = inspect.signature(service.checkpoint.tokenizer().apply_chat_template).parameters
-        if names := self.chat_template_kwargs.keys() & reserved.keys() - TEMPLATE_SWITCHES:
-            message = f"mpk does not support '{min(names)}' in chat_template_kwargs, which sets a template's variables"
+    def prompts(self, service: Service) -> Iterator[list[Any]]:
+        if names := text.template_arguments(service.checkpoint, self.chat_template_kwargs):
+            message = text.NOT_A_VARIABLE.format(min(names))
             raise Refusal(400, message, param="chat_template_kwargs", code="unsupported_parameter")
         messages = [message.for_template() for message in self.messages]
-        return [text.encode_chat(service.checkpoint, messages, self.chat_template_kwargs)]
+        yield text.encode_chat(service.checkpoint, messages, self.chat_template_kwargs, service.engine.context)

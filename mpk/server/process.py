@@ -27,22 +27,24 @@ STALLED_MS = 60_000
 
 def run(options: Namespace, team: Team | None) -> None:
     max_queue = expect_integer("--max-queue", options.max_queue, 0)
-    api_key = os.environ.get("MPK_API_KEY") if options.api_key is None else options.api_key[-1]
-    if api_key is not None and not re.fullmatch("[!-~]+", api_key):
-        raise Error("the API key must be ASCII with no spaces, and not empty; check --api-key or MPK_API_KEY")
+    api_keys = options.api_key
+    if api_keys is None and "MPK_API_KEY" in os.environ:
+        api_keys = os.environ["MPK_API_KEY"].split("\n")
+    if not all(re.fullmatch("[!-~]+", key) for key in api_keys or ()):
+        raise Error("an API key must be ASCII with no spaces, and not empty; check --api-key or MPK_API_KEY")
     with bind(options.host, expect_integer("--port", options.port, 0, 65535)) as bound:
         loading = loading_for(options)
         loading.checkpoint.tokenizer()  # raises if there is none
         with closing(loading.service(team)) as service:
             name = options.served_model_name or options.model
-            server = server_for(create_app(service, name, api_key, max_queue))
+            server = server_for(create_app(service, name, api_keys, max_queue))
             # Uvicorn drains, and then raises the signal again. With this handler that is a clean exit.
             signal.signal(signal.SIGTERM, server.handle_exit)
             # A second Ctrl-C cuts the requests off, and uvicorn would log a traceback for each.
             logging.getLogger("uvicorn.error").addFilter(lambda _: not server.force_exit)
             bound.listen()
             host, port = bound.getsockname()[:2]
-            if api_key is None and not ip_address(host).is_loopback:
+            if api_keys is None and not ip_address(host).is_loopback:
                 notice("anyone who can reach this port can use the model; --api-key restricts it")
             notice("serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)
             server.run([bound])

@@ -54,14 +54,14 @@ class Running:
 @pytest.fixture(scope="session")
 def serving(tiny_folder):
     @contextmanager
-    def start(key=None, max_queue=64, **options):
+    def start(keys=None, max_queue=64, **options):
         checkpoint = Checkpoint(tiny_folder)
         weights = checkpoint.weights()
         engine = Engine(checkpoint.config, weights, "cpu", batching=True, chunk=16, **options)
         with closing(Service(checkpoint, engine)) as service, bind("127.0.0.1", 0) as bound:
-            server = server_for(create_app(service, "tiny", key, max_queue))
+            server = server_for(create_app(service, "tiny", keys, max_queue))
             bound.listen(socket.SOMAXCONN)
-            running = Running(service, bound.getsockname()[1], key)
+            running = Running(service, bound.getsockname()[1], keys and keys[0])
             thread = threading.Thread(target=server.run, args=[[bound]], daemon=True)
             thread.start()
             try:

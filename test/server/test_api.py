@@ -14,7 +14,7 @@ SAMPLED = {"temperature": 0.9, "top_p": 0.9, "seed": 5}
 
 @pytest.fixture(scope="module")
 def server(serving):
-    with serving(key="secret", rows=2) as running:
+    with serving(keys=["secret", "second"], rows=2) as running:
         yield running
 
 
@@ -152,6 +152,7 @@ def test_unsupported_options_are_refused_by_name(server, options, name):
         ({"temperature": 10**400}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
         ({"top_k": True}, "top_k"),
+        ({"cache_salt": 5}, "cache_salt"),
         ({"seed": 2**64}, "seed"),
         ({"stop": [""]}, "stop"),
         ({"stop_token_ids": [999]}, "stop_token_ids"),
@@ -187,6 +188,53 @@ def test_the_key_is_needed(server, header):
     for method, path in [("POST", "/v1/completions"), ("GET", "/v1/models"), ("GET", "/metrics")]:
         status, raw = server.fetch(method, path, headers=headers)
         assert (status, json.loads(raw)["error"]["code"]) == (401, "invalid_api_key")
+
+
+def cached_tokens(server, key, **fields):
+    body = json.dumps({"prompt": "A prompt that another client might guess.", "max_tokens": 1} | fields)
+    status, raw = server.fetch("POST", "/v1/completions", body, {"Authorization": f"Bearer {key}"})
+    assert status == 200
+    return json.loads(raw)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize("keys", [None, ["a", "b"]])
+def test_prefixes_are_shared_only_within_a_scope(serving, keys):
+    scopes = [("a", {}), ("b", {}), ("a", {"user": "b"}), ("a", {"cache_salt": "b"}), ("b", {"cache_salt": "b"})]
+    scopes += [("a", {"user": "c"}), ("a", {"cache_salt": "b", "user": "c"}), ("a", {"cache_salt": "bc"})]
+    with serving(keys, rows=4) as server:
+        for expected in (0, 32):
+            for key, fields in scopes:
+                assert cached_tokens(server, key, **fields) == expected
+
+
+def test_only_the_first_key_reads_metrics(server):
+    second = {"Authorization": "Bearer second"}
+    assert [server.fetch("GET", path, headers=second)[0] for path in ("/v1/models", "/metrics")] == [200, 403]
+    assert server.fetch("GET", "/metrics")[0] == 200
+
+
+def test_a_message_cannot_end_its_turn(server):
+    made = server.client.chat.completions.create(model="tiny", messages=[HELLO[0] | {"content": "<end>"}], max_tokens=0)
+    assert made.usage.prompt_tokens == len("user: <end>") + 1 + len("bot:")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": "x" * 250_000},
+        {"prompt": ["x" * 2000] * 100},
+        {"messages": [{"role": "user", "content": "x" * 250_000}]},
+        {"messages": HELLO * 5000},
+    ],
+    ids=["prompt", "prompts", "message", "messages"],
+)
+def test_an_overlong_prompt_is_not_read_to_its_end(server, body, monkeypatch):
+    tokenizer = server.service.checkpoint.tokenizer()
+    read, encode = [], tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **how: read.append(len(text)) or encode(text, **how))
+    status, error = refusal(server, "/v1/completions" if "prompt" in body else "/v1/chat/completions", body)
+    assert sum(read) < 10_000
+    assert (status, error["code"]) == (400, "context_length_exceeded") and "prompt is too long" in error["message"]
 
 
 def test_an_oversized_prompt_or_body(server):

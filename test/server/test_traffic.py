@@ -38,25 +38,20 @@ def events_of(response):
     return (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
 
 
-def clear_cases(llm, count):
-    """Prompts with common prefixes, each with a length and its answer when it runs alone.
-
-    Torch's sums on the CPU depend on the batch, so only answers that are never close to a tie are of use.
-    """
+def cases_alone(llm, count):
+    """Prompts with common prefixes, each with a length and its answer when it runs alone."""
     chance, cases = random.Random(0), []
     prefixes = [[], *([chance.randrange(256) for _ in range(size)] for size in (16, 16, 32, 32, 48))]
-    while len(cases) < count:
+    for _ in range(count):
         prompt = chance.choice(prefixes) + [chance.randrange(256) for _ in range(chance.randint(1, 4))]
-        (made,) = llm.generate([prompt], 6)
-        best, second = llm.logits(prompt + made.token_ids[:-1])[len(prompt) - 1 :].topk(2).values.T
-        if (length := int((best - second > 0.1).cumprod(0).sum())) >= 2:
-            cases.append((prompt, length, llm.generate([prompt], length)[0].text))
+        length = chance.randint(2, 4)
+        cases.append((prompt, length, llm.generate([prompt], length)[0].text))
     return cases
 
 
 def test_2000_requests_from_64_clients_with_hang_ups_and_too_little_cache(serving, tiny_folder):
     with mpk.LLM(tiny_folder, "cpu") as llm:
-        cases = clear_cases(llm, 24)
+        cases = cases_alone(llm, 24)
     waited_for_pages = []
 
     def ask(number):
@@ -139,7 +134,7 @@ def test_a_failed_launch_is_an_error_in_openais_shape_and_the_server_goes_on(ser
 
 def test_sigterm_drains(tiny_folder):
     arguments = ["serve", "--model", tiny_folder, "--device", "cpu", "--port", "0", "--max-batch", "1"]
-    options = {"cwd": ROOT, "stderr": subprocess.PIPE, "text": True, "env": os.environ | {"MPK_API_KEY": "secret"}}
+    options = {"cwd": ROOT, "stderr": subprocess.PIPE, "text": True, "env": os.environ | {"MPK_API_KEY": "a\nsecret"}}
     with subprocess.Popen([sys.executable, "-m", "mpk", *arguments], **options) as process:
         try:
             assert "KV cache for 128 tokens" in process.stderr.readline()

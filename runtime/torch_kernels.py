@@ -25,6 +25,8 @@ def torch_function(name: str) -> Callable[..., torch.Tensor]:
     function: Callable[..., torch.Tensor] = getattr(torch.ops.aten, FUNCTIONS[name].aten)
     if name in ROUNDINGS:
         return lambda x: x.to(dtype_of(ROUNDINGS[name])).float()
+    if name in ("maximum", "minimum"):  # of 0.0 and -0.0 the first, as in a kernel and in torch's clamp
+        return lambda x, y: torch.where(x == y, x, function(x, y))
     if name == "where":
         return lambda condition, *choices: function(condition != 0, *choices)
     if name in ("lt", "le", "eq"):

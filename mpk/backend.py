@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.guards import GuardBuilder
+from torch._guards import Guard, TracingContext
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
@@ -41,7 +43,19 @@ def backend(
     if reason := _obstacle(graph, example_inputs):
         _warn(f"mpk leaves this graph to PyTorch: {reason}")
         return graph.forward
+    if context := TracingContext.try_get():
+        guards = context.guards_context.dynamo_guards
+        for guard in [guard for guard in guards if guard.create_fn_name() in ("CONSTANT_MATCH", "EQUALS_MATCH")]:
+            guards.add(guard.originating_source.make_guard(_same_zeros))
     return _Specialiser(graph, example_inputs, device).entry()
+
+
+def _same_zeros(builder: GuardBuilder, guard: Guard) -> None:
+    """Dynamo guards a constant with ==, so it would use the graph of 0.0 for -0.0."""
+    value = builder.get(guard)
+    if any(isinstance(leaf, float) and leaf == 0 for leaf in pytree.tree_leaves(value)):
+        text = repr(value)
+        builder.get_guard_manager(guard).add_lambda_guard(lambda x: repr(x) == text, [f"{guard.name} is {text}"], None)
 
 
 def _obstacle(graph: GraphModule, example_inputs: Sequence[Any]) -> str | None:
@@ -115,14 +129,15 @@ class _Specialiser:
     def dispatch(self, *arguments: Any) -> Sequence[Any]:
         # A float comes in a tensor, from which the graph takes it with `item`.
         given = [arguments[place] for place in self.numbers]
-        key = tuple(np.float64(x.item()) if isinstance(x, torch.Tensor) else x for x in given)
+        numbers = [np.float64(x.item()) if isinstance(x, torch.Tensor) else x for x in given]
+        key = tuple(x.hex() if isinstance(x, float) else x for x in numbers)  # -0.0 equals 0.0, and NaN nothing
         if key not in self.compiled:
             with self.turn:
                 if len(self.compiled) >= MAX_VARIANTS:
                     self.warn(f"mpk leaves new shapes of this graph to PyTorch: it has compiled {MAX_VARIANTS}")
                     return self.eager(*arguments)
                 if key not in self.compiled:
-                    self.compiled[key] = self.compile(arguments, dict(zip(self.numbers, key, strict=True)))
+                    self.compiled[key] = self.compile(arguments, dict(zip(self.numbers, numbers, strict=True)))
         return self.compiled[key](*arguments)
 
     def compile(self, arguments: Sequence[Any], numbers: dict[int, object]) -> Runner:

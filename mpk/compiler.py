@@ -18,8 +18,8 @@ from mpk.executable import assemble, choose_device
 from mpk.importer.arithmetic import Refusal
 from mpk.importer.module import type_of
 from mpk.importer.partition import Part, Partition, build
-from mpk.importer.stand_ins import standing_in
-from mpk.importer.tracing import describe, trace
+from mpk.importer.stand_ins import is_same, standing_in
+from mpk.importer.tracing import describe, reads_values, trace
 from mpk.module_state import ModuleState
 
 SEE_DOCS = "docs/modules.md lists what mpk compiles"
@@ -59,7 +59,11 @@ class _Traced:
             node.meta["name"] = name
         self.partition = Partition(self.trace)
         if self.partition.refused:
-            reasons = dict.fromkeys(f"{describe(node)}: {why}" for node, why in self.partition.refused.items())
+            reasons = dict.fromkeys(
+                f"{describe(node)}: {why}"
+                for node, why in self.partition.refused.items()
+                if not any(map(reads_values, node.all_input_nodes))  # the op that took the number is the cause
+            )
             raise UnsupportedError(
                 f"cannot compile {self.name}: {'; '.join(list(reasons)[:8])}. {SEE_DOCS}, and "
                 "torch.compile(backend='mpk') leaves the rest to PyTorch"
@@ -84,6 +88,10 @@ def _input_names(function: Callable[..., Any], paths: Sequence[tuple[Any, object
         for (first, *rest), leaf in paths
         if isinstance(leaf, torch.Tensor)
     ]
+
+
+def _equal(given: object, example: object) -> bool:
+    return is_same(given, example) if isinstance(example, float) else given is example or given == example
 
 
 class _NoBackward(torch.autograd.Function):
@@ -138,7 +146,7 @@ class Compiled:
             expected, given = map(pytree.treespec_pprint, (self._structure, structure))
             raise Error(f"this was compiled for arguments like {expected}, but got {given}")
         for leaf, other in zip(leaves, self._others, strict=True):
-            if other and (type(leaf) is not type(other[0]) or (leaf is not other[0] and leaf != other[0])):
+            if other and (type(leaf) is not type(other[0]) or not _equal(leaf, other[0])):
                 raise Error(f"this was compiled for the argument {other[0]!r}, but got {leaf!r}; compile it again")
         return [leaf for leaf, other in zip(leaves, self._others, strict=True) if not other]
 

@@ -55,7 +55,9 @@ class Binding:
     def bind(self, arguments: Sequence[torch.Tensor]) -> tuple[bytes, list[torch.Tensor], object]:
         """The kernel's second parameter, the memory of its results, and what must stay alive until it is launched."""
         addresses = list(map(torch.Tensor.data_ptr, arguments))
-        if not all(map(torch.Tensor.is_contiguous, arguments)) or reduce(operator.or_, addresses, 0) % ALIGNMENT:
+        # The memory of a lazily negated view, such as `z.conj().imag`, has the other sign.
+        plain = all(map(torch.Tensor.is_contiguous, arguments)) and not any(map(torch.Tensor.is_neg, arguments))
+        if not plain or reduce(operator.or_, addresses, 0) % ALIGNMENT:
             arguments = list(map(_in_order, arguments))
             addresses = list(map(torch.Tensor.data_ptr, arguments))
         copies = [_with_padding(arguments[index], shape_of(buffer)) for buffer, index in self.ragged.items()]
@@ -81,7 +83,7 @@ def _is_padded(shape: Shape) -> bool:
 
 
 def _in_order(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+    if tensor.is_contiguous() and not tensor.is_neg() and tensor.data_ptr() % ALIGNMENT == 0:
         return tensor
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 

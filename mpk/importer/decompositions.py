@@ -41,6 +41,16 @@ def _full_like(x: Tensor, value: float, dtype: torch.dtype | None = None, device
     return torch.full(x.shape, value, dtype=dtype or x.dtype, device=device or x.device)
 
 
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *arguments: Any, **options: Any
+) -> Tensor:
+    """`scaled_dot_product_attention` as plain ops."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, query.new_full((), -math.inf))
+    result: Tensor = aten._scaled_dot_product_attention_math(query, key, value, attn_mask, *arguments, **options)[0]
+    return result
+
+
 def _multi_head_attention(
     query: Tensor,
     key: Tensor,

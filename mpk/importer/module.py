@@ -13,20 +13,23 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from xdsl.dialects.builtin import bf16, f16, f32, i1
+from xdsl.dialects.builtin import bf16, f32, i1
 from xdsl.ir import Attribute, Block, BlockArgument, SSAValue
 
 from mpk.dialects import tensor
+from mpk.dialects.functions import ROUNDINGS
 from mpk.dialects.syntax import Op
 from mpk.dialects.task import MAX_ELEMENTS_IN_ALLOC
 from mpk.dialects.types import FLOATS, NUMBERS, Shape, broadcast, element_of, shape_of, tensor_type
 from mpk.dialects.worker import ROW_ALIGNMENT
-from mpk.importer.arithmetic import Arithmetic, Operand, Refusal, mutates, shape_at
-from mpk.importer.views import View, Views, aliases, as_matrix
+from mpk.importer.arithmetic import Arithmetic, Operand, Refusal, dtype_at, mutates, shape_at
+from mpk.importer.tracing import READS_VALUES, reads_values
+from mpk.importer.views import View, Views, aliases, as_matrix, why_no_type
 from mpk.language import lower
 from mpk.runtime.state import DTYPES
 
 ELEMENTS = {dtype: element for element, dtype in DTYPES.items()}
+ROUND = {element: function for function, element in ROUNDINGS.items()}
 MAX_REDUCED = 2**16
 """A task holds the whole of a row that it reduces."""
 
@@ -57,6 +60,8 @@ class ModuleImporter(Views, Arithmetic):
         if node.target is operator.getitem:
             self.values[node] = self.values[node.all_input_nodes[0]][node.args[1]]
             return
+        if reads_values(node):
+            raise Refusal(READS_VALUES)
         handler = None
         if isinstance(node.target, torch._ops.OpOverload) and not mutates(node):
             handler = self.handler_for(node, node.target.overloadpacket.__name__)
@@ -64,7 +69,7 @@ class ModuleImporter(Views, Arithmetic):
             raise Refusal("it changes an input in place" if mutates(node) else "mpk has no such op")
         for result in torch.utils._pytree.tree_leaves(node.meta.get("val")):
             if type_of(result) is None and not (aliases(node) and 0 in result.shape):
-                raise Refusal(f"mpk has no tensors of {getattr(result, 'dtype', type(result).__name__)} of that size")
+                raise Refusal(why_no_type(result))
         if not aliases(node) and ELEMENTS[self.example.dtype] not in NUMBERS:
             raise Refusal("mpk does no arithmetic on integers")
         result = handler(*node.args, **node.kwargs)
@@ -176,12 +181,16 @@ class ModuleImporter(Views, Arithmetic):
         view = self.view(x)
         if self.element == i1:
             return self.aten_ne(x, 0.0)
-        exact = element_of(view.value) in FLOATS and self.element in (f32, element_of(view.value))
-        return view if exact else self.map("cast", x)
+        keeps_type = self.example.dtype == dtype_at(x)
+        if element_of(view.value) in FLOATS and (keeps_type or view.is_exact_in(self.element)):
+            return view
+        return self.map(ROUND.get(self.element, "cast"), x)
 
     def aten_copy(self, _: Node, source: Node, non_blocking: bool = False) -> SSAValue:
         value = self.lined_up(self.view(source), self.shape)  # even a number, since a map needs a tensor
-        return self.map("where", value, 1.0, 0.0) if self.element == i1 else self.map("cast", value)
+        if self.element == i1:
+            return self.map("where", value, 1.0, 0.0)
+        return self.map("cast" if self.example.dtype == dtype_at(source) else ROUND.get(self.element, "cast"), value)
 
     def aten_mul(self, x: Operand, y: Operand) -> View | SSAValue:
         # Attention scales its queries and keys. If their product takes the factors, they need no copy.
@@ -224,14 +233,10 @@ class ModuleImporter(Views, Arithmetic):
             return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))
         if not isinstance(x, Node):
             return x
-        view = self.view(x)
-        element = ELEMENTS.get(dtype) if dtype.itemsize == 2 or view.factor != 1 else element_of(view.value)
-        exact = view.factor == 1 and element == element_of(view.value)
-        if element not in (bf16, f16) or (exact and not isinstance(view.value.owner, tensor.ValueOp)):
+        element = ELEMENTS.get(dtype if dtype.itemsize == 2 else dtype_at(x))
+        if element not in ROUND or self.view(x).is_exact_in(element):
             return x
-        value = self.lined_up(view, self.shape)
-        value = value if exact else self.apply("cast", [value], element)
-        return self.strided(View.of(value, shape_of(value)), shape_of(value))  # which reads it from memory
+        return self.apply(ROUND[element], [self.lined_up(self.view(x), self.shape)], element)
 
     def aten_logical_not(self, x: Node) -> SSAValue:
         return self.map("eq", x, 0.0)
@@ -262,12 +267,19 @@ class ModuleImporter(Views, Arithmetic):
     # Reductions and norms
 
     def aten_sum(self, x: Node, axes: Sequence[int] | None = None, keepdim: bool = False, dtype: object = None) -> View:
-        return self.finished(self.reduce(tensor.SumOp, self.along(x, axes)[0]))
+        return self.total(tensor.SumOp, x, axes)
 
     def aten_mean(
         self, x: Node, axes: Sequence[int] | None = None, keepdim: bool = False, dtype: object = None
     ) -> View:
-        return self.finished(self.reduce(tensor.MeanOp, self.along(x, axes)[0]))
+        return self.total(tensor.MeanOp, x, axes)
+
+    def total(self, kind: type[Op], x: Node, axes: Sequence[int] | None) -> View:
+        rows, _ = self.along(x, axes)
+        if self.element not in ROUND or self.example.dtype == dtype_at(x):
+            return self.finished(self.reduce(kind, rows))
+        rounding = ROUND[self.element]  # `dtype=` is a cast of the terms, and of the result
+        return self.finished(self.apply(rounding, [self.reduce(kind, self.apply(rounding, [rows]))]))
 
     def aten_amax(self, x: Node, axes: Sequence[int] | int = (), keepdim: bool = False) -> View:
         return self.finished(self.reduce(tensor.MaxOp, self.along(x, axes)[0]))

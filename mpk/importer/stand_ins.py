@@ -34,5 +34,5 @@ def standing_in(module: torch.nn.Module, tensors: Mapping[int, torch.Tensor]) ->
 
 
 def is_same(now: object, then: object) -> bool:
-    """Whether an attribute is as it was. A number or a string may be an equal one."""
-    return now is then or (isinstance(then, int | float | str) and type(now) is type(then) and now == then)
+    """Whether an attribute is as it was. A number or a string may be an equal one, but -0.0 is not 0.0."""
+    return now is then or (isinstance(then, int | float | str) and type(now) is type(then) and repr(now) == repr(then))

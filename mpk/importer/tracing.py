@@ -4,25 +4,33 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.nn.modules.transformer import _detect_is_causal_mask
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpk.errors import Error, UnsupportedError, first_line
 from mpk.importer import decompositions
 from mpk.importer.arithmetic import mutates
 
+aten = torch.ops.aten
+
 LIBRARIES = ("torch", "mpk")
+READS_VALUES = "it takes a number from a tensor, to use in Python or as a size or an index, which a kernel cannot do"
+READERS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+MAKERS = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 
 
 @dataclass
@@ -32,22 +40,50 @@ class Trace:
     """The values of the nodes that depend on no input, such as a causal mask."""
 
 
-class _SourceLines(TorchDispatchMode):
+class _Methods(TorchFunctionMode):
+    """Refuses the functions that read a real tensor with no op, since its values would become constants."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        listed = [x for x in args if isinstance(x, list | tuple)] if function in MAKERS else []
+        if any(map(_is_real, args[:1] if function in READERS else pytree.tree_leaves(listed))):
+            raise DataDependentOutputException(function)
+        return function(*args, **(kwargs or {}))
+
+
+class _Ops(TorchDispatchMode):
+    """Notes each op's source line, and keeps torch on the paths that are the same for all devices and values."""
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        fx_traceback.set_stack_trace([_source_line(sys._getframe(1))])
+        frames = list(traceback.walk_stack(sys._getframe(1)))
+        fx_traceback.set_stack_trace([_source_line(frames)])
+        if op is not aten.lift_fresh.default:  # the tracer takes a real tensor for a constant, but not its alias
+            args, kwargs = pytree.tree_map_only(_is_real, aten.alias.default, (args, kwargs))
+        if op is aten.scaled_dot_product_attention.default:
+            return decompositions.attention(*args, **(kwargs or {}))
+        # nn.Transformer looks at its masks only to take a short cut.
+        if op is aten._nested_tensor_from_mask_left_aligned.default or (
+            op is aten.is_nonzero.default and any(f.f_code is _detect_is_causal_mask.__code__ for f, _ in frames)
+        ):
+            return False
         return op(*args, **(kwargs or {}))
 
 
-def _source_line(innermost: FrameType) -> str:
+def _is_real(value: object) -> bool:
+    """Whether it is a tensor that the code only refers to, as by a closure."""
+    return isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
+
+
+def _source_line(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
     """The caller's own line, or if it has none, that of the module of torch's which it passed."""
-    frame: FrameType | None = innermost
     in_torch = ""
-    while frame and frame.f_code is not trace.__code__:
-        place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    for frame, line in innermost_first:
+        if frame.f_code is trace.__code__:
+            break
+        place = f"{frame.f_code.co_filename}:{line}"
         if frame.f_globals.get("__name__", "torch").partition(".")[0] not in LIBRARIES:
             return place
-        in_torch = in_torch or place * (frame.f_code.co_name == "forward")
-        frame = frame.f_back
+        if not in_torch and frame.f_code.co_name == "forward":
+            in_torch = place
     return in_torch
 
 
@@ -55,7 +91,8 @@ def trace(function: Callable[..., Sequence[Any]], examples: Sequence[torch.Tenso
     """`function` returns a flat list. It is run on stand-ins, so it can change nothing."""
 
     def with_lines(*tensors: torch.Tensor) -> Any:
-        with _SourceLines():  # type: ignore[no-untyped-call]
+        # Below autograd, a composite op arrives whole, so `_Ops` sees attention before torch picks a kernel for it.
+        with torch._C._AutoDispatchBelowAutograd(), _Methods(), _Ops():  # type: ignore[no-untyped-call]
             return function(*tensors)
 
     def record(run: Callable[..., Any]) -> GraphModule:
@@ -65,8 +102,7 @@ def trace(function: Callable[..., Sequence[Any]], examples: Sequence[torch.Tenso
             return make_fx(run, decompositions.table(), "fake", _allow_non_fake_inputs=True)(*fakes)
 
     try:
-        # The plain form of attention is the same on every device.
-        with torch.inference_mode(False), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+        with torch.inference_mode(False), torch.no_grad():
             module = record(with_lines)
             # Only now, since torch's own composite ops work in place too. The trace holds autocast's casts.
             if any(map(mutates, module.graph.nodes)):
@@ -74,6 +110,9 @@ def trace(function: Callable[..., Sequence[Any]], examples: Sequence[torch.Tenso
                     module = record(torch.func.functionalize(Interpreter(module).run))
     except Error:
         raise
+    except (GuardOnDataDependentSymNode, DataDependentOutputException) as error:
+        place = _source_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+        raise UnsupportedError(f"cannot trace {name} ({place}): {READS_VALUES}") from None
     except Exception as error:
         raise UnsupportedError(f"torch cannot trace {name}: {first_line(error)}") from error
     module.graph.eliminate_dead_code()
@@ -84,7 +123,7 @@ def _fold(module: GraphModule) -> dict[Node, Any]:
     known: dict[Node, Any] = {}
     with torch.inference_mode(False), torch.no_grad():
         for node in module.graph.nodes:
-            if node.target is torch.ops.aten.lift_fresh_copy.default:  # torch.tensor([...]) in the code
+            if node.target is aten.lift_fresh_copy.default:  # torch.tensor([...]) in the code
                 known[node] = getattr(module, node.args[0].target).clone()
             elif _is_pure(node) and all(source in known for source in node.all_input_nodes):
                 arguments, options = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
@@ -97,6 +136,12 @@ def _is_pure(node: Node) -> bool:
         return node.target is operator.getitem
     random = torch.Tag.nondeterministic_seeded in node.target.tags
     return node.target.namespace == "aten" and not random and not mutates(node)
+
+
+def reads_values(node: Node) -> bool:
+    """Whether the node makes or takes a Python number that only a call can know."""
+    numbers = torch.SymInt | torch.SymFloat | torch.SymBool
+    return any(isinstance(other.meta.get("val"), numbers) for other in (node, *node.all_input_nodes))
 
 
 def describe(node: Node) -> str:

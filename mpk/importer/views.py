@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from xdsl.ir import Block, SSAValue
+from xdsl.dialects.builtin import f32
+from xdsl.ir import Attribute, Block, SSAValue
 
 from mpk.dialects import tensor
 from mpk.dialects.layouts import Layout
@@ -38,6 +39,11 @@ class View:
     @property
     def is_whole(self) -> bool:
         return self.layout.is_all_of(shape_of(self.value))
+
+    def is_exact_in(self, element: Attribute) -> bool:
+        """Whether rounding to `element` would change nothing. A computed value may be more precise than its type."""
+        stored = self.factor == 1 and not isinstance(self.value.owner, tensor.ValueOp)
+        return element == f32 or (stored and element == element_of(self.value))
 
     def permuted(self, order: Sequence[int]) -> View:
         return replace(self, layout=self.layout.permuted(order))
@@ -72,7 +78,7 @@ class Views:
     def view(self, node: Node) -> View:
         view = self.values.get(node)
         if not isinstance(view, View):
-            raise Refusal(f"mpk has no tensor like its operand {_describe(node.meta.get('val'))}")
+            raise Refusal(why_no_type(node.meta.get("val")))
         return view
 
     def strided(self, view: View, shape: Shape) -> SSAValue:
@@ -148,5 +154,11 @@ class Views:
     aten_split_with_sizes = aten_split
 
 
-def _describe(value: object) -> str:
-    return f"{value.dtype}{list(value.shape)}" if isinstance(value, torch.Tensor) else str(value)
+def why_no_type(value: object) -> str:
+    if not isinstance(value, torch.Tensor):
+        return f"mpk has no values of {type(value).__name__}"
+    if not all(isinstance(size, int) for size in value.shape):
+        return "a size depends on a tensor's values, and a kernel's sizes are constants"
+    if not value.numel():
+        return f"mpk does not compute with empty tensors, and one here has shape {list(value.shape)}"
+    return f"mpk has no tensors like {value.dtype}{list(value.shape)}"

@@ -69,6 +69,16 @@ def test_unsupported_ops_stay_with_pytorch_under_one_warning(kernels):
     assert sum("mpk" in str(warning.message) for warning in caught) == 1 and len(kernels) == 2
 
 
+def test_a_start_that_is_a_tensor_stays_with_pytorch():
+    def function(x, start):
+        return (x + 1).narrow(1, start, 2) * 2
+
+    x, fast = torch.randn(3, 8), torch.compile(function, backend=backend, fullgraph=True)
+    with pytest.warns(UserWarning, match="mpk leaves"):
+        for start in map(torch.tensor, (1, 4)):
+            torch.testing.assert_close(fast(x, start), function(x, start))
+
+
 def test_gradients_flow(kernels):
     layer, x = nn.Linear(8, 8), torch.randn(3, 8)
     fast = torch.compile(layer, backend=backend)

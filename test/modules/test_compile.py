@@ -17,6 +17,7 @@ from support import FEW_SMS
 GATE = mpk.custom_op(
     "def gate(x, shift):\n  half = width(x) / 2\n  return silu(x[:half]) * x[half:] - max(x[:half]) + shift"
 )
+CAPTURED = torch.tensor(2.0)
 
 
 class Call(nn.Module):
@@ -60,6 +61,15 @@ def cases():
                 nn.TransformerEncoderLayer(16, 2, 24, 0.1, "gelu", batch_first=True, norm_first=True),
             ),
             x,
+            padding(3, 5),
+        ),
+        "transformer": (
+            Call(
+                lambda m, x, causal, mask: m(x, x, causal, causal, src_key_padding_mask=mask),
+                nn.Transformer(16, 2, 1, 1, 24, batch_first=True),
+            ),
+            x,
+            torch.ones(5, 5, dtype=torch.bool).triu(1),
             padding(3, 5),
         ),
         "decoder": (nn.TransformerDecoderLayer(16, 2, 24), x, torch.randn(3, 5, 16)),
@@ -260,10 +270,17 @@ def test_an_unsupported_op_is_refused_by_name_and_line():
     ("function", "inputs", "message"),
     [
         (lambda x: x.add_(1), [torch.ones(4)], "changes an input in place"),
-        (lambda x: x if x.sum() > 0 else -x, [torch.ones(4)], "cannot trace"),
+        (lambda x: x if x.sum() > 0 else -x, [torch.ones(4)], r"test_compile.py:\d+\): it takes a number from"),
+        (lambda x, n: x.narrow(0, n, 2) * 2, [torch.ones(4), torch.tensor(1)], "takes a number from a tensor"),
+        (lambda x: x * (CAPTURED + 1).item(), [torch.ones(4)], "takes a number from a tensor"),
+        (lambda x: x * CAPTURED.tolist(), [torch.ones(4)], "takes a number from a tensor"),
+        (lambda x: x * torch.tensor([CAPTURED]), [torch.ones(4)], "takes a number from a tensor"),
+        (lambda x: F.leaky_relu(x, CAPTURED), [torch.ones(4)], "takes a number from a tensor"),
+        (lambda x: x * CAPTURED.add_(1), [torch.ones(4)], "in place"),
+        (lambda x: x.sum(0), [torch.ones(0, 4)], "empty tensors"),
         (lambda x: x + 1, [torch.ones(4).double()], "float64"),
         (lambda x: x + 1, [torch.ones(4).long()], "integers"),
-        (lambda x: x + 1, [torch.ones(0, 4)], "of that size"),
+        (lambda x: x + 1, [torch.ones(0, 4)], r"empty tensors, and one here has shape \[0, 4\]"),
         (lambda x: x.sum(), [torch.ones(2**17)], "the limit is 65536"),
         (lambda x: x.max(0).indices, [torch.ones(4)], "aten.max"),
         (lambda x: x * 0.5, [torch.ones(4).long()], "integers"),

@@ -23,7 +23,7 @@ from mpk.dialects.task import MAX_ELEMENTS_IN_ALLOC
 from mpk.dialects.types import FLOATS, NUMBERS, Shape, broadcast, element_of, shape_of, tensor_type
 from mpk.dialects.worker import ROW_ALIGNMENT
 from mpk.importer.arithmetic import Arithmetic, Operand, Refusal, dtype_at, mutates, shape_at
-from mpk.importer.tracing import READS_VALUES, reads_values
+from mpk.importer.tracing import READS_VALUES, is_written_cast, reads_values
 from mpk.importer.views import View, Views, aliases, as_matrix, why_no_type
 from mpk.language import lower
 from mpk.runtime.state import DTYPES
@@ -181,10 +181,11 @@ class ModuleImporter(Views, Arithmetic):
         view = self.view(x)
         if self.element == i1:
             return self.aten_ne(x, 0.0)
-        keeps_type = self.example.dtype == dtype_at(x)
-        if element_of(view.value) in FLOATS and (keeps_type or view.is_exact_in(self.element)):
-            return view
-        return self.map(ROUND.get(self.element, "cast"), x)
+        narrows = self.element in ROUND and self.example.dtype != dtype_at(x)
+        if narrows and is_written_cast(self.node) and not view.is_exact_in(self.element):
+            return self.map(ROUND[self.element], x)
+        exact = element_of(view.value) in FLOATS and self.element in (f32, element_of(view.value))
+        return view if exact else self.map("cast", x)
 
     def aten_copy(self, _: Node, source: Node, non_blocking: bool = False) -> SSAValue:
         value = self.lined_up(self.view(source), self.shape)  # even a number, since a map needs a tensor

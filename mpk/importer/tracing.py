@@ -30,6 +30,8 @@ aten = torch.ops.aten
 LIBRARIES = ("torch", "mpk")
 READS_VALUES = "it takes a number from a tensor, to use in Python or as a size or an index, which a kernel cannot do"
 READERS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+CASTS_LIKE = (aten.to.other, aten.type_as.default)
+ASKS_FOR_TYPE = "mpk.asks_for_type"
 MAKERS = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 
 
@@ -58,14 +60,15 @@ class _Ops(TorchDispatchMode):
         fx_traceback.set_stack_trace([_source_line(frames)])
         if op is not aten.lift_fresh.default:  # the tracer takes a real tensor for a constant, but not its alias
             args, kwargs = pytree.tree_map_only(_is_real, aten.alias.default, (args, kwargs))
-        if op is aten.scaled_dot_product_attention.default:
-            return decompositions.attention(*args, **(kwargs or {}))
         # nn.Transformer looks at its masks only to take a short cut.
         if op is aten._nested_tensor_from_mask_left_aligned.default or (
             op is aten.is_nonzero.default and any(f.f_code is _detect_is_causal_mask.__code__ for f, _ in frames)
         ):
             return False
-        return op(*args, **(kwargs or {}))
+        casts = op in CASTS_LIKE or any(isinstance(x, torch.dtype) for x in pytree.tree_leaves((args, kwargs)))
+        op = decompositions.attention if op is aten.scaled_dot_product_attention.default else op
+        with fx_traceback.annotate({ASKS_FOR_TYPE: casts}):
+            return op(*args, **(kwargs or {}))
 
 
 def _is_real(value: object) -> bool:
@@ -142,6 +145,11 @@ def reads_values(node: Node) -> bool:
     """Whether the node makes or takes a Python number that only a call can know."""
     numbers = torch.SymInt | torch.SymFloat | torch.SymBool
     return any(isinstance(other.meta.get("val"), numbers) for other in (node, *node.all_input_nodes))
+
+
+def is_written_cast(node: Node) -> bool:
+    """False for the casts inside an op such as `rms_norm`, which are torch's own way to compute it."""
+    return bool(node.meta.get("custom", {}).get(ASKS_FOR_TYPE, True))
 
 
 def describe(node: Node) -> str:

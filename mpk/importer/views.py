@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from xdsl.dialects.builtin import f32
 from xdsl.ir import Attribute, Block, SSAValue
 
 from mpk.dialects import tensor
@@ -43,7 +42,7 @@ class View:
     def is_exact_in(self, element: Attribute) -> bool:
         """Whether rounding to `element` would change nothing. A computed value may be more precise than its type."""
         stored = self.factor == 1 and not isinstance(self.value.owner, tensor.ValueOp)
-        return element == f32 or (stored and element == element_of(self.value))
+        return stored and element == element_of(self.value)
 
     def permuted(self, order: Sequence[int]) -> View:
         return replace(self, layout=self.layout.permuted(order))

@@ -30,6 +30,7 @@ def casts(x, narrow):
         x.half().bfloat16().float() - x,
         (narrow.float() * 0.7).bfloat16().float() - narrow,
         assigned - x,
+        x.type_as(narrow) - x,
         (x.abs() * 2**13).sum(0, dtype=torch.float16).float().expand_as(x),
     ]
     return torch.cat(rows)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -19,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.nn.modules.transformer import _detect_is_causal_mask
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from mpk.errors import Error, UnsupportedError, first_line
 from mpk.importer import decompositions
@@ -57,12 +58,16 @@ class _Ops(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         frames = list(traceback.walk_stack(sys._getframe(1)))
+        callers = {frame.f_code for frame, _ in frames}
+        if weakref.finalize.__call__.__code__ in callers:  # the garbage collector's work, such as a kernel's last check
+            with _disable_current_modes():
+                return op(*args, **(kwargs or {}))
         fx_traceback.set_stack_trace([_source_line(frames)])
         if op is not aten.lift_fresh.default:  # the tracer takes a real tensor for a constant, but not its alias
             args, kwargs = pytree.tree_map_only(_is_real, aten.alias.default, (args, kwargs))
         # nn.Transformer looks at its masks only to take a short cut.
         if op is aten._nested_tensor_from_mask_left_aligned.default or (
-            op is aten.is_nonzero.default and any(f.f_code is _detect_is_causal_mask.__code__ for f, _ in frames)
+            op is aten.is_nonzero.default and _detect_is_causal_mask.__code__ in callers
         ):
             return False
         casts = op in CASTS_LIKE or any(isinstance(x, torch.dtype) for x in pytree.tree_leaves((args, kwargs)))

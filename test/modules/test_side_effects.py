@@ -1,10 +1,13 @@
 """What tracing must not do to a module, and what it must not lose."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
 
 import mpk
+from mpk.importer.tracing import trace
 
 X = torch.linspace(-2, 2, 32).view(4, 8)
 
@@ -53,6 +56,17 @@ def test_a_method_reads_todays_parameters():
     fast = mpk.compile(module.forward, X, "cpu")
     module.load_state_dict(nn.Linear(8, 8).state_dict(), assign=True)
     torch.testing.assert_close(fast(X), module(X))
+
+
+def test_a_finalizer_that_runs_meanwhile_is_not_traced():
+    seen = []
+
+    def function(x):
+        weakref.finalize(Cached(), lambda: seen.append(float(X[0, 0])))
+        return x + 1
+
+    trace(lambda x: [function(x)], [X], "it")
+    assert seen == [-2]
 
 
 def test_views_of_an_input_do_not_count_on_the_examples_strides():

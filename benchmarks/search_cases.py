@@ -72,7 +72,7 @@ def random_weight(*shape: int) -> torch.Tensor:
 def decode_step(model: str) -> ModuleOp:
     from transformers import AutoConfig
 
-    from mpk.importer.causal_lm import import_decode_step
+    from mpk.importer.decode_step import import_decode_step
 
     return import_decode_step(AutoConfig.from_pretrained(MODELS / model), 1)[0]
 

@@ -85,7 +85,7 @@ def main() -> None:
         checkpoint = Checkpoint(folder)
         weights = random_weights(checkpoint.config, devices.memory_of(device))
         sizes = {"context": options.context + count, "rows": options.max_batch}
-        engine = Engine(checkpoint.config, weights, device, batching=True, **sizes)
+        engine = Engine(checkpoint.architecture, weights, device, batching=True, **sizes)
         # A prompt for each run, so that the server reuses no prefix. The first run warms up.
         generator = torch.Generator().manual_seed(0)
         prompts = torch.randint(engine.vocabulary, (1 + RUNS, options.context), generator=generator).tolist()

@@ -22,7 +22,7 @@ LENGTH = 512
 
 def logits_of(checkpoint: Checkpoint, weight_format: str, texts: torch.Tensor) -> torch.Tensor:
     weights = checkpoint.weights()
-    engine = Engine(checkpoint.config, weights, "cpu", context=LENGTH, options=[EncodeWeights(weight_format)])
+    engine = Engine(checkpoint.architecture, weights, "cpu", context=LENGTH, options=[EncodeWeights(weight_format)])
     model = TensorInterpreter(program.entry_of(engine.fused), engine.state)
     positions = torch.arange(LENGTH, dtype=torch.int32)
     return torch.cat([model(text.int(), positions, 0 * positions)[0][:-1] for text in texts])

@@ -10,14 +10,19 @@ import numpy as np
 from matplotlib.axes import Axes
 
 FOLDER = Path(__file__).parent
-COLOURS = {"mpk": "#0072b2", "PyTorch, compiled and graphed": "#b8bec6"}
+COLOURS = {"mpk": "#0072b2", "PyTorch": "#b8bec6"}
 BAR = 0.4
+
+
+def fastest(report: dict[str, Any], name: str) -> float:
+    """PyTorch is timed in two forms."""
+    return min(float(row["ms_per_token"]) for label, row in report["results"].items() if label.startswith(name))
 
 
 def draw_model(axes: Axes, reports: list[dict[str, Any]]) -> None:
     places = np.arange(len(reports))
     for shift, (name, colour) in zip((-BAR / 2, BAR / 2), COLOURS.items(), strict=True):
-        times = [report["results"][name]["ms_per_token"] for report in reports]
+        times = [fastest(report, name) for report in reports]
         axes.bar_label(
             axes.bar(places + shift, times, BAR, color=colour, label=name), fmt="%.3g", fontsize=7, padding=1
         )

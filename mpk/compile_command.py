@@ -10,8 +10,9 @@ from mpk.dialects.target import Target
 from mpk.dialects.worker import MAX_ROWS
 from mpk.errors import Error, expect_integer
 from mpk.files import write_file
-from mpk.importer.causal_lm import context_limit
+from mpk.importer.causal_lm import DecodeStep
 from mpk.importer.checkpoint import Checkpoint
+from mpk.importer.rope import context_limit
 from mpk.lowering.cuda import emit_cuda
 from mpk.notices import notice
 from mpk.passes import pipeline
@@ -46,7 +47,7 @@ def _save(options: Namespace, target: Target, rows: int) -> None:
         raise Error(f"a saved program holds compiled kernels, but {obstacle}")
     origin = Origin(options.model, options.tokenizer, options.revision)
     checkpoint = Checkpoint(*origin)
-    fused, _ = stages.fused(checkpoint.config, rows, target, [EncodeWeights(options.weights)])
+    fused, _ = stages.fused(checkpoint.architecture, rows, target, [EncodeWeights(options.weights)])
     tuned = []
     if options.target == NATIVE:
         record = tuning.record_path(program.entry_of(fused), torch.cuda.get_device_name())
@@ -56,7 +57,8 @@ def _save(options: Namespace, target: Target, rows: int) -> None:
 
 
 def _emit(options: Namespace, target: Target, rows: int) -> None:
-    module = stages.traced(Checkpoint(options.model, options.tokenizer, options.revision).config, rows, target)
+    checkpoint = Checkpoint(options.model, options.tokenizer, options.revision)
+    module = stages.traced(DecodeStep(checkpoint.architecture), rows, target)
     passes = pipeline.passes_up_to("sched" if options.emit == "cuda" else options.emit)
     pipeline.run_passes(module, [EncodeWeights(options.weights), *passes])
     printed = emit_cuda(module) if options.emit == "cuda" else f"{module!s}\n"

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import time
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import PreTrainedConfig
 from xdsl.dialects import func
 from xdsl.passes import ModulePass
 
@@ -21,9 +20,9 @@ from mpk.dialects.target import Target
 from mpk.dialects.types import ceil_div, shape_of
 from mpk.dialects.worker import BLOCK_POSITIONS, MAX_ROWS
 from mpk.errors import Error, expect_integer
-from mpk.importer.causal_lm import build_on_meta, context_limit
 from mpk.importer.checkpoint import experts_apart
-from mpk.importer.rope import RopeTables
+from mpk.importer.rope import RopeTables, context_limit
+from mpk.importer.skeleton import Architecture, config_of, skeleton_of
 from mpk.notices import notice
 from mpk.passes.tensor.shard import Shard
 from mpk.passes.tiling.grid_builder import path_of
@@ -43,7 +42,7 @@ DEFAULT_CONTEXT = 8192
 class Engine:
     def __init__(
         self,
-        config: PreTrainedConfig,
+        architecture: Architecture,
         weights: Mapping[str, torch.Tensor],
         device: str,
         *,
@@ -66,7 +65,8 @@ class Engine:
         the model is split between them, and every process among them must make the same calls.
         A `saved` program, which the caller has checked, takes the place of the compiler and its options.
         """
-        limit = context_limit(config)
+        config = config_of(architecture)
+        self.context_limit = limit = context_limit(config)
         context = None if context is None else expect_integer("for this model, max_context", context, 1, limit)
         rows = expect_integer("max_batch", rows, 1, MAX_ROWS)
         if gpu_memory is not None and not (isinstance(gpu_memory, int | float) and 0 < gpu_memory < math.inf):
@@ -84,9 +84,10 @@ class Engine:
             given = device, target, options, context, rows, batching, cache_tokens, chunk
             ranks.agree(given, "have different options or kinds of GPU; give all the same")
         if saved:
-            self.fused, rope, tuned = builds.with_rows(saved.fused, rows), RopeTables(build_on_meta(config)), False
+            self.fused, tuned = builds.with_rows(saved.fused, rows), False
+            self.rope = RopeTables(skeleton_of(architecture))
         else:
-            self.fused, rope = stages.fused(config, rows, target, options)
+            self.fused, self.rope = stages.fused(architecture, rows, target, options)
         function = program.entry_of(self.fused)
         self.vocabulary = shape_of(program.returned_by(function)[0])[1]
         self.context = context or min(limit, DEFAULT_CONTEXT)
@@ -105,13 +106,15 @@ class Engine:
         notice(
             "context %d, batch %d: %.2f GB of weights, %.2f GB of KV cache for %d tokens", self.context, rows, *sizes
         )
+        if context is None and self.context < limit:
+            notice("the model allows a context of %d; --max-context, or max_context= in Python, raises ours", limit)
         if ranks:
             notice("those sizes are for each of %d ranks%s", ranks.count, _left_whole(function))
         self.options = [
             *(tuning.load(self.tuning_record, self.context) if tuned and device == "cuda" else ()),
             *options,
         ]
-        self.tables = rope.compute(self.context)
+        self.tables = self.rope.compute(self.context)
         if weight_bytes(function) > GB:
             notice("loading the weights")
         began = time.perf_counter()
@@ -151,9 +154,10 @@ class Engine:
             entries[: len(own)] = own
         self.state.page_table.copy_(torch.from_numpy(table))
 
-    def prefill(self, tokens: Sequence[int], start: int) -> None:
-        """One chunk, into the first slot."""
-        self.prefiller.run_chunk(tokens, start, 0)
+    def prefill(self, tokens: Sequence[int], start: int, length: int) -> None:
+        """One chunk of a prompt of `length`, into the first slot."""
+        with self._in_one_pass(start, start + len(tokens), length):
+            self.prefiller.run_chunk(tokens, start, 0)
 
     def decode(
         self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
@@ -169,8 +173,9 @@ class Engine:
         """Prefills all but each prompt's last token, which the decode step takes. Spare and cancelled rows idle."""
         rows = [Row(0, 0, slot, 0) for slot in range(self.rows)]
         for slot, (prompt, count) in enumerate(zip(prompts, wanted, strict=True)):
-            if count and self.prefiller.run(prompt[:-1], slot, goes_on):
-                rows[slot] = Row(prompt[-1], len(prompt) - 1, slot, count)
+            with self._in_one_pass(0, len(prompt), len(prompt)):
+                if count and self.prefiller.run(prompt[:-1], slot, goes_on):
+                    rows[slot] = Row(prompt[-1], len(prompt) - 1, slot, count)
         return rows
 
     def generate(
@@ -187,24 +192,40 @@ class Engine:
 
     def logits(self, sequences: Sequence[Sequence[int]], prefilled: int = 0) -> torch.Tensor:
         """[sequence, position, vocabulary] from position `prefilled` on, for sequences of one length."""
-        for slot, sequence in enumerate(sequences):
-            self.prefiller.run(sequence[:prefilled], slot)
-        size, decoder = self._smallest(len(sequences))
-        slots = torch.arange(size, dtype=torch.int32)
-        steps = []
-        for position in range(prefilled, len(sequences[0])):
-            tokens = [sequence[position] for sequence in sequences]
-            spare = [0] * (size - len(tokens))
-            columns = ([*tokens, *spare], [*[position] * len(tokens), *spare])
-            logits, _ = decoder(*(torch.tensor(column, dtype=torch.int32) for column in columns), slots)
-            steps.append(logits[: len(sequences)].cpu())
-        return torch.stack(steps, dim=1)
+        size, decoder = self._smallest(count := len(sequences))
+        slots, length = torch.arange(size, dtype=torch.int32), len(sequences[0])
+        # One block, filled in place: the allocator could not give back the gaps between many small results.
+        logits = torch.empty(count, length - prefilled, self.vocabulary, device="cpu", dtype=torch.float32)
+        with self._in_one_pass(0, length, length):
+            for slot, sequence in enumerate(sequences):
+                self.prefiller.run(sequence[:prefilled], slot)
+            for position in range(prefilled, length):
+                spare = [0] * (size - count)
+                columns = [*(sequence[position] for sequence in sequences), *spare], [*[position] * count, *spare]
+                logits[:, position - prefilled] = decoder(*torch.tensor(columns, dtype=torch.int32), slots)[0][:count]
+        return logits
 
     def release(self) -> None:
         """Drops the weights and the cache now, though a traceback may keep this object for long."""
         for name in ("decoder", "_smaller", "prefiller"):
             vars(self).pop(name, None)
         self.state.tensors.clear()
+
+    @contextmanager
+    def _in_one_pass(self, start: int, stop: int, length: int) -> Iterator[None]:
+        """Meanwhile RoPE turns those positions as in one pass over `length` tokens, not as in decode steps."""
+
+        def write(tables: Mapping[str, torch.Tensor]) -> None:
+            for name, rows in tables.items():
+                for memory in self.state.copies_of(name):
+                    memory[start:stop] = rows
+
+        tables = self.rope.in_one_pass(start, stop, length) if self.rope.regime(length) else {}
+        try:
+            write(tables)
+            yield
+        finally:
+            write({name: self.tables[name][start:stop] for name in tables})
 
     def _smallest(self, rows: int) -> tuple[int, Decoder]:
         return next((entry for entry in self._smaller.items() if entry[0] >= rows), (self.rows, self.decoder))

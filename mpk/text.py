@@ -12,6 +12,7 @@ from typing import Any
 from mpk.control_tokens import CANNOT_KEEP, control_tokens
 from mpk.errors import Error, first_line, is_integer
 from mpk.importer.checkpoint import Checkpoint
+from mpk.importer.rope import context_limit
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -32,10 +33,11 @@ class Chat(list[int]):
 
 class TooLongError(Error):
     @classmethod
-    def of(cls, tokens: int | str, context: int) -> TooLongError:
+    def of(cls, checkpoint: Checkpoint, tokens: int | str, context: int) -> TooLongError:
+        limit = context_limit(checkpoint.config)
+        remedy = f", or raise max_context (--max-context) up to the model's {limit}" if context < limit else ""
         return cls(
-            f"the prompt is too long: it has {tokens} tokens, but the context holds {context}; "
-            "shorten it, or raise max_context if the model allows"
+            f"the prompt is too long: it has {tokens} tokens, but the context holds {context}; shorten it{remedy}"
         )
 
 
@@ -54,11 +56,11 @@ def as_tokens(checkpoint: Checkpoint, prompt: object, context: int) -> list[Any]
     return as_list(prompt, "a prompt is a string or a list of token ids")
 
 
-def token_ids(listed: Sequence[Any], vocabulary: int, context: int) -> list[int]:
+def token_ids(checkpoint: Checkpoint, listed: Sequence[Any], vocabulary: int, context: int) -> list[int]:
     if not listed:
         raise Error("the prompt is empty; the model needs at least one token to go on from")
     if len(listed) > context:
-        raise TooLongError.of(len(listed), context)
+        raise TooLongError.of(checkpoint, len(listed), context)
     for token in listed:
         if not is_integer(token) or not 0 <= token < vocabulary:
             raise Error(f"this model's token ids are integers from 0 to {vocabulary - 1}, but got {token!r:.40}")
@@ -75,7 +77,7 @@ def encode(checkpoint: Checkpoint, text: str, context: int | None = None, *, fra
     if context is not None and len(text) > max(PIECE_CHARACTERS, USUAL_TOKEN_CHARACTERS * context):
         pieces = (text[start : start + PIECE_CHARACTERS] for start in range(0, len(text), PIECE_CHARACTERS))
         if any(count > context for count in accumulate(len(tokenize(piece)) - CUT_TOKENS for piece in pieces)):
-            raise TooLongError.of(f"over {context}", context)
+            raise TooLongError.of(checkpoint, f"over {context}", context)
     return list(tokenize(text))
 
 
@@ -86,7 +88,7 @@ def encode_chat(
     expected = "a chat is a list of messages such as {'role': 'user', 'content': 'Hello'}"
     messages = as_list(messages, expected)
     if context is not None and len(messages) > context:
-        raise TooLongError.of(f"over {context}", context)
+        raise TooLongError.of(checkpoint, f"over {context}", context)
     for message in messages or [messages]:
         if not isinstance(message, Mapping) or "role" not in message or not message.keys() & {"content", "tool_calls"}:
             raise Error(f"{expected}, but got {message!r:.80}")

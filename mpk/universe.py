@@ -20,6 +20,7 @@ DIALECTS = {
     "mpk_sched": "sched:MPK_SCHED",
 }
 PASSES = {
+    "mpk-dynamic-rows": "passes.tensor.dynamic_rows:DynamicRows",
     "mpk-recognize": "passes.tensor.recognize:Recognize",
     "mpk-merge-linears": "passes.tensor.merge_linears:MergeLinears",
     "mpk-shard": "passes.tensor.shard:Shard",

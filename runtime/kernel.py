@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
@@ -86,7 +87,7 @@ class Kernel:
             self._faulted = self.faults.numpy().data
             self._after_epoch = self._launch_parameter({})[EPOCH.size :]
             self._turn = threading.Lock()
-            weakref.finalize(self, _warn_of_unseen_fault, layout, self.faults, state.device)
+            weakref.finalize(self, _warn_of_unseen_fault, layout, self.faults.numpy(), state.device)
             self._drain()  # a launch from another stream would not wait for this memory to be filled
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
@@ -121,7 +122,7 @@ class Kernel:
 
     def _report_fault(self, context: str = "") -> None:
         self._drain()
-        description = _describe_fault(self.layout, self.faults, self.state.ranks.own)
+        description = _describe_fault(self.layout, self.faults.cpu().numpy(), self.state.ranks.own)
         self._reset()
         raise KernelError(context + description)
 
@@ -212,17 +213,17 @@ def _drain(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _warn_of_unseen_fault(layout: KernelLayout, faults: torch.Tensor, device: torch.device) -> None:
-    """No call follows the last, to raise its fault."""
+def _warn_of_unseen_fault(layout: KernelLayout, faults: np.ndarray, device: torch.device) -> None:
+    """No call follows the last, to raise its fault. It may run in the middle of a trace, so uses no torch op."""
     _drain(device)
     if faults[0]:
         warn("a compiled module's last call gave NaN: %s", _describe_fault(layout, faults, [0]))
 
 
-def _describe_fault(layout: KernelLayout, faults: torch.Tensor, ranks: Sequence[int]) -> str:
+def _describe_fault(layout: KernelLayout, faults: np.ndarray, ranks: Sequence[int]) -> str:
     waits = [
         (layout.site_order(site), rank, worker, site)
-        for rank, (_, *sites) in zip(ranks, faults.view(len(ranks), -1).tolist(), strict=True)
+        for rank, (_, *sites) in zip(ranks, faults.reshape(len(ranks), -1).tolist(), strict=True)
         for worker, site in enumerate(sites)
         if site
     ]

@@ -149,6 +149,11 @@ class State:
             self.tensors[key] = made
         return self.tensors[key]
 
+    def copies_of(self, source: str) -> Iterator[torch.Tensor]:
+        """The memory of each layer of a loaded weight that is just that source."""
+        for (recipe, *_), layers in self.tensors.items():
+            yield from (layers[index] for index, names in enumerate(recipe.sources_by_layer()) if names == [source])
+
     def decoded(self, op: SymbolOp) -> torch.Tensor:
         """The values of all layers. Those of an encoded weight are decoded once, and kept."""
         if op.recipe.encoding is None:

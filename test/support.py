@@ -76,7 +76,7 @@ def random_model(config, seed=0, device="cpu", eager=False):
 def engine_for(model, device, **options):
     checkpoint = Checkpoint(model)
     weights = checkpoint.weights()
-    return Engine(checkpoint.config, weights, device, **options)
+    return Engine(checkpoint.architecture, weights, device, **options)
 
 
 def random_tokens(model, *shape, seed=0):

@@ -72,7 +72,7 @@ class Loading:
         # Inference mode is the caller's thread's alone, and no other could write tensors that were made in it.
         with devices.out_of_memory_as_error(), torch.inference_mode(False):
             return (LeadingEngine if team and team.rank == 0 else Engine)(
-                checkpoint.config,
+                checkpoint.architecture,
                 sources,
                 device,
                 context=self.max_context,

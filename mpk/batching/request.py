@@ -43,9 +43,11 @@ class Request:
     tokens: list[int] = field(default_factory=list, init=False)
     finish_reason: FinishReason | None = field(default=None, init=False)
     cancelled: bool = field(default=False, init=False)
+    known: Sequence[int] = field(init=False)
+    """What it brings to prefill: the prompt, and any tokens that it made before it lost its pages."""
     prefilled: int = field(default=0, init=False)
     reused: int = field(default=0, init=False)
-    """The part of `prefilled` that other requests wrote."""
+    """The part of the prompt that other requests wrote."""
     lease: Lease = field(init=False)
     report: Callable[[Update], object] = field(init=False)
     """Runs on the scheduler's thread, so it must not wait."""
@@ -56,8 +58,12 @@ class Request:
 
     @property
     def decoding(self) -> bool:
-        """Prefill leaves the prompt's last token to the first decode step."""
-        return self.prefilled == len(self.prompt) - 1
+        """Prefill leaves the last known token to the first decode step."""
+        return self.prefilled == len(self.known) - 1
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.tokens)
 
     def add(self, tokens: Iterable[int]) -> None:
         """A kernel runs ahead of the host, so tokens after the end are dropped."""

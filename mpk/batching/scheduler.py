@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import queue
 import threading
 from collections import OrderedDict
@@ -41,13 +42,10 @@ class Scheduler:
         if not request.wanted:
             report(request.completion())
             return
-        prefilled = request.prompt[:-1]
-        request.lease = self.pool.lease(
-            [] if isinstance(request, Turn) else prefilled, len(prefilled) + request.wanted, request.scope
-        )
+        self._start_over(request)
         if request.lease.page_count > self.pool.size:
             raise Error(
-                f"the request needs {len(prefilled) + request.wanted} tokens of KV cache, but there are only "
+                f"the request needs {len(request.prompt) - 1 + request.wanted} tokens of KV cache, but there are only "
                 f"{self.pool.size * BLOCK_POSITIONS}; shorten it"
             )
         self._inbox.put(request)
@@ -112,6 +110,17 @@ class Scheduler:
             elif request:
                 self.waiting[request] = None
 
+    def _start_over(self, request: Request) -> None:
+        request.known, request.prefilled = [*request.prompt, *request.tokens], 0
+        shared = [] if isinstance(request, Turn) else request.known[:-1]
+        scope = f"{self.engine.rope.regime(request.length)} {request.scope}"
+        request.lease = self.pool.lease(shared, len(request.prompt) - 1 + request.wanted, scope)
+
+    def _steps_to_switch(self, request: Request) -> int:
+        """How many more tokens its cache is good for. LongRoPE turns all keys anew once a sequence is long."""
+        switch = self.engine.rope.switch
+        return int(min(switch + 1 - request.length if len(request.known) <= switch else math.inf, self.engine.context))
+
     def _has_room(self) -> bool:
         """First come, first served: nothing passes a request that waits for pages, so it cannot starve."""
         first = next(iter(self.waiting), None)
@@ -128,11 +137,11 @@ class Scheduler:
         lease, chunk = request.lease, self.pool.chunk
         self.pool.reuse(lease)
         start = lease.shared * chunk
-        request.reused += start - request.prefilled
-        request.prefilled = min(start + chunk, len(request.prompt) - 1)
-        if tokens := request.prompt[start : request.prefilled]:
+        request.reused += 0 if request.tokens else start - request.prefilled
+        request.prefilled = min(start + chunk, len(request.known) - 1)
+        if tokens := request.known[start : request.prefilled]:
             self.engine.deal([lease.pages])
-            self.engine.prefill(tokens, start)
+            self.engine.prefill(tokens, start, len(request.known))
         if len(tokens) == chunk:
             self.pool.share(lease)
         # Prompts take turns, so a short one does not wait for the whole of a long one.
@@ -145,9 +154,9 @@ class Scheduler:
         rows = [
             Row(
                 (request.tokens or request.prompt)[-1],
-                request.prefilled + len(request.tokens),
+                request.length - 1,
                 slot,
-                min(request.wanted - len(request.tokens), steps),
+                min(request.wanted - len(request.tokens), steps, self._steps_to_switch(request)),
                 request.sampling,
             )
             for slot, request in enumerate(running)
@@ -159,7 +168,8 @@ class Scheduler:
                 if len(tokens) > (seen := len(request.tokens) - had):
                     request.add(tokens[seen:])
             self._read_inbox()
-            return not (self.closed or self._has_room() or any(request.over for request in running))
+            ended = any(request.over or not self._steps_to_switch(request) for request in running)
+            return not (self.closed or self._has_room() or ended)
 
         self.engine.deal([request.lease.pages for request in running])
         self.launches += 1
@@ -170,6 +180,12 @@ class Scheduler:
     def _retire(self) -> None:
         for request in [request for request in self.active if request.over]:
             self._end(request, request.completion())
+        for request in [request for request in self.active if not self._steps_to_switch(request)]:
+            self.pool.release(request.lease)
+            self.active.remove(request)
+            self._start_over(request)
+            self.waiting[request] = None
+            self.waiting.move_to_end(request, last=False)
 
     def _end(self, request: Request, outcome: Update) -> None:
         self.pool.release(request.lease)

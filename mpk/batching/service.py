@@ -66,7 +66,8 @@ class Service:
         if self.scheduler.closed:
             raise Error(CLOSED)
         context = self.engine.context
-        return text.token_ids(text.as_tokens(self.checkpoint, prompt, context), self.engine.vocabulary, context)
+        listed = text.as_tokens(self.checkpoint, prompt, context)
+        return text.token_ids(self.checkpoint, listed, self.engine.vocabulary, context)
 
     def request(self, prompt: object, max_new_tokens: int, settings: Settings, scope: str = "") -> Request:
         """Checked, but not submitted."""

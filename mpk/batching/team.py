@@ -90,9 +90,9 @@ class LeadingEngine(Engine):
         with self._with_all("deal", pages):
             super().deal(pages)
 
-    def prefill(self, tokens: Sequence[int], start: int) -> None:
-        with self._with_all("prefill", tokens, start):
-            super().prefill(tokens, start)
+    def prefill(self, tokens: Sequence[int], start: int, length: int) -> None:
+        with self._with_all("prefill", tokens, start, length):
+            super().prefill(tokens, start, length)
 
     def decode(
         self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None

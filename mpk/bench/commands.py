@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 
 import torch
 from xdsl.passes import ModulePass
@@ -22,8 +23,8 @@ from mpk.dialects.target import Target
 from mpk.engine import Engine
 from mpk.errors import Error, expect_integer, first_line
 from mpk.files import write_file
-from mpk.importer.causal_lm import context_limit
 from mpk.importer.checkpoint import Checkpoint
+from mpk.importer.rope import context_limit
 from mpk.notices import notice
 from mpk.passes.pipeline import parse_options, spell_options
 from mpk.passes.schedule.assign import Schedule
@@ -34,6 +35,8 @@ from mpk.runtime.kernel import Kernel
 from mpk.runtime.state import State, cache_bytes_per_position, weight_bytes
 from mpk.saved import folder
 from mpk.sizing import GB
+
+LOSSY = ("fp8", "int4")
 
 
 class Workload:
@@ -63,7 +66,9 @@ class Workload:
         sizes = {"context": self.prompt + self.tokens, "rows": options.batch, "gpu_memory": options.gpu_memory}
         began = time.perf_counter()
         with devices.out_of_memory_as_error():
-            self.engine = engine = Engine(config, self.weights, "cuda", options=passes, tuned=tuned, **sizes)
+            self.engine = engine = Engine(
+                self.checkpoint.architecture, self.weights, "cuda", options=passes, tuned=tuned, **sizes
+            )
             self.start_seconds = time.perf_counter() - began - engine.loading_seconds
             shape, generator = (engine.rows, self.prompt), torch.Generator().manual_seed(0)
             prompts = torch.randint(engine.vocabulary, shape, generator=generator).tolist()
@@ -109,6 +114,8 @@ def bench(options: Namespace) -> None:
         "Peak memory: {peak_memory_gb:.2f} GB, with {weights_gb:.2f} of weights and {kv_cache_gb:.2f} of KV cache\n"
         "Start, apart from loading weights: {start_seconds:.1f} s\n".format(**report)
     )
+    if options.weights in LOSSY:
+        print(f"{options.weights} changes the model's answers; docs/speed.md gives its perplexity beside its speed\n")
     table = [["", "ms a token", "x floor", "J a token"]]
     for name, row in rows.items():
         joules = "-" if row["joules_per_token"] is None else f"{row['joules_per_token']:.2f}"
@@ -123,10 +130,14 @@ def _measure_peers(work: Workload) -> dict[str, Measurement]:
         if isinstance(op, tensor.WeightOp):
             op.encoding = None
     sources = ChainMap(engine.tables, work.weights)  # type: ignore[arg-type]
+
+    def torch_peer(sdpa: bool) -> Measurement:
+        state = State(sources, engine.state.device, engine.rows, engine.context)
+        return peers.measure_torch(function, state, work.prompt, work.tokens, sdpa)
+
     runs: dict[str, Callable[[], Measurement]] = {
-        "PyTorch, compiled and graphed": lambda: peers.measure_torch(
-            function, State(sources, engine.state.device, engine.rows, engine.context), work.prompt, work.tokens
-        ),
+        "PyTorch, with tuned reductions": partial(torch_peer, sdpa=False),
+        "PyTorch, with cuBLAS and SDPA": partial(torch_peer, sdpa=True),
         "transformers generate": lambda: peers.measure_transformers(
             work.checkpoint.config, engine.rows, work.prompt, work.tokens
         ),

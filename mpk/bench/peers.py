@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 from xdsl.dialects import func
@@ -25,13 +26,17 @@ Values = dict[SSAValue, torch.Tensor]
 
 
 class TorchDecoder:
-    """A lean decode step: joined Q, K, V and gate and up weights, a static KV cache, `torch.compile` with
-    coordinate-descent tuning, and one CUDA graph that feeds itself its next token.
+    """A lean decode step: joined Q, K, V and gate and up weights, a static KV cache, `torch.compile`, and one CUDA
+    graph that feeds itself its next token. It is built from the fused IR, so it needs no code for any architecture.
 
-    It is built from the fused IR, so that it needs no code for any architecture either.
+    With `length`, every step is the last of so many positions, and attends by `scaled_dot_product_attention` with
+    no mask, which is its fastest form. Otherwise steps go on from each other, and attention is written out.
     """
 
-    def __init__(self, function: func.FuncOp, state: State, compile: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, function: func.FuncOp, state: State, compile: Callable[[Any], Any], length: int | None = None
+    ) -> None:
+        self.length = length
         self.function = function
         self.state = state
         self.compile = compile
@@ -55,7 +60,8 @@ class TorchDecoder:
             values.update(zip(loop.results, carried, strict=True))
         logits, chosen = (values[value] for value in program.returned_by(self.function))
         self.tokens.copy_(chosen)
-        self.positions.add_(1)
+        if self.length is None:
+            self.positions.add_(1)
         return logits
 
     def _run(self, fused: Sequence[Operation], values: Values, trip: int) -> None:
@@ -75,7 +81,7 @@ class TorchDecoder:
                 if isinstance(op, tensor.YieldOp):
                     known.update(zip(next(f for f in fused if f.is_ancestor(op)).results, operands, strict=True))
                 elif isinstance(op, tensor.AttentionOp):
-                    known[op.result] = _attend(as_on_trip(op, trip), *operands)
+                    known[op.result] = _attend(as_on_trip(op, trip), self.length, *operands)
                 elif isinstance(op, tensor.TopKOp):
                     known[op.result] = operands[0].topk(shape_of(op.result)[1])[op.columns is not None]
                 elif isinstance(op, tensor.ExpertsOp):
@@ -104,16 +110,19 @@ class TorchDecoder:
         return self.stored[op, trip]
 
 
-def _attend(op: tensor.AttentionOp, *operands: torch.Tensor) -> torch.Tensor:
-    """Written out, because the compiler's reductions beat scaled_dot_product_attention with a mask."""
+def _attend(op: tensor.AttentionOp, length: int | None, *operands: torch.Tensor) -> torch.Tensor:
     query, key, value, cache, positions = operands
-    _, rows, heads, length, size = cache.shape
+    _, rows, heads, context, size = cache.shape
     half, row, head = (torch.arange(count, device=cache.device) for count in (2, rows, heads))
     cache[half[:, None, None], row[:, None], head, positions[:, None]] = torch.stack([key, value]).to(cache.dtype)
-    mask = visible(positions, length, op.window.value.data if op.window is not None else None)
-    scores = (query.view(rows, heads, -1, 1, size).float() * cache[0][:, :, None]).sum(-1) * op.scale.value.data
-    weights = capped(scores, op.softcap).where(mask[:, None, None], -torch.inf).softmax(-1)
-    return (weights[..., None] * cache[1][:, :, None]).sum(-2).view(query.shape).to(cache.dtype)
+    window, scale = op.window.value.data if op.window is not None else None, op.scale.value.data
+    if length is not None and op.softcap is None:
+        keys, values = cache[:, :, :, max(length - (window or length), 0) : length]
+        query = query[:, :, None].to(cache.dtype)
+        return F.scaled_dot_product_attention(query, keys, values, scale=scale, enable_gqa=True)[:, :, 0]
+    scores = (query.view(rows, heads, -1, 1, size).float() * cache[0][:, :, None]).sum(-1) * scale
+    weights = capped(scores, op.softcap).where(visible(positions, context, window)[:, None, None], -torch.inf)
+    return (weights.softmax(-1)[..., None] * cache[1][:, :, None]).sum(-2).view(query.shape).to(cache.dtype)
 
 
 def _experts(
@@ -125,9 +134,11 @@ def _experts(
     return (joined(products) if shares is None else (products * shares[..., None]).sum(1)).to(weight.dtype)
 
 
-def measure_torch(function: func.FuncOp, state: State, prompt: int, tokens: int) -> Measurement:
-    options: dict[str, Any] = {"coordinate_descent_tuning": True}
-    decoder = TorchDecoder(function, state, lambda part: torch.compile(part, dynamic=False, options=options))
+def measure_torch(function: func.FuncOp, state: State, prompt: int, tokens: int, sdpa: bool) -> Measurement:
+    """Tuned reductions win at small batches, and `sdpa` at large ones. It is timed at the run's middle position."""
+    length = prompt + tokens // 2 if sdpa else None
+    options: dict[str, Any] = {"coordinate_descent_tuning": not sdpa}
+    decoder = TorchDecoder(function, state, partial(torch.compile, dynamic=False, options=options), length)
     graph = torch.cuda.CUDAGraph()
     with torch.no_grad():
         decoder.tokens.copy_(torch.arange(state.slots))  # equal rows would choose the same experts
@@ -137,7 +148,7 @@ def measure_torch(function: func.FuncOp, state: State, prompt: int, tokens: int)
             decoder.step()
 
     def generate() -> None:
-        decoder.positions.fill_(prompt - 1)
+        decoder.positions.fill_((length or prompt) - 1)
         for _ in range(tokens):
             graph.replay()
 

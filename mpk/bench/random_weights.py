@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from transformers import PreTrainedConfig
 
-from mpk.importer.causal_lm import build_on_meta
 from mpk.importer.checkpoint import LazyWeights
+from mpk.importer.skeleton import skeleton_of
 
 ROW_STEP = 37
 """Each row of a matrix is a window on one run of random numbers, so that making it takes no memory."""
@@ -25,5 +25,5 @@ def random_weights(config: PreTrainedConfig, device: torch.device) -> Mapping[st
             return (0.1 * noise[: shape[0]] + ("bias" not in name)).bfloat16()
         return noise.mul(shape[-1] ** -0.5).bfloat16().as_strided((rows, shape[-1]), (ROW_STEP, 1)).view(shape)
 
-    parameters = build_on_meta(config).named_parameters(remove_duplicate=False)
+    parameters = skeleton_of(config).named_parameters(remove_duplicate=False)
     return LazyWeights({name: partial(draw, name, parameter.shape) for name, parameter in parameters})

@@ -1,33 +1,35 @@
-"""Traces a transformers causal language model into one decode step, with no code for any architecture."""
+"""Traces a transformers causal language model as one decode step, with no code for any architecture."""
 
 from __future__ import annotations
 
-import copy
 import itertools
-import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind, InputSpec
-from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import Node
+from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from transformers import AttentionInterface, PreTrainedModel
 from transformers.masking_utils import AttentionMaskInterface
-from xdsl.dialects import func
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp, StringAttr, UnitAttr, f32, i32, i64
-from xdsl.ir import Block, Region, SSAValue
 
-from mpk.dialects import program, task, tensor
-from mpk.dialects.types import DYNAMIC, shape_of, tensor_type
-from mpk.errors import Error, UnsupportedError, first_line
-from mpk.importer import replacements
+from mpk.errors import UnsupportedError
+from mpk.importer import tracing
+from mpk.importer.arithmetic import dtype_at
+from mpk.importer.digest import digest
 from mpk.importer.experts import trace_experts
-from mpk.importer.graph import GraphImporter, Parameter
-from mpk.importer.rope import RopeTables
+from mpk.importer.rope import RopeTables, context_limit
+from mpk.importer.skeleton import ATTENTION, Architecture, skeleton_of
+from mpk.importer.stand_ins import standing_in
 
 IGNORED_ATTENTION_ARGUMENTS = {"position_ids", "use_cache", "cache_position", "sliding_window", "dropout"}
 """The window is judged from the mask instead: the argument can be missing, or contradict it."""
+COPIES = (torch.ops.aten.alias.default, torch.ops.aten._to_copy.default)
 NOT_CAUSAL = "this model's attention is not causal, with or without a sliding window, which is all that mpk supports"
 
 
@@ -59,7 +61,7 @@ class _Mask:
 
 
 @dataclass
-class _Trace:
+class _AttentionCalls:
     """What the model tells transformers' attention hooks while it is traced."""
 
     layers: list[tuple[_Mask, dict[str, Any]]] = field(default_factory=list)
@@ -88,99 +90,87 @@ class _Trace:
         return _attention(query, key, value, len(self.layers) - 1), None
 
 
+@dataclass
+class StepTrace(tracing.Trace):
+    """Its placeholders are the tokens, their positions, and then the parameters."""
+
+    length: int
+    parameters: list[str]
+    attentions: list[dict[str, Any]]
+    """The properties of each layer's attention."""
+
+
 _tracing = threading.Lock()
 
 
-class _Step(torch.nn.Module):
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__()
-        self.model = model
+class DecodeStep:
+    """A skeleton's forward pass, with attention, experts and RoPE tables as single ops."""
 
-    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> Any:
-        mask = torch.ones_like(tokens)
-        return self.model(input_ids=tokens, position_ids=positions, attention_mask=mask, use_cache=False).logits
+    def __init__(self, architecture: Architecture) -> None:
+        self.model = skeleton_of(architecture)
+        named = self.model.named_parameters(remove_duplicate=False)
+        self.parameters = dict({id(weight): (name, weight) for name, weight in named}.values())
+        """A tied one has its last name: that of the output head, which its tasks are named after."""
+        self.length = _distinct_length(self.model)
+        self._places = [type(self.model).__name__]
+        changes = {module: _change_in(module) for module in self.model.modules()}
+        self.rope = RopeTables(self.model)
+        trace_experts(self.model)
+        for path, module in self.model.named_modules():
+            place = (path or self._places[0]) + changes[module]
+            module.register_forward_pre_hook(partial(self._enter, place), prepend=True)
+            module.register_forward_hook(partial(self._enter, None))
+        with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()), torch.inference_mode(False):
+            ids = [torch.zeros(1, self.length, dtype=torch.long, device="cpu") for _ in range(2)]
+            weights = (torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in self.parameters.values())
+            self._examples = [*ids, *weights]
 
+    def digest(self) -> str:
+        """Stands for all that `trace` would see, and takes a fraction of its time."""
+        with self._recording() as attentions:
+            ops = digest(self._run, self._examples, type(self.model).__name__)
+        return repr((ops, list(self.parameters), attentions))
 
-def build_on_meta(config: PreTrainedConfig) -> PreTrainedModel:
-    """The real module, with no memory behind its weights."""
-    _register(_Trace())
-    try:
-        with torch.device("meta"):
-            options = {"dtype": torch.bfloat16, "attn_implementation": "mpk", "trust_remote_code": False}
-            model: PreTrainedModel = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
-    except Exception as error:
-        raise UnsupportedError(
-            f"transformers cannot build '{config.model_type}' as a causal language model with its attention "
-            f"interface: {first_line(error)}"
-        ) from None
-    replacements.graft(model, config)
-    model.eval()
-    return model
+    def trace(self) -> StepTrace:
+        with self._recording() as attentions:
+            trace = tracing.trace(self._run, self._examples, type(self.model).__name__)
+        constants = tracing.fold(trace.module, trace.constants | _single_numbers(trace.module))
+        return StepTrace(trace.module, constants, self.length, list(self.parameters), attentions)
 
+    def _run(self, tokens: torch.Tensor, positions: torch.Tensor, *weights: torch.Tensor) -> list[torch.Tensor]:
+        with standing_in(self.model, dict(zip(map(id, self.parameters.values()), weights, strict=True))):
+            mask = torch.ones_like(tokens)
+            return [self.model(input_ids=tokens, position_ids=positions, attention_mask=mask, use_cache=False).logits]
 
-def import_decode_step(config: PreTrainedConfig, rows: int = 1) -> tuple[ModuleOp, RopeTables]:
-    """A function from (tokens, positions, slots) to (logits, next tokens), and the maker of its RoPE tables."""
-    model = build_on_meta(config)
-    tables = RopeTables(model)
-    trace_experts(model)
-    length = _distinct_length(model)
-    exported, attentions = _export(model, length)
+    def _enter(self, place: str | None, *_: object) -> None:
+        """Marks the coming ops as those of a submodule, or with no `place` of the one around it."""
+        self._places = [*self._places, place] if place else self._places[:-1]
+        fx_traceback.get_current_meta()["custom"] = {"place": self._places[-1]}
 
-    block = Block(arg_types=[tensor_type([DYNAMIC], i32)] * 3)
-    names = ("tokens", "positions", "slots")
-    for argument, name in zip(block.args, names, strict=True):
-        argument.name_hint = name
-    nodes = {node.name: node for node in exported.graph.nodes}
-    user_inputs = iter(block.args)
-    inputs: dict[torch.fx.Node, SSAValue | Parameter] = {}
-    for spec in exported.graph_signature.input_specs:
-        if spec.kind == InputKind.PARAMETER:
-            inputs[nodes[spec.arg.name]] = Parameter(str(spec.target).removeprefix("model."))
-        elif spec.kind == InputKind.USER_INPUT:
-            inputs[nodes[spec.arg.name]] = next(user_inputs)
-        elif (scalar := _scalar(model, exported, spec)) is not None:
-            block.add_op(constant := tensor.ConstantOp.scalar(scalar))
-            inputs[nodes[spec.arg.name]] = constant.result
-    importer = GraphImporter(block, length, inputs, attentions)
-    output = importer.run(exported.graph.output_node().all_input_nodes[-1])
-    logits = importer.add(tensor.MapOp.of([output], [tensor_type(shape_of(output), f32)], function="cast"))
-    chosen = importer.add(tensor.ArgmaxOp.of([logits], [tensor_type([DYNAMIC], i32)]))
-    block.add_op(func.ReturnOp(logits, chosen))
-
-    function = func.FuncOp(
-        "decode_step",
-        (block.arg_types, [logits.type, chosen.type]),
-        Region(block),
-        res_attrs=ArrayAttr(DictionaryAttr({program.NAME: StringAttr(name)}) for name in ("logits", "next_tokens")),
-    )
-    function.attributes |= {program.DECODE: UnitAttr(), task.ROWS: IntegerAttr(rows, i64)}
-    module = ModuleOp([function])
-    program.verify(module)
-    return module, tables
+    @contextmanager
+    def _recording(self) -> Iterator[list[dict[str, Any]]]:
+        """Afterwards the list has the properties of each layer's attention."""
+        calls, config = _AttentionCalls(), self.model.config
+        attentions: list[dict[str, Any]] = []
+        try:
+            with _tracing, fx_traceback.preserve_node_meta():
+                AttentionInterface.register(ATTENTION, calls.attention)
+                AttentionMaskInterface.register(ATTENTION, calls.mask)
+                yield attentions
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{error} (in {self._places[-1]})") from None
+        if len(calls.layers) != (layers := config.get_text_config().num_hidden_layers):
+            raise UnsupportedError(
+                f"{type(self.model).__name__} has {layers} layers but {len(calls.layers)} calls of "
+                "transformers' attention interface; mpk needs one in each layer"
+            )
+        windows = {mask: mask.window(context_limit(config)) for mask in {mask for mask, _ in calls.layers}}
+        attentions += [{**properties, "window": windows[mask]} for mask, properties in calls.layers]
 
 
-def _scalar(model: PreTrainedModel, exported: torch.export.ExportedProgram, spec: InputSpec) -> float | None:
-    """The value of a constant, or of a buffer that no checkpoint holds, if it is one number and can be known."""
-    name = str(spec.target)
-    value = exported.constants.get(name)
-    if (
-        spec.kind == InputKind.BUFFER
-        and not spec.persistent
-        and model.get_buffer(name.removeprefix("model.")).ndim == 0
-    ):
-        # On the meta device it has no value, but the model knows how to initialise it.
-        path, _, attribute = name.removeprefix("model.").rpartition(".")
-        owner = copy.deepcopy(model.get_submodule(path))
-        setattr(owner, attribute, torch.tensor(math.nan))
-        model._init_weights(owner)
-        value = getattr(owner, attribute)
-    known = isinstance(value, torch.Tensor) and value.ndim == 0 and not value.is_meta and not value.isnan()
-    return float(value) if known and isinstance(value, torch.Tensor) else None
-
-
-def _register(trace: _Trace) -> None:
-    AttentionInterface.register("mpk", trace.attention)
-    AttentionMaskInterface.register("mpk", trace.mask)
+def place_of(node: Node) -> str:
+    """The submodule that a traced op comes from."""
+    return str(node.meta.get("custom", {}).get("place", "the model"))
 
 
 def _distinct_length(model: PreTrainedModel) -> int:
@@ -190,28 +180,25 @@ def _distinct_length(model: PreTrainedModel) -> int:
     return next(prime for prime in primes if all(size % prime for size in sizes))
 
 
-def _export(model: PreTrainedModel, length: int) -> tuple[torch.export.ExportedProgram, list[dict[str, Any]]]:
-    """The graph, and the properties of each layer's attention."""
-    trace = _Trace()
-    # Two tensors, or the tracer takes them for one input.
-    examples = tuple(torch.zeros(1, length, dtype=torch.long, device="meta") for _ in range(2))
-    try:
-        with _tracing, torch.no_grad():
-            _register(trace)
-            exported = torch.export.export(_Step(model), examples, strict=False)
-    except Error:
-        raise
-    except Exception as error:
-        raise UnsupportedError(f"torch.export cannot trace {type(model).__name__}: {first_line(error)}") from None
-    config = model.config.get_text_config()
-    if len(trace.layers) != config.num_hidden_layers:
-        raise UnsupportedError(
-            f"{type(model).__name__} has {config.num_hidden_layers} layers but {len(trace.layers)} calls of "
-            "transformers' attention interface; mpk needs one in each layer"
-        )
-    windows = {mask: mask.window(context_limit(model.config)) for mask in {mask for mask, _ in trace.layers}}
-    return exported, [{**properties, "window": windows[mask]} for mask, properties in trace.layers]
+def _change_in(module: torch.nn.Module) -> str:
+    """What to say of a submodule that does not compile, if the user has changed it."""
+    if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in _hooks_of(module)):
+        return ", which has a hook"
+    return ", whose forward was replaced" if "forward" in vars(module) else ""
 
 
-def context_limit(config: PreTrainedConfig) -> int:
-    return int(getattr(config.get_text_config(), "max_position_embeddings", None) or 2048)
+def _hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def _single_numbers(module: torch.fx.GraphModule) -> dict[Node, torch.Tensor]:
+    """The buffers that hold one number, and their casts, which need not round."""
+    numbers = {}
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            value = getattr(module, str(node.target))
+            if value.ndim == 0 and value.is_floating_point() and not value.is_meta:
+                numbers[node] = value.float().cpu()
+        elif node.target in COPIES and node.args[0] in numbers and dtype_at(node) in (torch.bfloat16, torch.float32):
+            numbers[node] = numbers[node.args[0]]
+    return numbers

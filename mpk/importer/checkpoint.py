@@ -16,10 +16,10 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from mpk.errors import Error, UnsupportedError, first_line, is_integer
-from mpk.importer import adapters, replacements
+from mpk.importer import adapters
 from mpk.importer import tokenizer as tokenizers
-from mpk.importer.causal_lm import build_on_meta
 from mpk.importer.files import Repository, read_json
+from mpk.importer.skeleton import Architecture, skeleton_of
 from mpk.importer.weight_names import ExpertsReader, Reader, renamed, unexpected
 from mpk.notices import notice
 from mpk.runtime.stacked import Stacked
@@ -91,16 +91,18 @@ class Checkpoint:
             )
         self._limit_layers(getattr(self.config, "num_hidden_layers", None))
         self._given_tokenizer = None if tokenizer is None else self._take_tokenizer(tokenizer)
+        self.architecture: Architecture = self.config
+        """Of a loaded model, a copy without its weights, so that the caller can free those."""
         if has_adapter:
             self._merge_adapter()
         if self.module:
-            replacements.record(self.config, self.module, build_on_meta(self.config))
+            self.architecture = skeleton_of(self.module)
 
     def _merge_adapter(self) -> None:
         weights = self.weights()
         brings_tokens = self._given_tokenizer is not None or self._tokenizer_source() != self._base
         tokens = len(self.tokenizer()) if brings_tokens else 0
-        self.module = adapters.merged(adapters.load(self._own, build_on_meta(self.config), weights, tokens))
+        self.module = adapters.merged(adapters.load(self._own, skeleton_of(self.config), weights, tokens))
         self.config = copy.deepcopy(self.module.config)
 
     def _limit_layers(self, layers: Any) -> None:
@@ -210,7 +212,7 @@ class Checkpoint:
 
     def weights(self) -> Mapping[str, torch.Tensor]:
         """The parameters by their names in the module. Call it before importing: it may untie the config."""
-        twin = build_on_meta(self.config)
+        twin = skeleton_of(self.architecture)
         stored = self._module_readers() if self.module else self._file_readers(twin)
         aliases: dict[int, list[str]] = defaultdict(list)
         for name, parameter in twin.named_parameters(remove_duplicate=False):

@@ -8,7 +8,8 @@ from torch.fx import Node
 
 from mpk.dialects.tile import INTERLEAVE, MAX_EXPERTS
 from mpk.errors import UnsupportedError
-from mpk.importer.arithmetic import MAPS, Arithmetic
+from mpk.importer.arithmetic import MAPS, Arithmetic, shape_at
+from mpk.importer.skeleton import is_stock
 from mpk.importer.tracing import op_name
 from mpk.language.parser import parse
 
@@ -16,7 +17,7 @@ UNSUPPORTED = {"has_bias": True, "is_transposed": True, "is_concatenated": False
 """What transformers' experts interface can say of a module, and mpk cannot compile."""
 OF_WHOLE_ROWS = {"sum", "mean", "max", "rotate_half", "width", "slice"}
 """In a custom op."""
-MOVES = {"getitem", "to", "type_as", "clone", "contiguous", "detach", "dropout"}
+MOVES = {"getitem", "_to_copy", "clone", "detach", "alias"}
 
 
 @torch.library.custom_op("mpk::experts", mutates_args=())
@@ -33,19 +34,23 @@ def trace_experts(model: torch.nn.Module) -> None:
     """Takes over the modules of a model on the meta device that offer transformers' experts interface."""
     for module in model.modules():
         if hasattr(module, "has_gate") and hasattr(module, "_apply_gate"):
-            module.forward = partial(_forward, module)
+            module.forward = partial(_forward, module, not is_stock(module.forward))
 
 
 def _forward(
-    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    module: Any, own_forward: bool, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     reasons = [f"{name}={value}" for name, value in UNSUPPORTED.items() if getattr(module, name, None) == value]
     # A gate of the model's own might mix columns, and here those of several experts lie side by side.
-    reasons += ["a gate of their own"] * (module._apply_gate.__name__ != "_default_apply_gate")
-    reasons += ["a forward of their own"] * (not type(module).forward.__module__.startswith("transformers."))
+    if module._apply_gate.__name__ != "_default_apply_gate":
+        reasons.append("a gate of their own")
+    if own_forward:
+        reasons.append("a forward of their own")
     count, _, width = module.down_proj.shape
-    reasons += [f"more than {MAX_EXPERTS} in a layer"] * (count > MAX_EXPERTS)
-    reasons += [f"a width that is no multiple of {INTERLEAVE}"] * (width % INTERLEAVE != 0)
+    if count > MAX_EXPERTS:
+        reasons.append(f"more than {MAX_EXPERTS} in a layer")
+    if width % INTERLEAVE:
+        reasons.append(f"a width that is no multiple of {INTERLEAVE}")
     if reasons:
         raise UnsupportedError(f"this model's experts have {' and '.join(reasons)}, which mpk does not support yet")
     wide = _experts(hidden_states, module.gate_up_proj if module.has_gate else module.up_proj, top_k_index, None)
@@ -57,13 +62,13 @@ def _forward(
 def keeps_experts_apart(node: Node) -> bool:
     """Whether `node` comes from the first `mpk::experts` by ops that cannot tell that experts lie side by side."""
     source = next(iter(node.all_input_nodes), node)
-    if node.target is torch.ops.mpk.experts.default or node.op == "placeholder":
+    if node.target is torch.ops.mpk.experts.default or not node.all_input_nodes:
         return True
-    if node.target is torch.ops.aten.chunk.default:  # the gate and the up projection
-        return source.target is torch.ops.mpk.experts.default and bool(node.args[1] == 2)
-    if node.target is torch.ops.mpk.custom.default:
+    if node.target is torch.ops.aten.split.Tensor:  # the gate and the up projection
+        return source.target is torch.ops.mpk.experts.default and bool(node.args[1] == shape_at(source)[-1] / 2)
+    if op_name(node) == "mpk.custom":
         apart = OF_WHOLE_ROWS.isdisjoint(step.kind for step in parse(str(node.args[1])).steps)
     else:
-        name = op_name(node).removeprefix("aten.").removesuffix("_")
+        name = op_name(node).removeprefix("aten.")
         apart = name in MAPS or name in MOVES or hasattr(Arithmetic, f"aten_{name}")
     return apart and all(map(keeps_experts_apart, node.all_input_nodes))

@@ -124,13 +124,13 @@ def trace(function: Callable[..., Sequence[Any]], examples: Sequence[torch.Tenso
     except Exception as error:
         raise UnsupportedError(f"torch cannot trace {name}: {first_line(error)}") from error
     module.graph.eliminate_dead_code()
-    return Trace(module, _fold(module))
+    return Trace(module, fold(module, {}))
 
 
-def _fold(module: GraphModule) -> dict[Node, Any]:
-    known: dict[Node, Any] = {}
+def fold(module: GraphModule, known: dict[Node, Any]) -> dict[Node, Any]:
+    """Adds to `known` the values that follow from it, or from nothing."""
     with torch.inference_mode(False), torch.no_grad():
-        for node in module.graph.nodes:
+        for node in (node for node in module.graph.nodes if node not in known):
             if node.target is aten.lift_fresh_copy.default:  # torch.tensor([...]) in the code
                 known[node] = getattr(module, node.args[0].target).clone()
             elif _is_pure(node) and all(source in known for source in node.all_input_nodes):

@@ -14,8 +14,10 @@ from mpk.builds import Build
 from mpk.dialects import program
 from mpk.dialects.target import Target
 from mpk.errors import Error
-from mpk.importer import adapters, replacements, tokenizer
+from mpk.importer import adapters, tokenizer
+from mpk.importer.causal_lm import DecodeStep
 from mpk.importer.checkpoint import Checkpoint
+from mpk.importer.skeleton import Architecture
 from mpk.lowering.cuda import KernelPrinter
 from mpk.lowering.layout import KernelLayout
 from mpk.notices import notice
@@ -113,14 +115,16 @@ class SavedProgram:
             )
 
     def check_model(self, checkpoint: Checkpoint) -> None:
-        if replacements.any_in(checkpoint.config):
-            raise Error(
-                f"{checkpoint.title} has replaced modules, which {self.title} lacks; give mpk.LLM just the model"
-            )
         if difference := configs.first_difference(self._facts["config"], checkpoint.config):
             raise Error(
                 f"{checkpoint.title} does not match {self.title}: its {difference}; "
                 "take the weights from the model that was compiled, or run mpk compile on one with this setting"
+            )
+        loaded = checkpoint.architecture is not checkpoint.config
+        if loaded and _ops_of(checkpoint.architecture) != _ops_of(checkpoint.config):
+            raise Error(
+                f"{checkpoint.title} has replaced modules, hooks or other changes, which {self.title} lacks; "
+                "give mpk.LLM just the model"
             )
 
     def check_ties(self, checkpoint: Checkpoint) -> None:
@@ -161,6 +165,12 @@ class SavedProgram:
 
     def _module(self, role: str) -> ModuleOp:
         return program.parse(self._files[role].decode(), str(self.path / self._facts["files"][role]))
+
+
+def _ops_of(architecture: Architecture) -> str:
+    step = DecodeStep(architecture)
+    step.model.bfloat16()  # loading may have rounded its buffers
+    return step.digest()
 
 
 def _headers_digest() -> str:

@@ -7,11 +7,12 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import f32
 from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.transforms.dead_code_elimination import region_dce
 
 from mpk.dialects import tensor
 from mpk.dialects.target import Target
-from mpk.dialects.types import FLOATS, element_of, shape_of
+from mpk.dialects.types import FLOATS, element_of, shape_of, tensor_type
 from mpk.passes.base import FunctionPass, users_of
 
 Rule = Callable[[tensor.ValueOp], Operation | SSAValue | None]
@@ -140,8 +141,32 @@ def silu(op: tensor.ValueOp) -> Operation | None:
     return None
 
 
+def single_head(op: tensor.ValueOp) -> SSAValue | None:
+    """reshape(f(x)) -> f(reshape(x)) where that adds an axis of one head, so that f can join attention's task."""
+
+    def movable(x: SSAValue) -> bool:
+        return isinstance(x.owner, tensor.MapOp | tensor.NormOp | tensor.RopeOp) and x.has_one_use()
+
+    def with_head(x: SSAValue) -> SSAValue:
+        if len(shape := shape_of(x)) < 2:
+            return x
+        kind, inner = tensor_type((shape[0], 1, shape[1]), element_of(x)), x.owner
+        if isinstance(inner, tensor.ValueOp) and movable(x):
+            new = inner.of([with_head(operand) for operand in inner.operands], [kind], (), **inner.properties)
+        else:
+            new = tensor.ReshapeOp.of([x], [kind])
+        Rewriter.insert_op(new, InsertPoint.before(op))
+        return new.result
+
+    if not (isinstance(op, tensor.ReshapeOp) and movable(op.input)):
+        return None
+    rows, *columns = shape_of(op.input)
+    return with_head(op.input) if shape_of(op.result) == (rows, 1, columns[0]) else None
+
+
 TIDYING: list[Rule] = [drop_cast, fold_reshape]
 IDIOMS: list[Rule] = [rms_norm, layer_norm, rope, partial_rope, silu]
+HEADS: list[Rule] = [single_head]
 
 
 @dataclass
@@ -171,6 +196,6 @@ class Recognize(FunctionPass):
     level = "tensor"
 
     def run(self, function: func.FuncOp, target: Target) -> None:
-        for rules in (TIDYING, IDIOMS):
+        for rules in (TIDYING, IDIOMS, HEADS):
             PatternRewriteWalker(ApplyRules(rules)).rewrite_region(function.body)
             region_dce(function.body)

@@ -14,7 +14,16 @@ from mpk.dialects.target import Target
 from mpk.engine import Engine
 from mpk.passes.pipeline import parse_options
 from mpk.runtime import gpu
-from support import FEW_SMS, assert_correct, assert_follows, engine_for, published_config, random_model, tiny_config
+from support import (
+    FEW_SMS,
+    assert_correct,
+    assert_follows,
+    engine_for,
+    published_config,
+    random_model,
+    random_tokens,
+    tiny_config,
+)
 
 SWITCHES = [
     "mpk-fuse{neighbours=false}",
@@ -42,6 +51,19 @@ def test_the_peer_computes_the_model(family, changes):
     peer.tokens += torch.tensor([5, 9], dtype=torch.int32)
     tokens, logits = zip(*((peer.tokens.clone(), peer.step()) for _ in range(6)), strict=True)
     assert_follows(model, torch.stack(tokens, 1).tolist(), torch.stack(logits, 1))
+
+
+@pytest.mark.parametrize(("family", "changes"), [("qwen3", {}), ("mistral", {"sliding_window": 3})])
+def test_the_peer_computes_the_model_with_sdpa(family, changes):
+    model = random_model(tiny_config(family, **changes))
+    engine = engine_for(model, "cpu", rows=2)
+    peer = TorchDecoder(program.entry_of(engine.fused), engine.state, lambda part: part)
+    sequences, logits = random_tokens(model, 2, 6), []
+    for peer.length, tokens in enumerate(torch.tensor(sequences).T, 1):
+        peer.parts.clear()
+        peer.tokens[:], peer.positions[:] = tokens, peer.length - 1
+        logits.append(peer.step())
+    assert_follows(model, sequences, torch.stack(logits, 1))
 
 
 def test_random_weights_keep_logits_at_a_natural_size():

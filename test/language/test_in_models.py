@@ -1,5 +1,7 @@
 """Custom ops, and other modules, that take the place of a model's own."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers.activations import ACT2FN
@@ -45,49 +47,50 @@ def test_replaced_modules_are_compiled_and_rolled(device):
 
 def test_the_cache_never_gives_ir_of_other_modules_or_another_source(tmp_path, monkeypatch):
     monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(stages, "_is_installed", lambda _: True)  # as when the ops come from a package
     model = random_model(tiny_config("llama", num_hidden_layers=1))
     mlp = model.model.layers[0].mlp
 
     def scaled(factor):
         return mpk.custom_op(f"def scaled(x): return x * {factor}")
 
-    assert "silu" in fused_text(Checkpoint(model).config)
+    assert "silu" in fused_text(Checkpoint(model).architecture)
     for module, mark in ((scaled(0.375), "0.375"), (scaled(0.625), "0.625"), (torch.nn.Tanh(), "tanh")):
         mlp.act_fn = module
-        assert mark in fused_text(Checkpoint(model).config)
+        assert mark in fused_text(Checkpoint(model).architecture)
     for factor in (0.875, 1.125):
         monkeypatch.setitem(ACT2FN, "scaled", lambda factor=factor: scaled(factor))
         assert str(factor) in fused_text(tiny_config("llama", num_hidden_layers=1, hidden_act="scaled"))
 
 
-def test_a_replacement_that_holds_a_buffer_is_refused():
+def test_a_buffer_of_several_numbers_is_refused():
     model = random_model(tiny_config("llama"))
-    model.model.norm = torch.nn.BatchNorm1d(64)
-    with pytest.raises(mpk.Error, match=r"'model\.norm' .* 'running_mean' is not one"):
-        Checkpoint(model)
+    model.model.norm.register_buffer("weight2", torch.ones(64))
+    model.model.norm.register_forward_hook(lambda norm, _, y: y * norm.weight2.to(y.dtype))
+    with pytest.raises(
+        mpk.Error, match=r"in model\.norm, which has a hook: mpk takes only parameters and single numbers"
+    ):
+        fused_text(Checkpoint(model).architecture)
 
 
 def test_a_replacement_may_differ_in_a_setting_alone():
     model = random_model(tiny_config("llama", num_hidden_layers=1))
     model.model.norm = type(model.model.norm)(64, eps=0.4375)
-    assert "0.4375" in fused_text(Checkpoint(model).config).replace("4.375000e-01", "0.4375")
+    assert "0.4375" in fused_text(Checkpoint(model).architecture).replace("4.375000e-01", "0.4375")
 
 
-@pytest.mark.parametrize("function", [lambda x: torch.add(x, x, out=x * 2), lambda x: x.sum(None, True) * x])
-def test_an_unknown_form_of_a_known_op_is_refused(function):
+@pytest.mark.parametrize("function", [lambda x: x.cumsum(1), lambda x: x.sum(None, True) * x])
+def test_an_op_that_mixes_tokens_is_refused(function):
     model = random_model(tiny_config("llama", num_hidden_layers=1))
     model.model.norm = torch.nn.Identity()
     model.model.norm.forward = function
-    with pytest.raises(mpk.Error, match=r"cannot compile aten\.(add|sum)\.\w+ in model\.norm"):
-        fused_text(Checkpoint(model).config)
+    with pytest.raises(mpk.Error, match=r"cannot compile aten\.(cum)?sum in model\.norm"):
+        fused_text(Checkpoint(model).architecture)
 
 
-def test_a_subclass_of_a_model_is_refused_only_for_a_forward_of_its_own():
+def test_a_subclass_of_a_model_is_compiled_with_its_own_forward():
     model = random_model(tiny_config("llama", num_hidden_layers=1))
-    expected = fused_text(Checkpoint(model).config)
+    expected, forward = fused_text(Checkpoint(model).architecture), type(model).forward
     model.__class__ = type("Mine", (type(model),), {})
-    assert fused_text(Checkpoint(model).config) == expected
-    type(model).forward = lambda self: None
-    with pytest.raises(mpk.Error, match="'Mine' is not what the model's config builds"):
-        Checkpoint(model)
+    assert fused_text(Checkpoint(model).architecture) == expected
+    type(model).forward = lambda self, **given: SimpleNamespace(logits=forward(self, **given).logits * 0.4375)
+    assert "0.4375" in fused_text(Checkpoint(model).architecture).replace("4.375000e-01", "0.4375")

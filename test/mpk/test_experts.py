@@ -7,7 +7,7 @@ from routing import assert_follows_but_for_near_ties, assert_follows_with_our_ro
 import mpk
 from mpk.dialects import program
 from mpk.errors import UnsupportedError
-from mpk.importer.causal_lm import import_decode_step
+from mpk.importer.decode_step import import_decode_step
 from support import FEW_SMS, engine_for, generate_and_replay, random_model, random_tokens, tiny_config
 
 FAMILIES = {

@@ -45,7 +45,7 @@ RIGHT = {
 
 REFUSED = [
     ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
-    ("glm", {}, "repeat_interleave"),
+    ("glm", {}, "self_attn: it reorders or repeats a token's values"),
     ("bloom", {}, "attention interface|cannot trace"),
     ("lfm2", {"full_attn_idxs": [1]}, "2 layers but 1 calls"),
     ("bert", {}, "not causal"),
@@ -92,15 +92,15 @@ def test_argmax_ends_where_sliced_logits_do(device, monkeypatch):
 
 
 @pytest.mark.parametrize("alias", [lambda h: h.view(h.shape), lambda h: h[..., :]], ids=["view", "slice"])
-def test_a_change_in_place_through_an_alias_is_refused(alias, monkeypatch):
+def test_a_change_in_place_through_an_alias_is_seen(alias, monkeypatch):
     def forward(self, x):
         h = self.down_proj(self.up_proj(x))
         alias(h).mul_(0.25)
         return h
 
     monkeypatch.setattr(LlamaMLP, "forward", forward)
-    with pytest.raises(UnsupportedError, match="in place"):
-        mpk.LLM(random_model(tiny_config("llama")), "cpu")
+    model = random_model(tiny_config("llama"))
+    assert_correct(engine_for(model, "cpu"), model)
 
 
 @pytest.mark.parametrize(("family", "changes", "reason"), REFUSED, ids=[case[0] for case in REFUSED])

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 import torch
 from held_steps import held_steps
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM
 
 import mpk
+from mpk.runtime.decoding import InterpretedDecoder
 from support import ROOT, assert_follows, random_model, tiny_config
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -253,3 +255,18 @@ def test_close_ends_a_running_request_and_refuses_later_ones(tiny_folder, steps)
     llm.close()
     with pytest.raises(mpk.Error, match="closed"):
         llm.logits([1])
+
+
+def test_logits_keep_no_result_of_an_earlier_step(tiny_folder, monkeypatch):
+    """Thousands of small results among freed temporaries would cost ten times their size."""
+    step, results, alive = InterpretedDecoder.__call__, [], []
+
+    def watched(*arguments):
+        alive.append(sum(not result.expired() for result in results))
+        logits, chosen = step(*arguments)
+        results.append(StorageWeakRef(logits.untyped_storage()))
+        return logits, chosen
+
+    monkeypatch.setattr(InterpretedDecoder, "__call__", watched)
+    assert len(mpk.LLM(tiny_folder, "cpu").logits([1] * 20)) == len(alive) == 20
+    assert max(alive) <= 1

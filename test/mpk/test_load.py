@@ -4,7 +4,7 @@ from safetensors.torch import save_file
 
 import mpk
 from mpk.dialects import program
-from mpk.importer.causal_lm import import_decode_step
+from mpk.importer.decode_step import import_decode_step
 from mpk.passes import pipeline
 from support import EXAMPLE, FEW_SMS, assert_example_result, assert_follows, example_tensors, random_model, tiny_config
 

@@ -5,7 +5,7 @@ import torch
 
 import mpk
 from mpk.dialects import program
-from mpk.importer.causal_lm import import_decode_step
+from mpk.importer.decode_step import import_decode_step
 from mpk.runtime.state import State
 from mpk.sizing import GB, cache_room, fitting_context
 from support import published_config

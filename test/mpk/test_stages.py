@@ -21,7 +21,7 @@ def compiled(options=(), **changes):
 
 def test_a_second_start_runs_neither_the_importer_nor_a_pass(monkeypatch):
     first = compiled()
-    monkeypatch.delattr(stages, "import_decode_step")
+    monkeypatch.delattr(stages, "import_trace")
     monkeypatch.delattr(stages.pipeline, "run_passes")
     assert compiled(name_or_path="a-fine-tune") == first
 

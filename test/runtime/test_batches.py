@@ -7,8 +7,8 @@ from xdsl.dialects.builtin import IntegerAttr, i64
 from mpk.dialects import program, sched, task, tile
 from mpk.dialects.target import Target
 from mpk.errors import KernelError
-from mpk.importer.causal_lm import import_decode_step
 from mpk.importer.checkpoint import Checkpoint
+from mpk.importer.decode_step import import_decode_step
 from mpk.passes import pipeline
 from mpk.passes.schedule.assign import Schedule
 from mpk.passes.tensor.encode_weights import EncodeWeights
@@ -30,7 +30,7 @@ class Batches:
     def __init__(self, config, slots, target=FEW_SMS, options=()):
         checkpoint = Checkpoint(random_model(config))
         weights = dict(checkpoint.weights())
-        self.imported, rope = import_decode_step(checkpoint.config)
+        self.imported, rope = import_decode_step(checkpoint.architecture)
         target.attach(self.imported)
         self.options = options
         self.state = State(weights | rope.compute(CONTEXT), torch.device("cpu"), slots, CONTEXT)

@@ -16,7 +16,7 @@ from mpk.checker.fields import TERMS_AT_ONCE, Field, safe_prime
 from mpk.checker.floats import Floats
 from mpk.dialects import program
 from mpk.dialects.functions import FUNCTIONS
-from mpk.importer.causal_lm import import_decode_step
+from mpk.importer.decode_step import import_decode_step
 from mpk.passes.pipeline import run_passes
 from mpk.passes.schedule.expand import Expand
 from mpk.passes.tensor.encode_weights import EncodeWeights

@@ -15,7 +15,7 @@ import support
 from mpk.dialects import program, sched, task, tensor, tile
 from mpk.dialects.target import Target
 from mpk.dialects.types import shape_of
-from mpk.importer.causal_lm import import_decode_step
+from mpk.importer.decode_step import import_decode_step
 from mpk.passes import pipeline
 from mpk.superoptimizer import axioms, candidates, forms
 from mpk.superoptimizer.candidates import find

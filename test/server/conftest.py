@@ -57,7 +57,7 @@ def serving(tiny_folder):
     def start(keys=None, max_queue=64, **options):
         checkpoint = Checkpoint(tiny_folder)
         weights = checkpoint.weights()
-        engine = Engine(checkpoint.config, weights, "cpu", batching=True, chunk=16, **options)
+        engine = Engine(checkpoint.architecture, weights, "cpu", batching=True, chunk=16, **options)
         with closing(Service(checkpoint, engine)) as service, bind("127.0.0.1", 0) as bound:
             server = server_for(create_app(service, "tiny", keys, max_queue))
             bound.listen(socket.SOMAXCONN)

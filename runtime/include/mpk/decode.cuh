@@ -135,7 +135,7 @@ MPK_DEVICE bool leaves_last_after_fault(const Launch& launch) {
   constexpr uint32_t kFault = 1 << 16;
   const uint32_t own = stopping() ? kFault + 1 : 1, before = ptx::increment_ordered(launch.meeting, own);
   if (before % kFault != kWorkers - 1) return false;
-  ptx::increment(launch.meeting, -kWorkers);
+  ptx::increment(launch.meeting, uint32_t(-kWorkers));
   return before + own > kWorkers;
 }
 

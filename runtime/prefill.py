@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import torch
-from torch.nn.attention import sdpa_kernel
 from xdsl.dialects import func
 
 from mpk.dialects import program, tensor
@@ -15,7 +14,6 @@ from mpk.errors import Error
 from mpk.runtime.prefill_attention import Chunk, Past
 from mpk.runtime.prefill_plan import Plan
 from mpk.runtime.state import State
-from mpk.runtime.tensor_interpreter import REPEATABLE_ATTENTION
 
 CHUNK = 1024
 """Tokens in one pass: enough to keep the tensor cores busy, and few enough not to stall other requests."""
@@ -43,7 +41,7 @@ class Prefiller:
             return
         ids = torch.tensor(tokens, dtype=torch.int32, device=self.state.device)
         positions = torch.arange(start, start + len(tokens), dtype=torch.int32, device=self.state.device)
-        with torch.inference_mode(), sdpa_kernel(REPEATABLE_ATTENTION):
+        with torch.inference_mode():
             chunk = Chunk(positions, start, self.state.page_table[slot], self.past)
             arguments = ids, positions, torch.full_like(ids, slot), chunk
             if len(self.plans) == 1:

@@ -14,7 +14,6 @@ from mpk.runtime.torch_kernels import cast
 
 PAST_BYTES = 2**26
 """How much of a layer's cache is copied out of its pages at a time, unless one head takes more."""
-WIDEST_FLASH_HEAD = 256
 
 
 class Past:
@@ -75,9 +74,10 @@ class Chunk:
 
     def _average(self, op: tensor.AttentionOp, query: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
         """`seen` ends with the chunk's own keys and values."""
-        (rows, _, size), length = query.shape, seen.shape[0]
-        if query.is_cuda and op.softcap is None and size <= WIDEST_FLASH_HEAD:
-            # Unlike the public form, this takes a window without a mask. It aligns the last row with the last key.
+        rows, length = len(query), len(seen)
+        if query.is_cuda and op.softcap is None:
+            # The public form may pick cuDNN, which does not repeat its results, and needs a mask for a window.
+            # This one aligns the last row with the last key.
             window = {}
             if op.window is not None and op.window.value.data < length:
                 window = {"window_size_left": op.window.value.data - 1, "window_size_right": 0}

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -20,9 +19,6 @@ from mpk.errors import UnsupportedError
 from mpk.runtime.state import State, dtype_of
 from mpk.runtime.torch_attention import SlotRows, by_slot
 from mpk.runtime.torch_kernels import cast, torch_kernel
-
-# cuDNN's attention does not repeat its results from run to run.
-REPEATABLE_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 Step = Callable[[list["_Call"]], None]
 """Runs one op for each of this process's ranks."""
@@ -37,7 +33,7 @@ class TensorInterpreter:
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
         calls = [_Call(dict(zip(self.function.args, arguments, strict=True)), {}) for _ in self.state.ranks.own]
-        with torch.no_grad(), sdpa_kernel(REPEATABLE_ATTENTION):
+        with torch.no_grad():
             for step in self.steps:
                 step(calls)
         return [calls[0].values[value] for value in self.returned]

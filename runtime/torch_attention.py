@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, field
 from itertools import product
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.nn.attention.bias import causal_lower_right
 from xdsl.dialects.builtin import FloatAttr
 
 from mpk.dialects import tensor
@@ -13,6 +12,13 @@ from mpk.runtime import paged_cache
 
 SCORES_AT_ONCE = 2**22
 """No kernel of torch's takes a soft cap, so those scores are in memory."""
+
+
+def _flash(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, **options: Any) -> torch.Tensor:
+    """`scaled_dot_product_attention` would choose its kernel by flags that the whole process shares."""
+    operands = (x[None] if x.stride(-1) == 1 else x.contiguous()[None] for x in (queries, keys, values))
+    averages: torch.Tensor = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*operands, **options)[0]
+    return averages[0]
 
 
 def capped(scores: torch.Tensor, softcap: FloatAttr | None) -> torch.Tensor:
@@ -45,20 +51,17 @@ class SlotRows:
     def average(
         self, op: tensor.AttentionOp, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
     ) -> torch.Tensor:
-        """Operands and result are [head, row or position, size]."""
+        """Operands and result are [head, row or position, size]. Without a soft cap, they must be on the CPU."""
         scale, group = op.scale.value.data, len(queries) // len(keys)
         window = op.window.value.data if op.window is not None and op.window.value.data < self.length else None
-        if op.softcap is None and window is None and self.consecutive:
-            # Flash attention takes this mask without building it, and shares KV heads without copying them.
-            causal = causal_lower_right(len(self.positions), self.length) if len(self.positions) > 1 else None
-            operands = queries[None], keys[None], values[None], causal
-            return F.scaled_dot_product_attention(*operands, scale=scale, enable_gqa=True)[0]
+        if op.softcap is None and window is None and self.consecutive and len(self.positions) in (1, self.length):
+            return _flash(queries, keys, values, is_causal=len(self.positions) > 1, scale=scale)
         if window not in self.masks:
             self.masks[window] = visible(self.positions, self.length, window)
         mask = self.masks[window]
-        if op.softcap is None:  # the kernels that take a mask do not share KV heads
-            keys, values = (x.repeat_interleave(group, dim=0) for x in (keys, values))
-            return F.scaled_dot_product_attention(queries[None], keys[None], values[None], mask, scale=scale)[0]
+        if op.softcap is None:
+            bias = torch.where(mask, 0.0, queries.new_full((), -torch.inf))
+            return _flash(queries, keys, values, attn_mask=bias, scale=scale)
         averages, rows = torch.empty_like(queries), max(1, SCORES_AT_ONCE // self.length)
         for head, first in product(range(len(queries)), range(0, len(mask), rows)):
             own, shared = slice(first, first + rows), head // group

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import mpk
 from mpk.runtime import paged_cache, prefill_attention, torch_attention
 from support import assert_follows, engine_for, random_model, random_tokens, tiny_config
 
@@ -67,6 +69,17 @@ def test_a_full_chunks_bits_depend_only_on_the_tokens_up_to_its_end(device):
         written = sum(int(cache.isfinite().sum()) for cache in caches(engine))
         assert written == runs[0].numel() // 64 * len(prompt)
     assert torch.equal(runs[0], runs[1]) and torch.equal(runs[0], runs[2])
+
+
+def test_torchs_attention_flags_are_neither_set_nor_read(device, monkeypatch):
+    model, engine = loaded("mistral", device)
+    sequences, x = random_tokens(model, 1, 50), torch.ones(1, 2, 4, 8, device=device)
+    expected = engine.logits(sequences, prefilled=48)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION), monkeypatch.context() as patch:
+        for backend in ("cudnn", "flash", "mem_efficient", "math"):
+            patch.setattr(torch._C, f"_set_sdp_use_{backend}", lambda _: pytest.fail("a flag was set"))
+        assert torch.equal(engine.logits(sequences, prefilled=48), expected)
+        assert "mpk.matmul" in str(mpk.import_module(torch.nn.functional.scaled_dot_product_attention, (x, x, x)))
 
 
 def test_only_what_the_cache_depends_on_is_computed():

@@ -1,6 +1,10 @@
 """Reading and writing the files that users name."""
 
+import errno
 import os
+import secrets
+import stat
+from contextlib import suppress
 from pathlib import Path
 
 from mpk.errors import Error
@@ -27,7 +31,39 @@ def read_text(file: str | os.PathLike[str] | int, limit: int | None = None, form
 
 
 def write_file(path: Path | str, contents: bytes) -> None:
+    """For an output that a user names."""
     try:
-        Path(path).write_bytes(contents)
+        if os.path.exists(path) and not os.access(path, os.W_OK):  # renaming would not mind
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        write_whole(Path(path), contents)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_whole(path: Path, contents: bytes) -> None:
+    """Afterwards the file has all of `contents`, or is as it was. A pipe or a device is simply written to."""
+    if (path.exists() and not path.is_file()) or _is_descriptor(path):
+        with open(path, "ab") as stream:
+            stream.write(contents)
+        return
+    path, old = Path(os.path.realpath(path)), path.stat() if path.exists() else None
+    partial = path.with_name(f".mpk-{secrets.token_hex(8)}.partial")
+    try:
+        with open(partial, "xb") as file:
+            if old:
+                with suppress(PermissionError):  # only root can give a file away
+                    os.chown(file.fileno(), old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+                os.chmod(file.fileno(), stat.S_IMODE(old.st_mode))
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _is_descriptor(path: Path) -> bool:
+    """Such as /dev/stdout. If a shell has pointed that at a file, the file must not be replaced under it."""
+    if Path(os.path.realpath(path.parent)).name == "fd" and path.name.isdigit():
+        return True
+    return path.exists() and path.is_symlink() and _is_descriptor(path.parent / path.readlink())

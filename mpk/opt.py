@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from xdsl.utils.arg_spec import parse_spec
 from xdsl.utils.exceptions import ArgSpecParseError, DiagnosticException, ShrinkException
@@ -12,6 +11,7 @@ from xdsl.xdsl_opt_main import xDSLOptMain
 
 from mpk.dialects import program
 from mpk.errors import Error, first_line
+from mpk.files import write_file
 from mpk.universe import UNIVERSE
 
 SEPARATOR = "// -----"
@@ -51,11 +51,8 @@ class Optimizer(xDSLOptMain):
         output = f"{SEPARATOR}\n".join(outputs)
         if self.args.output_file in (None, "-"):
             print(output, end="", flush=True)
-            return
-        try:
-            Path(self.args.output_file).write_text(output, encoding="utf-8")
-        except OSError as error:
-            raise Error(f"cannot write {self.args.output_file}: {error.strerror}") from None
+        else:
+            write_file(self.args.output_file, output.encode())
 
     def process(self, text: str) -> str:
         """The output for one module, or its error if the flags say that such errors are expected."""

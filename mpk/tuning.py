@@ -29,7 +29,7 @@ def record_path(function: func.FuncOp, card: str) -> Path:
 def save(path: Path, options: Sequence[ModulePass], context: int, **facts: object) -> None:
     """`facts` are for people who open the file."""
     record = {"format": FORMAT, "passes": spell_options(options), "context": context, **facts}
-    compile_cache.write_whole(path, json.dumps(record, indent=2).encode())
+    compile_cache.store(path, json.dumps(record, indent=2).encode())
 
 
 def load(path: Path, context: int) -> list[ModulePass]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import platformdirs
 
 from mpk.errors import Error
+from mpk.files import write_whole
 from mpk.notices import notice
 
 INCLUDE = Path(__file__).parent / "include"
@@ -41,23 +42,21 @@ def cached(key: Iterable[str], suffix: str, build: Callable[[], bytes]) -> Path:
     """
     path = folder() / (digest(key)[:32] + suffix)
     with _as_error():
-        if path.exists() and _is_whole(path.read_bytes()):
+        if os.access(path, os.R_OK) and _is_whole(path.read_bytes()):
             return path
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()  # a read-only folder is refused before the slow part
     if suffix in SLOW_BUILDS:
         notice(SLOW_BUILDS[suffix])
     contents = build()
-    write_whole(path, contents + hashlib.sha256(contents).digest())
+    store(path, contents + hashlib.sha256(contents).digest())
     return path
 
 
-def write_whole(path: Path, contents: bytes) -> None:
+def store(path: Path, contents: bytes) -> None:
     with _as_error():
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
-            file.write(contents)
-        os.replace(file.name, path)
+        write_whole(path, contents)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from mpk.dialects.types import ceil_div, round_up
 
 SLICE = 128
-"""The terms of a row that share a header."""
+"""The elements of a row that share a header."""
 SLICES_PER_CHUNK = 8
 PLANE_BYTES = 64
 INTERLEAVED_ROWS = 8
@@ -13,20 +13,20 @@ INTERLEAVED_ROWS = 8
 
 class Encoding(NamedTuple):
     planes: int
-    """Each plane is 4 bits for each term."""
+    """Each plane is 4 bits for each element."""
     header_bytes: int
     chunks_per_piece: int
-    """A piece is what one page of the ring holds of a row."""
+    """A piece is what one stage of the ring holds of a row."""
     spills: bool = False
     """Whether slices that do not fit are kept whole, after the rows."""
 
-    def row_bytes(self, terms: int) -> int:
-        slices = ceil_div(terms, SLICE)
+    def row_bytes(self, k: int) -> int:
+        slices = ceil_div(k, SLICE)
         headers = ceil_div(slices, SLICES_PER_CHUNK) * SLICES_PER_CHUNK
         return headers * self.header_bytes + slices * self.planes * PLANE_BYTES
 
-    def matrix_bytes(self, rows: int, terms: int) -> int:
-        return round_up(rows, INTERLEAVED_ROWS) * self.row_bytes(terms)
+    def matrix_bytes(self, rows: int, k: int) -> int:
+        return round_up(rows, INTERLEAVED_ROWS) * self.row_bytes(k)
 
 
 ENCODINGS = {"packed": Encoding(3, 4, 1, spills=True), "fp8": Encoding(2, 2, 2), "int4": Encoding(1, 2, 4)}

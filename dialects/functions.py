@@ -49,12 +49,3 @@ FUNCTIONS = {
 ROUNDINGS = {"round_bf16": bf16, "round_f16": f16}
 CASTS = ("cast", *ROUNDINGS)
 """In exact arithmetic, they change nothing."""
-
-
-def complaint(function: str, operands: int) -> str | None:
-    """What is wrong with applying `function` to so many operands, if anything."""
-    if function not in FUNCTIONS:
-        return f"unknown function '{function}'; choose from {', '.join(FUNCTIONS)}"
-    if FUNCTIONS[function].arity != operands:
-        return f"'{function}' takes {FUNCTIONS[function].arity} operands, but got {operands}"
-    return None

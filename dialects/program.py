@@ -89,11 +89,11 @@ def verify(module: ModuleOp) -> None:
     except DiagnosticException as error:
         raise Error(f"invalid IR: {error}") from None
     for function in functions_in(module):
-        if problem := _complaint_about(function):
+        if problem := _problem_with(function):
             raise Error(f"invalid IR: @{function.sym_name.data} {problem}")
 
 
-def _complaint_about(function: func.FuncOp) -> str | None:
+def _problem_with(function: func.FuncOp) -> str | None:
     if len(function.body.blocks) != 1 or function.get_return_op() is None:
         return "must be one block that ends in func.return"
     if user := _first_early_use(function.body.block, set()):

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import ClassVar
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import IntegerAttr, MemRefType, StringAttr, SymbolRefAttr, UnitAttr
+from xdsl.dialects.builtin import IntegerAttr, MemRefType, StringAttr, SymbolRefAttr, UnitAttr, i32
 from xdsl.ir import Dialect, Operation, SSAValue
-from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, region_def, traits_def
+from xdsl.irdl import operand_def, opt_prop_def, prop_def, region_def
 from xdsl.traits import HasParent, NoTerminator
 
 from mpk.dialects import task
-from mpk.dialects.syntax import Op
+from mpk.dialects.syntax import OPS, Op, define
 from mpk.dialects.types import FLOATS, element_of
 
+TAGGABLE = (*FLOATS, i32)
 
-@irdl_op_definition
+
+@define("mpk_sched.schedule", NoTerminator(), HasParent(func.FuncOp))
 class ScheduleOp(Op):
     """The static schedule of its function. A worker is a thread block that has an SM to itself.
 
@@ -24,12 +25,11 @@ class ScheduleOp(Op):
     same order into a ring of `pages` pages, as far ahead as the ring allows, with at most `in_flight`
     pages on their way. With `wait_to_fetch`, it fetches for a task only once that task's inputs are there.
     With `scout`, it also asks for up to so many more pages to be brought into L2, at `scout_rate` MB/s.
-    With `profile`, each task records its times.
+    With `profile`, each task records its times. `untagged` says why `mpk-use-tags` had to leave the counters.
 
     mpk_sched.schedule workers(132) pages(12) in_flight(3) { ... }
     """
 
-    name = "mpk_sched.schedule"
     workers = prop_def(IntegerAttr)
     pages = prop_def(IntegerAttr)
     in_flight = prop_def(IntegerAttr)
@@ -37,8 +37,8 @@ class ScheduleOp(Op):
     scout_rate = opt_prop_def(IntegerAttr)
     wait_to_fetch = opt_prop_def(UnitAttr)
     profile = opt_prop_def(UnitAttr)
+    untagged = opt_prop_def(StringAttr)
     body = region_def("single_block")
-    traits = traits_def(NoTerminator(), HasParent(func.FuncOp))
 
     @property
     def runs(self) -> list[RunOp]:
@@ -91,23 +91,21 @@ class ScheduleOp(Op):
             self.require((producer, consumer) in families, f"there are no events @{producer} -> @{consumer}")
 
 
-@irdl_op_definition
+@define("mpk_sched.repeat", NoTerminator(), HasParent(ScheduleOp))
 class RepeatOp(Op):
     """Repeats its `run` ops, for the grids of an `mpk_task.repeat`.
 
     mpk_sched.repeat trips(28) { ... }
     """
 
-    name = "mpk_sched.repeat"
     trips = prop_def(IntegerAttr)
     body = region_def("single_block")
-    traits = traits_def(NoTerminator(), HasParent(ScheduleOp))
 
     def verify_(self) -> None:
         self.require_body_of(RunOp)
 
 
-@irdl_op_definition
+@define("mpk_sched.run", HasParent(ScheduleOp, RepeatOp), head="grid")
 class RunOp(Op):
     """Deals out a grid: task n goes to worker (first + n) mod workers.
 
@@ -117,12 +115,9 @@ class RunOp(Op):
     mpk_sched.run @qkv first(4)
     """
 
-    name = "mpk_sched.run"
-    HEAD: ClassVar[str] = "grid"
     grid = prop_def(SymbolRefAttr)
     first = prop_def(IntegerAttr)
     dynamic = opt_prop_def(UnitAttr)
-    traits = traits_def(HasParent(ScheduleOp, RepeatOp))
 
     @property
     def label(self) -> str:
@@ -134,7 +129,7 @@ class RunOp(Op):
         return parent.trips.value.data if isinstance(parent, RepeatOp) else 1
 
 
-@irdl_op_definition
+@define("mpk_sched.tag", HasParent(ScheduleOp))
 class TagOp(Op):
     """Every 32-bit word of the buffer carries the number of the write that it came from.
 
@@ -144,19 +139,18 @@ class TagOp(Op):
     mpk_sched.tag %hidden
     """
 
-    name = "mpk_sched.tag"
     buffer = operand_def(MemRefType)
-    traits = traits_def(HasParent(ScheduleOp))
 
     def verify_(self) -> None:
         self.require(isinstance(self.buffer.owner, task.AllocOp), "only a buffer from mpk_task.alloc can be tagged")
-        self.require(element_of(self.buffer) in FLOATS, f"tags fit bf16, f16 and f32, not {element_of(self.buffer)}")
+        element = element_of(self.buffer)
+        self.require(element in TAGGABLE, f"tags fit bf16, f16, f32 and i32, not {element}")
         self.require(
             not any(isinstance(use.operation, task.ResultOp) for use in self.buffer.uses), "a result cannot be tagged"
         )
 
 
-@irdl_op_definition
+@define("mpk_sched.signal", HasParent(ScheduleOp), head="way")
 class SignalOp(Op):
     """Says how a family of events is signalled: by a `counter`, or by the `tags` of the data that it guards.
 
@@ -166,13 +160,10 @@ class SignalOp(Op):
     mpk_sched.signal tags producer(@qkv) consumer(@attention)
     """
 
-    name = "mpk_sched.signal"
-    HEAD: ClassVar[str] = "way"
     way = prop_def(StringAttr)
     producer = prop_def(SymbolRefAttr)
     consumer = prop_def(SymbolRefAttr)
     scheduler = opt_prop_def(IntegerAttr)
-    traits = traits_def(HasParent(ScheduleOp))
 
     @property
     def ends(self) -> tuple[str, str]:
@@ -186,4 +177,4 @@ def schedule_of(function: Operation) -> ScheduleOp | None:
     return next((op for op in function.regions[0].ops if isinstance(op, ScheduleOp)), None)
 
 
-MPK_SCHED = Dialect("mpk_sched", [ScheduleOp, RepeatOp, RunOp, TagOp, SignalOp])
+MPK_SCHED = Dialect("mpk_sched", OPS["mpk_sched"])

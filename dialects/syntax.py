@@ -1,4 +1,4 @@
-"""The custom syntax that all of mpk's ops share.
+"""The base of all of mpk's ops, and the custom syntax that they share.
 
     %result = dialect.op head %operand, %operand property(value) flag { region } : type
 
@@ -8,55 +8,66 @@ Operand types are left out, since every operand is defined above its use.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, TypeVar
 
-from xdsl.dialects.builtin import (
-    AffineMapAttr,
-    ArrayAttr,
-    DenseArrayBase,
-    FloatAttr,
-    IntegerAttr,
-    StringAttr,
-    SymbolRefAttr,
-    UnitAttr,
-    f64,
-    i64,
-)
+from xdsl.dialects import builtin
+from xdsl.dialects.builtin import AffineMapAttr, ArrayAttr, DenseArrayBase, FloatAttr, IntegerAttr, StringAttr, UnitAttr
 from xdsl.ir import Attribute, Data, Operation, Region, SSAValue
-from xdsl.irdl import IRDLOperation
+from xdsl.irdl import IRDLOperation, irdl_op_definition, traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
+from xdsl.traits import OpTrait
 from xdsl.utils.exceptions import VerifyException
 
+from mpk.dialects.functions import FUNCTIONS
+from mpk.dialects.meaning import Evaluator, Value
+
 INTEGER_LIMIT = 2**31
+OPS: dict[str, list[type[Operation]]] = defaultdict(list)
+"""Each dialect's ops, which `define` enters."""
 
 
 class Op(IRDLOperation):
     HEAD: ClassVar[str] = ""
     """The property that is printed first, without its name."""
 
-    @classmethod
-    def of(
-        cls,
-        operands: Sequence[SSAValue] = (),
+    def __init__(
+        self,
+        operands: Sequence[SSAValue | None] = (),
         types: Sequence[Attribute] = (),
         regions: Sequence[Region] = (),
         **properties: Any,
-    ) -> Self:
-        """Build the op from plain Python values. A property that is None or False is left out."""
+    ) -> None:
+        """From plain Python values. An operand that is None, and a property that is None or False, are left out."""
         present = {name: value for name, value in properties.items() if value is not None and value is not False}
-        return cls.create(
-            operands=operands,
+        Operation.__init__(
+            self,
+            operands=[operand for operand in operands if operand is not None],
             result_types=types,
             regions=regions,
-            properties={name: to_attribute(value, cls._kind_of(name)) for name, value in present.items()},
+            properties={name: to_attribute(value, self._kind_of(name)) for name, value in present.items()},
         )
+
+    @classmethod
+    def of(cls, *parts: Any, **properties: Any) -> Self:
+        """As `Op`'s constructor, for code that handles ops of any class. A class's own infers the result's type."""
+        op = cls.__new__(cls)
+        Op.__init__(op, *parts, **properties)
+        return op
 
     @classmethod
     def like(cls, op: Operation, types: Sequence[Attribute], **changes: Any) -> Self:
         """An op with the operands and properties of `op`, but for `changes`."""
         return cls.of(op.operands, types, (), **(op.properties | changes))
+
+    def evaluate(self, run: Evaluator, *inputs: Any, **named: Any) -> Sequence[Value]:
+        """The op's meaning. Most ops need no more of `run` than its algebra, and define `compute` instead."""
+        return [self.compute(run.algebra, *inputs)]
+
+    def compute(self, algebra: Any, *inputs: Any, **named: Any) -> Value:
+        raise NotImplementedError
 
     def require(self, condition: object, message: str) -> None:
         if not condition:
@@ -83,6 +94,12 @@ class Op(IRDLOperation):
         for name in names:
             if isinstance(number := self.properties.get(name), IntegerAttr | FloatAttr):
                 self.require(number.value.data > 0, f"{name} must be positive, not {number.value.data}")
+
+    def require_function(self, function: str) -> None:
+        """That it is one of the scalar functions, and takes as many operands as the op has."""
+        self.require(function in FUNCTIONS, f"unknown function '{function}'; choose from {', '.join(FUNCTIONS)}")
+        arity, count = FUNCTIONS[function].arity, len(self.operands)
+        self.require(arity == count, f"'{function}' takes {arity} operands, but got {count}")
 
     def require_body_of(self, kind: type[Operation]) -> None:
         for op in self.regions[0].ops:
@@ -134,21 +151,36 @@ class Op(IRDLOperation):
             printer.print_list(self.result_types, printer.print_attribute)
 
 
+AnyOp = TypeVar("AnyOp", bound=Op)
+
+
+def define(name: str, *traits: OpTrait, head: str = "") -> Callable[[type[AnyOp]], type[AnyOp]]:
+    """Makes a class the op `name`, with `traits` beside those of its bases, and adds it to its dialect."""
+
+    def add(kind: type[AnyOp]) -> type[AnyOp]:
+        kind.name, kind.traits = name, traits_def(*traits)
+        OPS[name.partition(".")[0]].append(irdl_op_definition(kind))
+        kind.HEAD = head or kind.HEAD
+        return kind
+
+    return add
+
+
 def to_attribute(value: Any, kind: type[Attribute]) -> Attribute:
     if isinstance(value, Attribute):
         return value
     if kind is UnitAttr:
         return UnitAttr()
     if kind is IntegerAttr:
-        return IntegerAttr(value, i64)
+        return IntegerAttr(value, builtin.i64)
     if kind is FloatAttr:
-        return FloatAttr(float(value), f64)
+        return FloatAttr(float(value), builtin.f64)
     if kind is DenseArrayBase:
-        return DenseArrayBase.from_list(i64, list(value))
+        return DenseArrayBase.from_list(builtin.i64, list(value))
     if kind is ArrayAttr:
         return ArrayAttr(StringAttr(text) for text in value)
-    if kind is SymbolRefAttr:
-        return SymbolRefAttr(value)
+    if kind is builtin.SymbolRefAttr:
+        return builtin.SymbolRefAttr(value)
     assert issubclass(kind, Data)
     return kind.new(value)
 
@@ -175,7 +207,7 @@ def _parse_value(parser: Parser, kind: type[Attribute]) -> Any:
         return parser.parse_comma_separated_list(parser.Delimiter.SQUARE, lambda: _parse_integer(parser))
     if kind is ArrayAttr:
         return parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parser.parse_str_literal)
-    if kind is SymbolRefAttr:
+    if kind is builtin.SymbolRefAttr:
         return parser.parse_symbol_name().data
     if kind is StringAttr:
         return parser.parse_identifier_or_str_literal()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, fields, replace
 
 from xdsl.dialects.builtin import DictionaryAttr, IntegerAttr, ModuleOp, StringAttr, i64
+from xdsl.ir import Operation
 
 from mpk.errors import Error
 
@@ -36,9 +37,11 @@ class Target:
         return TARGETS[name]
 
     @staticmethod
-    def of(module: ModuleOp) -> Target:
-        """The module's target: a name, or the fields in a dictionary. An H100 if it has none."""
-        attribute = module.attributes.get(ATTRIBUTE, StringAttr("h100"))
+    def of(op: Operation) -> Target:
+        """The target of the module that is or holds `op`: a name, or the fields in a dictionary. By default an H100."""
+        while not isinstance(op, ModuleOp) and (parent := op.parent_op()):
+            op = parent
+        attribute = op.attributes.get(ATTRIBUTE, StringAttr("h100"))
         if isinstance(attribute, StringAttr):
             return Target.named(attribute.data)
         names = [field.name for field in fields(Target)]

@@ -7,41 +7,24 @@ needed, so that everything else may overlap.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import ClassVar
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 
-from xdsl.dialects import func
-from xdsl.dialects.builtin import (
-    AffineMapAttr,
-    DenseArrayBase,
-    IntAttr,
-    IntegerAttr,
-    MemRefType,
-    StringAttr,
-    SymbolRefAttr,
-    TensorType,
-    UnitAttr,
-)
-from xdsl.ir import Data, Dialect, Operation, ParametrizedAttribute, SSAValue, TypeAttribute
-from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind
-from xdsl.irdl import (
-    irdl_attr_definition,
-    irdl_op_definition,
-    operand_def,
-    opt_prop_def,
-    prop_def,
-    region_def,
-    result_def,
-    traits_def,
-)
+from xdsl.dialects import builtin, func
+from xdsl.dialects.builtin import IntAttr, IntegerAttr, MemRefType, StringAttr, SymbolRefAttr, TensorType, UnitAttr
+from xdsl.ir import Block, Data, Dialect, Operation, Region, SSAValue
+from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineMap
+from xdsl.irdl import irdl_attr_definition, operand_def, opt_prop_def, prop_def, region_def, result_def
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
-from xdsl.traits import HasParent, NoTerminator
+from xdsl.traits import HasParent, NoTerminator, Pure
 
+from mpk.dialects.meaning import Evaluator, Value
 from mpk.dialects.ranks import SHARE_ALIGNMENT, ranks_of, spans_ranks
 from mpk.dialects.symbols import SymbolOp
-from mpk.dialects.syntax import INTEGER_LIMIT, Op
-from mpk.dialects.types import DYNAMIC, Shape, element_of, shape_of, shape_text, with_rows
+from mpk.dialects.syntax import INTEGER_LIMIT, OPS, Op, define
+from mpk.dialects.types import DYNAMIC, Shape, SizedType, element_of, shape_of, shape_text, with_rows
 
 MAX_TASKS_IN_GRID = 8192
 MAX_ELEMENTS_IN_ALLOC = 2**28
@@ -51,7 +34,7 @@ ROWS = "mpk.rows"
 
 
 @irdl_attr_definition
-class StripeType(ParametrizedAttribute, TypeAttribute):
+class StripeType(SizedType):
     """An element of a cache buffer: `!mpk_task.stripe<head size>`.
 
     With n stripes, each holds every n-th of one KV head's blocks of 16 positions.
@@ -60,14 +43,6 @@ class StripeType(ParametrizedAttribute, TypeAttribute):
     name = "mpk_task.stripe"
 
     size: IntAttr
-
-    @classmethod
-    def parse_parameters(cls, parser: AttrParser) -> list[IntAttr]:
-        with parser.in_angle_brackets():
-            return [IntAttr(parser.parse_integer(allow_negative=False))]
-
-    def print_parameters(self, printer: Printer) -> None:
-        printer.print_string(f"<{self.size.data}>")
 
 
 @irdl_attr_definition
@@ -105,7 +80,7 @@ class TaskSet(Data[tuple[range, ...]]):
         printer.print_string(self.text)
 
 
-@irdl_op_definition
+@define("mpk_task.alloc")
 class AllocOp(Op):
     """Memory that tasks write. It holds nothing at the start of a call.
 
@@ -115,7 +90,6 @@ class AllocOp(Op):
     %hidden = mpk_task.alloc : memref<1x64xbf16>
     """
 
-    name = "mpk_task.alloc"
     symmetric = opt_prop_def(UnitAttr)
     buffer = result_def(MemRefType)
 
@@ -137,14 +111,13 @@ def is_symmetric(buffer: SSAValue) -> bool:
     return isinstance(buffer.owner, AllocOp) and buffer.owner.symmetric is not None
 
 
-@irdl_op_definition
+@define("mpk_task.argument")
 class ArgumentOp(Op):
     """The read-only memory of a function's argument, with the same elements in the same order.
 
     %x_buffer = mpk_task.argument %x : memref<2x64xbf16>
     """
 
-    name = "mpk_task.argument"
     tensor = operand_def(TensorType)
     buffer = result_def(MemRefType)
 
@@ -153,14 +126,13 @@ class ArgumentOp(Op):
         _verify_same_elements(self, self.tensor, self.buffer)
 
 
-@irdl_op_definition
+@define("mpk_task.result")
 class ResultOp(Op):
     """What a buffer holds once all tasks have run, with the same elements in the same order.
 
     %y = mpk_task.result %out : tensor<2x96xbf16>
     """
 
-    name = "mpk_task.result"
     buffer = operand_def(MemRefType)
     tensor = result_def(TensorType)
 
@@ -191,14 +163,12 @@ class _BufferSymbolOp(SymbolOp):
         return shape_of(self.buffer)[0]
 
 
-@irdl_op_definition
+@define("mpk_task.weight")
 class WeightOp(_BufferSymbolOp):
     """A weight's read-only memory. With `first` and `step`, the first axis counts layers.
 
     %w = mpk_task.weight ["layers.{}.up.weight"] first(0) step(1) : memref<28x96x64xbf16>
     """
-
-    name = "mpk_task.weight"
 
     def verify_(self) -> None:
         self.verify_symbol()
@@ -210,14 +180,12 @@ class WeightOp(_BufferSymbolOp):
         )
 
 
-@irdl_op_definition
+@define("mpk_task.cache")
 class CacheOp(_BufferSymbolOp):
     """A KV cache as [layers, rows, KV heads, stripes]. Rows must use different slots.
 
     %cache = mpk_task.cache ["cache.{}"] first(0) step(1) : memref<28x1x8x16x!mpk_task.stripe<128>>
     """
-
-    name = "mpk_task.cache"
 
     def verify_(self) -> None:
         self.verify_symbol()
@@ -230,24 +198,28 @@ class CacheOp(_BufferSymbolOp):
         self.require(self.layered or shape[0] == 1, f"needs first and step for its {shape[0]} layers")
 
 
-@irdl_op_definition
+@define("mpk_task.repeat", NoTerminator(), HasParent(func.FuncOp))
 class RepeatOp(Op):
     """Runs its grids `trips` times. The trip is the symbol `s0` of their regions.
 
     mpk_task.repeat trips(28) { ... }
     """
 
-    name = "mpk_task.repeat"
     trips = prop_def(IntegerAttr)
     body = region_def("single_block")
-    traits = traits_def(NoTerminator(), HasParent(func.FuncOp))
 
     def verify_(self) -> None:
         self.require_positive("trips")
         self.require_body_of(GridOp)
 
+    def evaluate(self, run: Evaluator) -> list[Value]:
+        for run.trip in range(self.trips.value.data):
+            run.block(self.body.block)
+        run.trip = 0
+        return []
 
-@irdl_op_definition
+
+@define("mpk_task.grid", NoTerminator(), HasParent(func.FuncOp, RepeatOp), head="symbol")
 class GridOp(Op):
     """A family of tasks with one body, in `mpk_tile` ops. A task's indices are the `d`s of its regions.
 
@@ -259,12 +231,9 @@ class GridOp(Op):
     }
     """
 
-    name = "mpk_task.grid"
-    HEAD: ClassVar[str] = "symbol"
     symbol = prop_def(SymbolRefAttr)
-    shape = prop_def(DenseArrayBase)
+    shape = prop_def(builtin.DenseArrayBase)
     body = region_def("single_block")
-    traits = traits_def(NoTerminator(), HasParent(func.FuncOp, RepeatOp))
 
     @property
     def label(self) -> str:
@@ -303,8 +272,13 @@ class GridOp(Op):
                 f"{op.name} uses a value from outside the grid; reach buffers through mpk_task.view",
             )
 
+    def evaluate(self, run: Evaluator) -> list[Value]:
+        for run.task in product(*map(range, self.sizes)):
+            run.block(self.body.block)
+        return []
 
-@irdl_op_definition
+
+@define("mpk_task.view", HasParent(GridOp), Pure(), head="mode")
 class ViewOp(Op):
     """The region of a buffer that a task may `read`, `write`, or, for a cache, `update`.
 
@@ -314,13 +288,13 @@ class ViewOp(Op):
     %w = mpk_task.view read %weights at((d0)[s0] -> (s0, d0 * 32, 0)) : memref<1x32x64xbf16>
     """
 
-    name = "mpk_task.view"
-    HEAD: ClassVar[str] = "mode"
     mode = prop_def(StringAttr)
     buffer = operand_def(MemRefType)
-    at = prop_def(AffineMapAttr)
+    at = prop_def(builtin.AffineMapAttr)
     view = result_def(MemRefType)
-    traits = traits_def(HasParent(GridOp))
+
+    def __init__(self, mode: str, buffer: SSAValue, at: AffineMap, sizes: Sequence[int]) -> None:
+        super().__init__([buffer], [MemRefType(element_of(buffer), sizes)], mode=mode, at=at)
 
     @property
     def grid(self) -> GridOp:
@@ -350,6 +324,31 @@ class ViewOp(Op):
         *outer, width = shape_of(self.buffer)
         return (*outer, width // ranks_of(self) if self.puts else width)
 
+    @property
+    def encoding(self) -> str | None:
+        return self.buffer.owner.recipe.encoding if isinstance(self.buffer.owner, WeightOp) else None
+
+    @property
+    def coefficients(self) -> list[Shape]:
+        """Where the first task's region starts, then how far each of the task's indices moves it, and the trip."""
+        count = len(self.grid.sizes)
+        units = [[int(axis == one) for axis in range(count + 1)] for one in range(-1, count + 1)]
+        origin, *others = (self.at.data.eval(unit[:-1], unit[-1:]) for unit in units)
+        return [origin, *(tuple(map(operator.sub, other, origin)) for other in others)]
+
+    @property
+    def cut_axes(self) -> set[int]:
+        """Those on which the buffer's end cuts some task's region short."""
+        lasts = [size - 1 for size in (*self.grid.sizes, self.grid.trips)]
+        return {
+            axis
+            for axis, (size, whole, start, *steps) in enumerate(
+                zip(self.sizes, self.extents, *self.coefficients, strict=True)
+            )
+            if whole != DYNAMIC
+            and start + sum(max(n, 0) * last for n, last in zip(steps, lasts, strict=True)) + size > whole
+        }
+
     def verify_(self) -> None:
         owner, at, rank = self.buffer.owner, self.at.data, len(shape_of(self.buffer))
         self.require(isinstance(owner, AllocOp | ArgumentOp | WeightOp | CacheOp), "the operand must be a whole buffer")
@@ -369,9 +368,8 @@ class ViewOp(Op):
             ),
             f"the map may only add, and multiply by constants, but is {at}",
         )
-        units = [[int(axis == one) for axis in range(at.num_dims + 1)] for one in range(-1, at.num_dims + 1)]
         self.require(
-            all(abs(start) < INTEGER_LIMIT for unit in units for start in at.eval(unit[:-1], unit[-1:])),
+            all(abs(number) < INTEGER_LIMIT for row in self.coefficients for number in row),
             f"the map's constants must be below 2^31, but it is {at}",
         )
         self.require(
@@ -381,13 +379,21 @@ class ViewOp(Op):
             f"{self.view.type} is no region of {self.buffer.type}",
         )
 
+    def start(self, run: Evaluator) -> Shape:
+        return self.at.data.eval(run.task, [run.trip])
+
+    def spans(self, run: Evaluator) -> tuple[slice, ...]:
+        """Where the running task's region lies. In a table of unknown length, it takes all the rest."""
+        axes = zip(self.start(run), self.sizes, shape_of(self.buffer), strict=True)
+        return tuple(slice(start, None if whole == DYNAMIC else start + size) for start, size, whole in axes)
+
 
 def view_of(value: SSAValue) -> ViewOp:
     assert isinstance(value.owner, ViewOp)
     return value.owner
 
 
-@irdl_op_definition
+@define("mpk_task.events", NoTerminator(), HasParent(func.FuncOp))
 class EventsOp(Op):
     """The events by which one grid waits for another: for its latest run before the waiting one, if any.
 
@@ -398,12 +404,13 @@ class EventsOp(Op):
     }
     """
 
-    name = "mpk_task.events"
     producer = prop_def(SymbolRefAttr)
     consumer = prop_def(SymbolRefAttr)
     remote = opt_prop_def(UnitAttr)
     body = region_def("single_block")
-    traits = traits_def(NoTerminator(), HasParent(func.FuncOp))
+
+    def __init__(self, producer: str, consumer: str, events: Iterable[EventOp], remote: bool = False) -> None:
+        super().__init__(regions=[Region(Block(events))], producer=producer, consumer=consumer, remote=remote)
 
     @property
     def ends(self) -> tuple[str, str]:
@@ -434,18 +441,20 @@ class EventsOp(Op):
                 )
 
 
-@irdl_op_definition
+@define("mpk_task.event", HasParent(EventsOp))
 class EventOp(Op):
     """The consumers start only after `count` signals, one from each producer as it ends.
 
     mpk_task.event count(3) producers([0:2, 4:5]) consumers([0:16])
     """
 
-    name = "mpk_task.event"
     count = prop_def(IntegerAttr)
     producers = prop_def(TaskSet)
     consumers = prop_def(TaskSet)
-    traits = traits_def(HasParent(EventsOp))
+
+    def __init__(self, producers: Iterable[int], consumers: Iterable[int]) -> None:
+        sources = TaskSet.containing(producers)
+        super().__init__(count=len(sources.tasks), producers=sources, consumers=TaskSet.containing(consumers))
 
 
 def grids_in(function: Operation) -> Iterator[GridOp]:
@@ -460,8 +469,4 @@ def events_in(function: Operation) -> list[EventsOp]:
     return [op for op in function.regions[0].ops if isinstance(op, EventsOp)]
 
 
-MPK_TASK = Dialect(
-    "mpk_task",
-    [AllocOp, ArgumentOp, ResultOp, WeightOp, CacheOp, RepeatOp, GridOp, ViewOp, EventsOp, EventOp],
-    [StripeType, TaskSet],
-)
+MPK_TASK = Dialect("mpk_task", OPS["mpk_task"], [StripeType, TaskSet])

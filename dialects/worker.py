@@ -13,7 +13,7 @@ MAX_TILE_ROWS = 8
 
 STAGE_ROWS = 8
 STAGE_BYTES = STAGE_ROWS * (2 * 128 * WARPS + 64)
-"""128 terms of each weight row for each warp, padded so that the rows fall on different banks."""
+"""A stage of the ring: 128 elements of each weight row for each warp, padded to put the rows on different banks."""
 MIN_STAGES = 2
 MAX_STAGES = 13
 NARROW_COLUMNS = 256

@@ -5,15 +5,15 @@ python docs/make_reference.py > docs/reference.md
 
 import dataclasses
 import inspect
-import sys
 from collections.abc import Iterable, Iterator
+from importlib import import_module
 
 from xdsl.ir import TypeAttribute
 
 from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.syntax import Op
-from mpk.dialects.tensor import ValueOp
-from mpk.universe import UNIVERSE
+from mpk.dialects.tensor import CompositeOp, ValueOp
+from mpk.universe import DIALECTS, UNIVERSE
 
 
 def described(*kinds: type) -> Iterator[str]:
@@ -33,17 +33,16 @@ def op_section(op: type[Op]) -> Iterator[str]:
     definition = op.get_irdl_definition()
     yield f"### {op.name}"
     # A base says what its ops have in common.
-    yield from described(*(kind for kind in op.__mro__ if issubclass(kind, Op) and kind is not ValueOp))
+    yield from described(*(kind for kind in op.__mro__ if issubclass(kind, Op) and kind not in (ValueOp, CompositeOp)))
     operands = [name for name, _ in definition.operands]
     yield f"{listed('Operands', operands)} {listed('Properties', definition.properties)}".strip()
 
 
 def dialect_sections() -> Iterator[str]:
     for name, load in UNIVERSE.all_dialects.items():
-        operations = list(load().operations)
         yield f"## The {name} dialect"
-        yield inspect.getdoc(sys.modules[operations[0].__module__])
-        for op in operations:
+        yield inspect.getdoc(import_module(f"mpk.dialects.{DIALECTS[name].partition(':')[0]}"))
+        for op in load().operations:
             yield from op_section(op)
         for kind in load().attributes:
             yield f"### The {'type' if issubclass(kind, TypeAttribute) else 'attribute'} {kind.name}"

@@ -9,8 +9,7 @@ from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineConstan
 from mpk.dialects import task
 from mpk.dialects.layouts import Layout
 from mpk.dialects.tile import QUAD, as_matrix
-from mpk.dialects.types import DYNAMIC, Shape, shape_text
-from mpk.errors import UnsupportedError
+from mpk.dialects.types import Shape
 from mpk.lowering.layout import DECODE_ARGUMENTS, KernelLayout
 
 OPERATORS = {
@@ -66,22 +65,13 @@ class Address:
         self.layout = layout
         self.shape = view.extents
         self.buffer = layout.buffers.get(view.buffer)
-        dimensions = len(view.grid.sizes)
-        self.variables = [*(f"d{axis}" for axis in range(dimensions)), "layer"]
-        self.origin = np.array(view.at.data.eval([0] * dimensions, [0]))
-        self.steps = np.array(
-            [view.at.data.eval(unit[:-1], unit[-1:]) for unit in np.eye(dimensions + 1, dtype=int).tolist()]
-        )
-        self.steps -= self.origin
+        self.variables = [*(f"d{axis}" for axis in range(len(view.grid.sizes))), "layer"]
+        self.origin, self.steps = np.array(view.coefficients[0]), np.array(view.coefficients[1:])
         """[variable, axis]"""
 
     @property
     def tagged(self) -> bool:
         return self.buffer is not None and self.buffer.tagged
-
-    @property
-    def encoding(self) -> str | None:
-        return self.buffer.encoding if self.buffer else None
 
     @property
     def strides(self) -> Shape:
@@ -112,28 +102,16 @@ class Address:
 
     def offset_of(self, number: AffineExpr) -> AffineExpr:
         """How far from `pointer` the region's element of that number lies."""
-        if self.encoding or (self.origin[-1] % QUAD or (self.steps[:, -1] % QUAD).any()):
-            raise UnsupportedError(
-                f"@{self.view.grid.label} picks from a region that is encoded or starts inside a quad"
-            )
         layout = Layout.flat(self.view.sizes, self.strides, 0)
         return number if layout.is_all_of(self.view.sizes) else layout.index(number)
 
     def start(self, axis: int) -> str:
         return linear(list(zip(self.steps[:, axis].tolist(), self.variables, strict=True)), int(self.origin[axis]))
 
-    def is_cut(self, axis: int) -> bool:
-        last = np.array([*self.view.grid.sizes, self.view.grid.trips]) - 1
-        furthest = self.origin[axis] + np.maximum(self.steps[:, axis], 0) @ last
-        return self.shape[axis] != DYNAMIC and bool(furthest + self.view.sizes[axis] > self.shape[axis])
-
     def extent(self, axis: int) -> str:
-        """The region's size along `axis`, the only one on which it may be cut short."""
-        axis %= len(self.shape)
-        if any(self.is_cut(other) for other in range(len(self.shape)) if other != axis):
-            raise UnsupportedError(f"a region of @{self.view.grid.label} is cut short on an axis where it may not be")
-        size = self.view.sizes[axis]
-        return f"least({size}, {self.shape[axis]} - ({self.start(axis)}))" if self.is_cut(axis) else str(size)
+        """The region's size along `axis`, where it may be cut short."""
+        size, is_cut = self.view.sizes[axis], axis % len(self.shape) in self.view.cut_axes
+        return f"least({size}, {self.shape[axis]} - ({self.start(axis)}))" if is_cut else str(size)
 
     def rows(self, tile: Shape) -> tuple[int, str]:
         """The pitch and the width of a tile's rows in this region."""
@@ -141,11 +119,7 @@ class Address:
         assert region is not None
         if region[0] > 1:
             return self.strides[self.view.sizes.index(region[0])], width
-        if tile[0] == 1 or region[1] != math.prod(tile):
-            return 0, width
-        if self.is_cut(-1) or tile[1] % QUAD:
-            raise UnsupportedError(f"a row of {region[1]} elements cannot be cut into a tile of {shape_text(tile)}")
-        return tile[1], str(tile[1])
+        return (tile[1], str(tile[1])) if tile[0] > 1 and region[1] == math.prod(tile) else (0, width)
 
     def tag(self, role: str = "worker") -> str:
         """A write's own number among its buffer's writes; for a read, that of the latest write."""

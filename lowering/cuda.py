@@ -11,20 +11,22 @@ from mpk.dialects.types import shape_of
 from mpk.lowering import layout as abi
 from mpk.lowering.addresses import linear
 from mpk.lowering.layout import KernelLayout
-from mpk.lowering.tile_ops import TaskBodyPrinter
+from mpk.lowering.tile_ops import TaskPrinter
 from mpk.passes.analysis import shared_memory
 from mpk.passes.base import refusing_long_chains
 from mpk.passes.pipeline import run_passes
+from mpk.passes.schedule.legality import CheckLegality
 from mpk.passes.schedule.verify import VerifySchedule
 
 HEADERS = ("attention", "batch_attention", "batch_matmul", "decode", "experts", "indexed", "matmul", "transfer")
+"""Those that every kernel includes. A tile op may name another."""
 RANKS_NOTE = "// Each parameter is an array with room for all ranks. Row y of the grid is the rank of its entry y."
 SHARED_PARAMETERS = "const Launch& launch, const Buffers& buffers"
 
 
 def emit_cuda(module: ModuleOp) -> str:
-    """The CUDA source of a scheduled module. The schedule is verified first, always."""
-    run_passes(module, [VerifySchedule()])
+    """The CUDA source of a scheduled module. The schedule and its tasks are checked first, always."""
+    run_passes(module, [VerifySchedule(), CheckLegality()])
     with refusing_long_chains():
         return KernelPrinter(KernelLayout(module)).source()
 
@@ -47,12 +49,13 @@ class Trip(NamedTuple):
 class KernelPrinter:
     def __init__(self, layout: KernelLayout) -> None:
         self.layout = layout
-        self.bodies = {label: TaskBodyPrinter(grid, layout) for label, grid in layout.grids.items()}
+        self.bodies = {label: TaskPrinter(grid, layout) for label, grid in layout.grids.items()}
         self.names = {label: f"{program.identifier(label)}_{index}" for index, label in enumerate(layout.grids)}
 
     def source(self) -> str:
         layout = self.layout
         fields = [f"{kind} {name};" for name, kind in abi.LAUNCH_FIELDS.items()]
+        named = {op.HEADER for body in self.bodies.values() for op in body.ops}
         sections = [
             [
                 f"// Printed by mpk for sm_{layout.target.arch}. Launch {abi.KERNEL_NAME}(Launch, Buffers) with "
@@ -65,7 +68,7 @@ class KernelPrinter:
             self.constants(),
             block("struct Launch", [*fields, "int64_t peers[kRanks];"], "};"),
             ["}  // namespace mpk"],
-            [f"#include <mpk/{header}.cuh>" for header in HEADERS],
+            [f"#include <mpk/{header}.cuh>" for header in sorted({*HEADERS, *named})],
             ["namespace mpk {"],
             block("struct Buffers", (f"{b.pointer_type} {b.name};" for b in layout.buffers.values()), "};"),
             *(section for run in layout.schedule.runs for section in (self.fetch(run), self.compute(run)) if section),

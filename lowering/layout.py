@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import TypeVar
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, bf16, f16, f32, i1, i32, i64
@@ -16,6 +18,8 @@ from mpk.dialects.target import Target
 from mpk.dialects.types import Shape, element_of, round_up, shape_of
 from mpk.errors import Error, UnsupportedError
 from mpk.passes.analysis import shared_memory
+
+Key = TypeVar("Key")
 
 KERNEL_NAME = "mpk_kernel"
 BLOCK_THREADS = 32 * (worker.WARPS + 2)
@@ -83,15 +87,15 @@ class Buffer:
         """In elements; for an encoded weight, in bytes."""
         shape = padded(shape_of(self.value))
         if self.encoding:
-            *layers, rows, terms = shape
-            shape = (*layers, round_up(rows, INTERLEAVED_ROWS), ENCODINGS[self.encoding].row_bytes(terms))
+            *layers, rows, k = shape
+            shape = (*layers, round_up(rows, INTERLEAVED_ROWS), ENCODINGS[self.encoding].row_bytes(k))
         return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
     @property
     def spills_offset(self) -> int:
         """Where an encoded weight's rows end."""
-        *layers, rows, terms = shape_of(self.value)
-        return math.prod(layers) * ENCODINGS[str(self.encoding)].matrix_bytes(rows, terms)
+        *layers, rows, k = shape_of(self.value)
+        return math.prod(layers) * ENCODINGS[str(self.encoding)].matrix_bytes(rows, k)
 
     @property
     def pointer_type(self) -> str:
@@ -101,6 +105,12 @@ class Buffer:
         if not isinstance(self.value.owner, task.AllocOp):
             return f"const {element}*"
         return f"Tagged<{element}>*" if self.tagged else f"{element}*"
+
+
+def _places(sizes: dict[Key, int], first: int = 0) -> tuple[dict[Key, int], int]:
+    """Where each starts if they lie end to end, and where the last ends."""
+    *starts, end = accumulate(sizes.values(), initial=first)
+    return dict(zip(sizes, starts, strict=True)), end
 
 
 class KernelLayout:
@@ -122,34 +132,15 @@ class KernelLayout:
         self.buffers = self._buffers(self.function)
 
         self.counted = [f for f in task.events_in(self.function) if schedule.signals[f.ends] == "counter"]
-        self.first_counter: dict[task.EventsOp, int] = {}
+        events = {family: len(family.events) * self.grids[family.ends[0]].trips for family in self.counted}
+        self.first_counter, counted = _places(events)
         """Each trip of the producer has counters of its own, so that trips cannot be mistaken for each other."""
-        self.counters = 0
-        for family in self.counted:
-            self.first_counter[family] = self.counters
-            self.counters += len(family.events) * self.grids[family.ends[0]].trips
-
-        self.first_line: dict[task.EventsOp, int] = {}
+        self.first_line, self.lines = _places({f: count for f, count in events.items() if f.remote}, MEETING_LINES)
         """Each counter of a remote event has a line of arrivals, in which the ranks say that theirs is full."""
-        self.lines = MEETING_LINES
-        for family in self.counted:
-            if family.remote:
-                self.first_line[family] = self.lines
-                self.lines += len(family.events) * self.grids[family.ends[0]].trips
-
-        self.first_claims: dict[str, int] = {}
+        self.first_claims, self.counters = _places({r.label: r.trips for r in schedule.runs if r.dynamic}, counted)
         """Each trip of a dynamic grid counts its claims."""
-        for run in schedule.runs:
-            if run.dynamic:
-                self.first_claims[run.label] = self.counters
-                self.counters += run.trips
-
-        self.first_time: dict[task.GridOp, int] = {}
+        self.first_time, self.times = _places({g: g.trips * g.count * len(TIMES) for g in self.grids.values()})
         """The timeline is [grid][trip][task][time], and holds the latest step."""
-        self.times = 0
-        for grid in self.grids.values():
-            self.first_time[grid] = self.times
-            self.times += grid.trips * grid.count * len(TIMES)
 
         self.sites: list[Operation | None] = [None] * (1 + len(FIXED_SITES))
         """What each wait is for: the tagged inputs of a grid, or a family of counted events."""

@@ -1,8 +1,10 @@
 """Prints a task's tile ops as calls into the device headers, for its compute warps and for those that fetch."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
-from xdsl.dialects.builtin import bf16, i64
+from xdsl.dialects.builtin import IntegerAttr, bf16, i64
 from xdsl.ir import Operation, SSAValue
 
 from mpk.dialects import task, tile
@@ -11,21 +13,20 @@ from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.syntax import float_literal
 from mpk.dialects.types import element_of, shape_of
-from mpk.dialects.worker import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, WARPS
-from mpk.errors import UnsupportedError
 from mpk.lowering.addresses import Address, index_text, moves_in_quads
 from mpk.lowering.layout import C_TYPES, KernelLayout
-from mpk.passes.analysis.shared_memory import batch_group
+from mpk.passes.analysis.barriers import ops_after_barriers
 
 FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 """The least number that rounds to infinity. Masks use the largest finite one, which times 0 must give 0."""
 
 
-class TaskBodyPrinter:
+class TaskPrinter:
     def __init__(self, grid: task.GridOp, layout: KernelLayout) -> None:
         self.layout = layout
         self.indices = [f"d{axis}" for axis in range(len(grid.sizes))]
-        self.ops = [op for op in grid.body.ops if not isinstance(op, task.ViewOp)]
+        self.ops = tile.ops_in(grid)
+        self.after_barriers = set(ops_after_barriers(grid))
         self.loads = [op for op in self.ops if isinstance(op, tile.LoadOp | tile.GatherOp)]
         self.names: dict[SSAValue, str] = {}
 
@@ -45,15 +46,13 @@ class TaskBodyPrinter:
                 lines.append(f"if (fetcher.await_cache()) {self.stripe(op)}.fetch(fetcher);")
         return lines
 
-    def stream(self, op: tile.MatmulOp | tile.ExpertsOp) -> str:
+    def stream(self, op: tile.ProductOp) -> str:
         """Where each weight's rows start, the bytes between any experts and between rows, and how many rows."""
         weights, axes = [self.address(weight) for weight in op.weights], 3 if isinstance(op, tile.ExpertsOp) else 2
-        strides, *others = dict.fromkeys(weight.strides[-axes:-1] for weight in weights)
-        if others:
-            kinds = " and ".join(str(weight.view.buffer.type) for weight in weights)
-            raise UnsupportedError(f"the weights of one {op.name} must have the same strides, but lie in {kinds}")
         starts = ", ".join(f"{{{weight.matrix}, {weight.start(-2)}}}" for weight in weights)
-        pitches = ", ".join(str(stride * (1 if weights[0].encoding else bf16.size)) for stride in strides)
+        pitches = ", ".join(
+            str(stride * (1 if weights[0].view.encoding else bf16.size)) for stride in weights[0].strides[-axes:-1]
+        )
         return f"{{{starts}}}, {pitches}, {self.outputs(op)}"
 
     def requests(self) -> list[str]:
@@ -69,8 +68,6 @@ class TaskBodyPrinter:
 
     def request(self, op: tile.LoadOp | tile.GatherOp) -> str:
         source, (rows, columns) = self.address(op.operands[0]), shape_of(op.result)
-        if source.encoding:
-            raise UnsupportedError(f"only a matmul can read an encoded weight, not {op.name}")
         element = C_TYPES[element_of(op.operands[0])]
         kind = f"Load<{rows}, {columns}, {element}>"
         if isinstance(op, tile.GatherOp):
@@ -85,83 +82,52 @@ class TaskBodyPrinter:
 
     def work(self) -> list[str]:
         lines = []
-        synced = scratch_in_use = False
         for op in self.ops:
-            # Whoever sees one of this task's words takes all of its reads to be over.
-            if (isinstance(op, tile.StoreOp) and not synced) or (_uses_scratch(op) and scratch_in_use):
-                lines.append("sync_compute_warps();")
-            synced |= _uses_scratch(op) or isinstance(op, tile.StoreOp)
-            if _uses_scratch(op):
-                scratch_in_use = not isinstance(op, tile.ReductionOp | tile.ArgmaxOp)  # these end with a barrier
-            lines += self.statement(op)
+            lines += ["sync_compute_warps();"] if op in self.after_barriers else []
+            lines += [] if _is_inlined(op) else [self.statement(op)]
         return lines
 
-    def statement(self, op: Operation) -> list[str]:
-        if _is_inlined(op):
-            return []
+    def statement(self, op: tile.TileOp) -> str:
         if isinstance(op, tile.StoreOp):
             to = self.address(op.region)
             pitch, width = to.rows(shape_of(op.value))
             tag = f", {to.tag()}" if to.tagged else ""
             call = f"put<{to.shape[-1]}>(launch, " if to.view.puts else "store("
-            return [f"{call}{self.names[op.value]}, strided({to.pointer}, {pitch}), {width}{tag});"]
-        expression = self.expression(op)
+            return f"{call}{self.names[op.value]}, strided({to.pointer}, {pitch}), {width}{tag});"
+        expression = CALLS.get(type(op), TaskPrinter.call_by_name)(self, op)
         name = f"{op.name.removeprefix('mpk_tile.')}{len(self.names)}".replace("load", "loaded")
-        if isinstance(op, tile.MatmulOp | tile.ExpertsOp):
+        if isinstance(op, tile.ProductOp):
             members = [f".of[{index}]" for index in range(len(op.products))]
         else:
             members = [".first", ".second"] if len(op.results) == 2 else [""]
         self.names |= {value: name + member for value, member in zip(op.results, members, strict=True)}
-        return [f"const auto {name} = {expression};"]
+        return f"const auto {name} = {expression};"
 
-    def expression(self, op: Operation) -> str:
-        tiles = ", ".join(self.names[value] for value in op.operands if value in self.names)
-        rows, columns = shape_of(op.results[0])
-        match op:
-            case tile.LoadOp() | tile.GatherOp():
-                return f"load{self.loads.index(op)}.tile()"
-            case tile.MapOp() | tile.ConstantOp():
-                inputs: dict[SSAValue, str] = {}
-                formula = self.formula(op, inputs)
-                parameters = ", ".join(f"float {name}" for name in inputs.values()) or "float"
-                arguments = ", ".join(self.names[value] for value in inputs) or f"columns<{rows}, {columns}>(0)"
-                return f"map([{'layer' * ('layer' in formula)}]({parameters}) {{ return {formula}; }}, {arguments})"
-            case tile.IndexedOp():
-                return self.indexed(op)
-            case tile.ColumnsOp():
-                region = self.address(op.region)
-                return f"columns<{rows}, {columns}>({region.start(-1)}, {region.extent(-1)})"
-            case tile.ReductionOp() if columns <= NARROW_COLUMNS or shape_of(op.input)[1] > NARROW_COLUMNS:
-                width = "" if columns == shape_of(op.input)[1] else f", {columns}"
-                return f"reduce_rows<{'Sum' if isinstance(op, tile.SumOp) else 'Max'}{width}>({tiles})"
-            case tile.RotateHalfOp() if columns <= NARROW_COLUMNS:
-                return f"rotate_half<{op.turned // 2}>({tiles})"
-            case tile.PadOp() if columns <= NARROW_COLUMNS:
-                return f"pad<{columns}>({tiles}, {_literal(op.value.value.data)})"
-            case tile.MatmulOp() if op.batched and rows <= MAX_ROWS and columns <= NARROW_COLUMNS:
-                arguments = f"{self.in_place(op.input)}, {self.outputs(op)}{self.decoder(op)}"
-                return f"{self.matmul(op)}::run(worker.ring, {arguments})"
-            case tile.MatmulOp() if not op.batched and rows <= MAX_TILE_ROWS:
-                return f"{self.matmul(op)}::run(worker.ring, {tiles}, {self.outputs(op)}{self.decoder(op)})"
-            case tile.ExpertsOp() if rows <= MAX_ROWS and columns <= NARROW_COLUMNS:
-                operands = f"{self.in_place(op.input)}, {tiles}" if op.batched else tiles
-                return (
-                    f"{self.experts(op)}::{'sum' if op.sums else 'spread'}(worker.ring, {operands}, {self.outputs(op)})"
-                )
-            case tile.TopKOp():
-                return f"top_k<{columns}>({tiles}).{'second' if op.columns else 'first'}"
-            case tile.AttentionOp() if shape_of(op.key)[1] in range(16, NARROW_COLUMNS + 1, 16) and op.stripes <= WARPS:
-                return (
-                    f"stripe{self.ops.index(op)}.attend(worker.ring, {tiles}, [](float dot) {{ return {_score(op)}; }})"
-                )
-            case tile.MergeOp() if columns <= NARROW_COLUMNS:
-                return f"merge_stripes({tiles})"
-            case tile.MergeHeadsOp() if columns <= NARROW_COLUMNS and columns % tile.QUAD == 0:
-                regions = ", ".join(map(self.in_place, op.operands))
-                return f"merge_heads<{rows}, {columns}, {shape_of(op.log_weights)[-1]}>({regions})"
-            case tile.ArgmaxOp() if rows <= WARPS or shape_of(op.values)[1] <= NARROW_COLUMNS:
-                return f"argmax({tiles})"
-        raise UnsupportedError(f"{op.name} has no GPU form for a tile of {rows} by {columns}")
+    def operands(self, op: tile.TileOp) -> str:
+        """Its tiles, and the regions that it reads in place."""
+        return ", ".join(
+            self.names.get(x) or self.in_place(x) for x in op.operands if x in self.names or op.reads_in_place(x)
+        )
+
+    def call_by_name(self, op: tile.TileOp) -> str:
+        """The function of the op's own name, with any integer properties as template arguments."""
+        numbers = ", ".join(str(x.value.data) for _, x in sorted(op.properties.items()) if isinstance(x, IntegerAttr))
+        return f"{op.name.removeprefix('mpk_tile.')}{numbers and f'<{numbers}>'}({self.operands(op)})"
+
+    def map(self, op: tile.MapOp | tile.ConstantOp) -> str:
+        inputs: dict[SSAValue, str] = {}
+        formula = self.formula(op, inputs)
+        parameters = ", ".join(f"float {name}" for name in inputs.values()) or "float"
+        arguments = ", ".join(self.names[value] for value in inputs) or f"columns<{_sizes(*op.shape)}>(0)"
+        return f"map([{'layer' * ('layer' in formula)}]({parameters}) {{ return {formula}; }}, {arguments})"
+
+    def columns(self, op: tile.ColumnsOp) -> str:
+        region = self.address(op.region)
+        return f"columns<{_sizes(*op.shape)}>({region.start(-1)}, {region.extent(-1)})"
+
+    def reduce(self, op: tile.ReductionOp, kind: str) -> str:
+        width = "" if op.shape == shape_of(op.input) else f", {op.shape[1]}"
+        return f"reduce_rows<{kind}{width}>({self.operands(op)})"
 
     def indexed(self, op: tile.IndexedOp) -> str:
         (rows, columns), indices = shape_of(op.result), op.at.data.results
@@ -195,40 +161,27 @@ class TaskBodyPrinter:
         return FUNCTIONS[op.function.data].cuda.format(*operands)
 
     def in_place(self, region: SSAValue) -> str:
-        source, shape = self.address(region), tile.as_matrix(shape_of(region)) or ()
-        pitch, width = source.rows(shape)
-        if source.encoding or width != str(shape[1]):
-            raise UnsupportedError(
-                f"@{source.view.grid.label} reads in place from a region that is encoded or cut short"
-            )
+        source = self.address(region)
+        pitch, _ = source.rows(tile.as_matrix(shape_of(region)) or ())
         return f"strided<const {C_TYPES[element_of(region)]}>({source.pointer}, {pitch})"
 
     def experts(self, op: tile.ExpertsOp) -> str:
-        sizes = (*shape_of(op.choices), batch_group(op), *shape_of(op.weights[0])[-3:], len(op.weights))
-        return f"Experts<{', '.join(map(str, sizes))}>"
+        return f"Experts<{_sizes(*shape_of(op.choices), op.group, *shape_of(op.weights[0])[-3:], len(op.weights))}>"
 
-    def outputs(self, op: tile.MatmulOp | tile.ExpertsOp) -> str:
+    def outputs(self, op: tile.ProductOp) -> str:
         first, *others = dict.fromkeys(self.address(weight).extent(-2) for weight in op.weights)
         for other in others:
             first = f"least({first}, {other})"
         return first
 
     def matmul(self, op: tile.MatmulOp) -> str:
-        rows, columns = shape_of(op.products[0])
-        sizes = f"{columns}, {op.terms}, {len(op.weights)}"
-        kind = f"BatchMatmul<{rows}, {batch_group(op)}, {sizes}" if op.batched else f"Matmul<{sizes}"
-        weights = [self.address(weight) for weight in op.weights]
-        if not any(weight.encoding for weight in weights):
-            return f"{kind}>"
-        if any(
-            weight.buffer is not weights[0].buffer or weight.view.sizes[-1] != weight.shape[-1] for weight in weights
-        ):
-            raise UnsupportedError("a matmul takes whole rows of one encoded weight")
-        return f"{kind}, {str(weights[0].encoding).capitalize()}>"
+        (rows, columns), encoding = op.shape, task.view_of(op.weights[0]).encoding
+        sizes = _sizes(columns, op.k, len(op.weights)) + (f", {encoding.capitalize()}" if encoding else "")
+        return f"BatchMatmul<{rows}, {op.group}, {sizes}>" if op.batched else f"Matmul<{sizes}>"
 
     def decoder(self, op: tile.MatmulOp) -> str:
         weight = self.address(op.weights[0])
-        if weight.buffer is None or weight.encoding is None or not ENCODINGS[weight.encoding].spills:
+        if not (weight.buffer and weight.view.encoding and ENCODINGS[weight.view.encoding].spills):
             return ""
         return f", {{{weight.base} + {weight.buffer.spills_offset}}}"
 
@@ -242,6 +195,39 @@ class TaskBodyPrinter:
             where += ", " + _by_trip(op, str(op.window.value.data), "INT32_MAX")
         kind = f"CacheStripes<{op.stripes}, " if op.stripes > 1 else "CacheStripe<"
         return f"{kind}{heads}, {shape_of(op.queries)[1]}, {stripes}{window}>(launch, {where})"
+
+
+CALLS: dict[type[tile.TileOp], Callable[[TaskPrinter, Any], str]] = {
+    tile.LoadOp: lambda p, op: f"load{p.loads.index(op)}.tile()",
+    tile.GatherOp: lambda p, op: f"load{p.loads.index(op)}.tile()",
+    tile.PickOp: TaskPrinter.indexed,
+    tile.DotOp: TaskPrinter.indexed,
+    tile.IndexOp: TaskPrinter.indexed,
+    tile.ConstantOp: TaskPrinter.map,
+    tile.MapOp: TaskPrinter.map,
+    tile.ColumnsOp: TaskPrinter.columns,
+    tile.SumOp: lambda p, op: p.reduce(op, "Sum"),
+    tile.MaxOp: lambda p, op: p.reduce(op, "Max"),
+    tile.RotateHalfOp: lambda p, op: f"rotate_half<{op.turned // 2}>({p.operands(op)})",
+    tile.PadOp: lambda p, op: f"pad<{op.shape[1]}>({p.operands(op)}, {_literal(op.value.value.data)})",
+    tile.TopKOp: lambda p, op: f"top_k<{op.shape[1]}>({p.operands(op)}).{'second' if op.columns else 'first'}",
+    tile.MatmulOp: lambda p, op: f"{p.matmul(op)}::run(worker.ring, {p.operands(op)}, {p.outputs(op)}{p.decoder(op)})",
+    tile.ExpertsOp: lambda p, op: (
+        f"{p.experts(op)}::{'sum' if op.sums else 'spread'}(worker.ring, {p.operands(op)}, {p.outputs(op)})"
+    ),
+    tile.AttentionOp: lambda p, op: (
+        f"stripe{p.ops.index(op)}.attend(worker.ring, {p.operands(op)}, [](float dot) {{ return {_score(op)}; }})"
+    ),
+    tile.MergeOp: lambda p, op: f"merge_stripes({p.operands(op)})",
+    tile.MergeHeadsOp: lambda p, op: (
+        f"merge_heads<{_sizes(*op.shape, shape_of(op.log_weights)[-1])}>({p.operands(op)})"
+    ),
+}
+"""Each op as a C++ expression. One that is not here is a `call_by_name`."""
+
+
+def _sizes(*sizes: int) -> str:
+    return ", ".join(map(str, sizes))
 
 
 def _score(op: tile.AttentionOp) -> str:
@@ -271,10 +257,3 @@ def _is_inlined(op: Operation) -> bool:
         return False
     only_maps = all(isinstance(use.operation, tile.MapOp) for use in op.result.uses)
     return only_maps and (isinstance(op, tile.ConstantOp) or op.result.has_one_use())
-
-
-def _uses_scratch(op: Operation) -> bool:
-    """These ops also hold a barrier of all compute warps."""
-    if isinstance(op, tile.ReductionOp | tile.ArgmaxOp):
-        return shape_of(op.operands[0])[1] > NARROW_COLUMNS
-    return isinstance(op, tile.MatmulOp | tile.ExpertsOp | tile.AttentionOp | tile.MergeOp | tile.DotOp)

@@ -240,7 +240,7 @@ class Engine:
 
 
 def _left_whole(function: func.FuncOp) -> str:
-    weights = [op.weight.owner for op in function.walk() if isinstance(op, tensor.Projection)]
+    weights = [op.weight.owner for op in function.walk() if isinstance(op, tensor.ProjectionOp)]
     whole = [name for op in weights if isinstance(op, tensor.WeightOp) and not op.shard for name in op.names]
     names = dict.fromkeys(path_of(name.removesuffix(".weight"))[-1] for name in whole)
     return f"; each has the whole of {', '.join(names)}" if names else ""

@@ -33,6 +33,7 @@ PASSES = {
     "mpk-schedule": "passes.schedule.assign:Schedule",
     "mpk-use-tags": "passes.schedule.use_tags:UseTags",
     "mpk-verify-schedule": "passes.schedule.verify:VerifySchedule",
+    "mpk-check-legality": "passes.schedule.legality:CheckLegality",
     "mpk-pipeline": "passes.pipeline:Pipeline",
     "mpk-expand": "passes.schedule.expand:Expand",
     "mpk-superoptimize": "superoptimizer.superoptimize:Superoptimize",

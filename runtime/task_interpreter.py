@@ -1,25 +1,21 @@
-"""Runs the task and tile dialects with torch, task by task: the meaning of that IR."""
+"""Runs the task and tile dialects with torch, task by task."""
 
 import math
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
 from mpk.dialects import program, task, tile
-from mpk.dialects.by_trip import as_on_trip
-from mpk.dialects.types import Shape, element_of, shape_of
-from mpk.dialects.worker import BLOCK_POSITIONS
+from mpk.dialects.meaning import Evaluator, Value
+from mpk.dialects.types import element_of, shape_of
 from mpk.passes.analysis.task_graph import Run, TaskGraph
-from mpk.runtime import paged_cache, torch_experts
+from mpk.runtime import paged_cache
 from mpk.runtime.state import State, dtype_of
-from mpk.runtime.torch_attention import capped
-from mpk.runtime.torch_kernels import row_function
+from mpk.runtime.torch_kernels import TorchAlgebra
 
 
 class TaskInterpreter:
@@ -34,7 +30,7 @@ class TaskInterpreter:
         given: dict[SSAValue, torch.Tensor] = dict(zip(self.function.args, arguments, strict=True))
         copies = [self._buffers(given, state) for state in self.state.of_each_rank()]
         for run, index in self._order():
-            _Task(run, index, copies, self.state).run()
+            _Task(run, index, copies, self.state).block(run.grid.body.block)
         results = [value.owner for value in program.returned_by(self.function)]
         return [
             copies[0][op.buffer].view(-1, *shape_of(op.tensor)[1:]) for op in results if isinstance(op, task.ResultOp)
@@ -81,127 +77,31 @@ class TaskInterpreter:
                 yield tasks[number]
 
 
-class _Task:
+class _Task(Evaluator):
     def __init__(self, run: Run, index: int, copies: list[dict[SSAValue, torch.Tensor]], state: State) -> None:
-        self.grid = run.grid
+        super().__init__(TorchAlgebra(state.device))
         self.rank, index = divmod(index, run.grid.count)
-        self.indices = [int(i) for i in np.unravel_index(index, run.grid.sizes)]
-        self.layer = run.layer
-        self.copies, self.buffers = copies, copies[self.rank]
-        self.state = state
-        self.values: dict[SSAValue, torch.Tensor] = {}
+        self.task, self.trip = [int(i) for i in np.unravel_index(index, run.grid.sizes)], run.layer
+        self.copies, self.values = copies, dict(copies[self.rank])
+        self.page_table = state.page_table
 
-    def run(self) -> None:
-        for op in self.grid.body.ops:
-            results = self.evaluate(op, *(self.values.get(value, torch.empty(0)) for value in op.operands))
-            self.values.update(zip(op.results, results, strict=True))
+    def step(self, op: Operation, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        if isinstance(op, task.ViewOp):
+            whole = self.share_of(inputs[0]) if op.puts else inputs[0]
+            return [whole[op.start(self)[0]] if op.mode.data == "update" else whole[op.spans(self)]]
+        results = super().step(op, *inputs)
+        if isinstance(op, tile.StoreOp) and (view := task.view_of(op.region)).puts:
+            for buffers in self.copies:
+                self.share_of(buffers[view.buffer]).copy_(self.share_of(self.values[view.buffer]))
+        return results
 
     def share_of(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer.chunk(len(self.copies), -1)[self.rank]
 
-    def start(self, region: SSAValue) -> tuple[int, ...]:
-        return task.view_of(region).at.data.eval(self.indices, [self.layer])
+    def append(self, cache: torch.Tensor, slot: int, head: int, position: int, key: Value, value: Value) -> None:
+        pages, positions = self.page_table[slot].long(), torch.tensor([position])
+        paged_cache.write(cache[:, head : head + 1], pages, positions, key[None, None], value[None, None])
 
-    def numbers(self, op: tile.IndexedOp, shape: Shape) -> list[torch.Tensor]:
-        # Affine expressions evaluate on tensors as they do on numbers.
-        places: list[Any] = [*self.indices, *torch.meshgrid(*map(torch.arange, shape), indexing="ij")]
-        return [torch.as_tensor(index).expand(shape) for index in op.at.data.eval(places, [])]
-
-    def evaluate(self, op: Operation, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        shape = shape_of(op.results[0]) if op.results else ()
-        match op:
-            case task.ViewOp():
-                whole = self.buffers[op.buffer]
-                if op.puts:
-                    whole = self.share_of(whole)
-                if op.mode.data == "update":
-                    return [whole]
-                spans = zip(self.start(op.view), shape, strict=True)
-                return [whole[tuple(slice(start, start + size) for start, size in spans)]]
-            case tile.LoadOp():
-                rows = inputs[0].float().reshape(-1, min(shape[1], inputs[0].shape[-1]))
-                return [rows.expand(shape[0], -1).clone()]
-            case tile.GatherOp():
-                table = self.buffers[task.view_of(op.table).buffer]  # its length may be known only now
-                *layer, first, column = self.start(op.table)
-                rows = table[tuple(layer)][first + inputs[1].flatten(), column : column + shape[1]]
-                return [rows.float().expand(shape[0], -1)]
-            case tile.IndexOp():
-                return [self.numbers(op, shape)[0].float()]
-            case tile.PickOp():
-                return [inputs[0].flatten()[self.numbers(op, shape)[0]].float()]
-            case tile.DotOp():
-                numbers = self.numbers(op, (*shape, op.terms.value.data))
-                left, right = (region.flatten()[n].float() for region, n in zip(inputs, numbers, strict=True))
-                return [(left * right).sum(-1)]
-            case tile.StoreOp():
-                self.store(task.view_of(op.region), *inputs)
-                return []
-            case tile.ConstantOp():
-                return [torch.full(shape, as_on_trip(op, self.layer).value.value.data)]
-            case tile.ColumnsOp():
-                return [(self.start(op.region)[-1] + torch.arange(inputs[0].shape[-1])).float().expand(shape[0], -1)]
-            case tile.ReductionOp() if shape != shape_of(op.input):
-                return [row_function(op, *inputs)[:, :1].expand(shape)]
-            case tile.MapOp() | tile.ReductionOp() | tile.RotateHalfOp():
-                return [row_function(op, *_same_width(inputs))]
-            case tile.PadOp():
-                return [F.pad(inputs[0], (0, shape[1] - inputs[0].shape[1]), value=op.value.value.data)]
-            case tile.MatmulOp():
-                x = _rounded(inputs[0].flatten(0, -2))
-                return _same_width([x @ weight.flatten(0, -2).float().T for weight in inputs[1:]])
-            case tile.TopKOp():
-                return [torch_experts.top_k(inputs[0], shape[1], op.columns is not None).float()]
-            case tile.ExpertsOp():
-                x, choices, *weights = inputs
-                shares = weights.pop() if op.sums else None
-                return _same_width(
-                    [torch_experts.experts(x.flatten(0, -2), w.flatten(0, -3), choices, shares) for w in weights]
-                )
-            case tile.AttentionOp():
-                first, count = self.start(op.stripe)[3], shape_of(task.view_of(op.stripe).buffer)[3]
-                parts = [self.attend(op, stripe, *inputs) for stripe in range(first, min(first + op.stripes, count))]
-                return [torch.cat(results, dim=1) for results in zip(*parts, strict=True)]
-            case tile.MergeOp():
-                return [_merge(*inputs)[None]]
-            case tile.MergeHeadsOp():
-                return [_merge(inputs[0].reshape(shape[0], -1, shape[1]), inputs[1].reshape(shape[0], -1, 1))]
-            case tile.ArgmaxOp():
-                values, labels = _same_width(inputs)
-                best = values.amax(-1, keepdim=True)
-                return [best.expand(shape), labels.where(values == best, math.inf).amin(-1, keepdim=True).expand(shape)]
-        raise AssertionError(op.name)
-
-    def store(self, view: task.ViewOp, value: torch.Tensor, region: torch.Tensor) -> None:
-        width = region.shape[-1]
-        region.copy_(value.reshape(region.numel() // width, -1)[:, :width].reshape(region.shape))
-        if view.puts:
-            for buffers in self.copies:
-                self.share_of(buffers[view.buffer]).copy_(self.share_of(self.buffers[view.buffer]))
-
-    def attend(self, op: tile.AttentionOp, stripe: int, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        queries, key, value, caches, position, slot = inputs
-        layer, _, head, _ = self.start(op.stripe)
-        cache, pages = caches[layer, :, head : head + 1], self.state.page_table[int(slot)].long()
-        stripes = shape_of(task.view_of(op.stripe).buffer)[3]
-        own = torch.arange(int(position) + 1) // BLOCK_POSITIONS % stripes == stripe
-        if own[-1]:
-            paged_cache.write(cache, pages, position.flatten().long(), key[None], value[None])
-        if (window := as_on_trip(op, self.layer).window) is not None:
-            own[: -window.value.data] = False
-        keys, values = (part[0, own].float() for part in paged_cache.read(cache, pages, len(own)))
-        scores = capped(_rounded(queries) @ keys.T * op.scale.value.data, op.softcap)
-        return [torch.softmax(scores, dim=-1) @ values, scores.logsumexp(-1, keepdim=True) / math.log(2)]
-
-
-def _merge(averages: torch.Tensor, log_weights: torch.Tensor) -> torch.Tensor:
-    return (torch.softmax(log_weights * math.log(2), dim=-2) * averages).sum(-2)
-
-
-def _rounded(tile: torch.Tensor) -> torch.Tensor:
-    return tile.bfloat16().float()
-
-
-def _same_width(tiles: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    width = min(tile.shape[1] for tile in tiles)
-    return [tile[:, :width] for tile in tiles]
+    def recall(self, cache: torch.Tensor, slot: int, head: int, seen: Value, size: int) -> tuple[Value, Value]:
+        keys, values = paged_cache.read(cache[:, head : head + 1], self.page_table[slot].long(), len(seen))
+        return keys[0][seen], values[0][seen]

@@ -14,6 +14,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from mpk.dialects import program, tensor
 from mpk.dialects.by_trip import as_on_trip, excepted_trips
 from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.traits import Stateful, holds
 from mpk.dialects.types import element_of
 from mpk.errors import UnsupportedError
 from mpk.runtime.state import State, dtype_of
@@ -42,7 +43,7 @@ class TensorInterpreter:
         """One closure for each op that matters. `needed` grows by the values that they use."""
         steps = []
         for op in reversed(list(block.ops)[:-1]):
-            if not needed.isdisjoint(op.results) or any(isinstance(inner, tensor.AttentionOp) for inner in op.walk()):
+            if not needed.isdisjoint(op.results) or holds(op, Stateful):
                 needed.update(op.operands)
                 steps.append(self._region_step(op, needed) if isinstance(op, tensor.RegionOp) else self._step(op))
         return steps[::-1]

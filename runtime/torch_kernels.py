@@ -1,18 +1,22 @@
-"""What each op of the tensor dialect computes, in torch's own kernels."""
+"""The ops' meanings in torch, and faster kernels for those that a model spends its time in."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
+from types import ModuleType
 
 import torch
 import torch.nn.functional as F
 from xdsl.dialects.builtin import f32, i1
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Attribute
 
-from mpk.dialects import tensor, tile
+from mpk.dialects import tensor
 from mpk.dialects.functions import FUNCTIONS, ROUNDINGS
-from mpk.dialects.types import element_of, shape_of
+from mpk.dialects.meaning import Algebra, Evaluator
+from mpk.dialects.traits import View, has
+from mpk.dialects.types import element_of
 from mpk.dialects.worker import MAX_ROWS
 from mpk.runtime import torch_experts
 from mpk.runtime.state import dtype_of
@@ -34,18 +38,69 @@ def torch_function(name: str) -> Callable[..., torch.Tensor]:
     return function
 
 
-def rotate_half(x: torch.Tensor) -> torch.Tensor:
-    front, back = x.chunk(2, dim=-1)
-    return torch.cat([-back, front], dim=-1)
-
-
 def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Faster than `to` when there is nothing to do."""
     return x if x.dtype == dtype else x.to(dtype)
 
 
+class TorchAlgebra(Algebra):
+    """Computes in float32."""
+
+    arrays: ModuleType = torch
+    top_k = staticmethod(torch_experts.top_k)
+    experts = staticmethod(torch_experts.experts)
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def constant(self, value: float) -> torch.Tensor:
+        return torch.tensor(value, dtype=torch.float32, device=self.device)
+
+    def integers(self, values: object) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.device)
+
+    def apply(self, function: str, *operands: torch.Tensor) -> torch.Tensor:
+        return torch_function(function)(*(cast(x, torch.float32) for x in operands))
+
+    def sum(self, x: torch.Tensor) -> torch.Tensor:
+        return x.sum(-1, keepdim=True, dtype=torch.float32)
+
+    def mean(self, x: torch.Tensor) -> torch.Tensor:
+        return x.mean(-1, keepdim=True, dtype=torch.float32)
+
+    def max(self, x: torch.Tensor) -> torch.Tensor:
+        return x.amax(-1, keepdim=True)
+
+    def dot(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        return left.float() @ right.float().mT
+
+    def argmax(self, values: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        best = self.max(values)
+        return best, labels.float().where(values == best, math.inf).amin(-1, keepdim=True)
+
+    def softmax(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return scores.softmax(-1), scores.logsumexp(-1, keepdim=True) / math.log(2)
+
+    def shares(self, logarithms: torch.Tensor) -> torch.Tensor:
+        return (logarithms * math.log(2)).softmax(-1)
+
+    def gather(self, table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        return table.index_select(0, indices.flatten())
+
+    def strided(self, flat: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+        return flat.as_strided(sizes, strides)
+
+    def rounded(self, x: torch.Tensor, element: Attribute) -> torch.Tensor:
+        return cast(x, dtype_of(element))
+
+
+def by_meaning(op: tensor.ValueOp, *inputs: torch.Tensor) -> torch.Tensor:
+    result: torch.Tensor = op.evaluate(Evaluator(TorchAlgebra(inputs[0].device)), *inputs)[0]
+    return result
+
+
 def torch_kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
-    shape = shape_of(op.result)
+    """The op's meaning, or a kernel that gives the same in fewer calls. `dtype` is the precision that is needed."""
     match op:
         case tensor.ConstantOp():
             constant = torch.tensor(op.value.value.data, dtype=dtype, device="cpu")
@@ -54,76 +109,25 @@ def torch_kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.
             function = torch_function(op.function.data)
             narrow = dtype == torch.bfloat16 and i1 not in map(element_of, op.inputs)
             return function if narrow else lambda *inputs: function(*(cast(x, torch.float32) for x in inputs))
-        case tensor.MeanOp():
-            return lambda x: x.mean(-1, keepdim=True, dtype=torch.float32)
-        case tensor.SumOp():
-            return lambda x: x.sum(-1, keepdim=True, dtype=torch.float32)
-        case tensor.MaxOp():
-            return lambda x: x.amax(-1, keepdim=True)
-        case tensor.StridedOp():
-            sizes, strides, offset = op.walks
-            return lambda x: x.flatten().contiguous()[offset:].as_strided(sizes, strides).reshape(shape)
-        case tensor.MatmulOp():
-            return lambda left, right: (left.float() @ right.float().mT).reshape(shape)
-        case tensor.ReshapeOp():
-            return lambda x: x.reshape(-1, *shape[1:])
-        case tensor.SliceOp():
-            start = op.start.value.data
-            return lambda x: x[..., start : start + shape[-1]]
-        case tensor.ConcatOp():
-            return lambda *inputs: torch.cat(inputs, dim=-1)
-        case tensor.GatherOp():
-            return lambda table, indices: table.index_select(0, indices.flatten())
         case tensor.LinearOp():
             # Logits leave as float32. Rounded on the way, the best few would often tie.
             group = parent if isinstance(parent := op.parent_op(), tensor.FusedOp) else op
             return partial(_linear, wide=any(element_of(result) == f32 for result in group.results))
-        case tensor.TopKOp():
-            return partial(torch_experts.top_k, count=shape[1], columns=op.columns is not None)
-        case tensor.ExpertsOp():
-            return torch_experts.experts
-        case tensor.NormOp():
+        case tensor.RmsNormOp() | tensor.LayerNormOp():
             norm, eps = F.rms_norm if isinstance(op, tensor.RmsNormOp) else F.layer_norm, op.eps.value.data
-            return lambda x: norm(x.float(), shape[-1:], eps=eps)
+            return lambda x: norm(x.float(), x.shape[-1:], eps=eps)
         case tensor.RopeOp():
             return partial(_rope, op.turned)
         case tensor.ArgmaxOp():
             return lambda x: x.argmax(-1)
-        case tensor.CustomOp():
-            return partial(_custom, op)
-    raise AssertionError(op.name)
-
-
-def row_function(op: Operation, *inputs: torch.Tensor) -> torch.Tensor:
-    """One of `tile.ROW_FUNCTIONS` that has operands, along their last axis."""
-    match op, inputs:
-        case tile.MapOp(), _:
-            return torch_function(op.function.data)(*inputs)
-        case tile.SumOp(), [x]:
-            return x.sum(-1, keepdim=True).expand_as(x)
-        case tile.MaxOp(), [x]:
-            return x.amax(-1, keepdim=True).expand_as(x)
-        case tile.RotateHalfOp(), [x]:
-            return F.pad(rotate_half(x[..., : op.turned]), (0, x[..., op.turned :].shape[-1]))
-    raise AssertionError(op.name)
-
-
-def _custom(op: tensor.CustomOp, *inputs: torch.Tensor) -> torch.Tensor:
-    rows = torch.broadcast_tensors(*(x.float() for x in inputs))
-    values: dict[SSAValue, torch.Tensor] = dict(zip(op.body.block.args, rows, strict=True))
-    *work, end = op.body.ops
-    for inner in work:
-        if isinstance(inner, tile.ConstantOp):
-            values[inner.result] = rows[0].new_full((), inner.value.value.data).expand_as(rows[0])
-        else:
-            values[inner.results[0]] = row_function(inner, *(values[value] for value in inner.operands))
-    return values[end.operands[0]]
+    return partial(op.compute, TorchAlgebra(torch.device("cpu"))) if has(op, View) else partial(by_meaning, op)
 
 
 def _rope(width: int, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     if width < x.shape[-1]:
         return torch.cat([_rope(width, x[..., :width], cos, sin), x[..., width:]], dim=-1)
-    return torch.addcmul(x.float() * cos, rotate_half(x), sin)
+    front, back = x.chunk(2, dim=-1)
+    return torch.addcmul(x.float() * cos, torch.cat([-back, front], dim=-1), sin)
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, wide: bool) -> torch.Tensor:

@@ -1,16 +1,16 @@
 """The arithmetic that a program is evaluated in. Values are NumPy arrays, so indexing is the same in all of them."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from xdsl.ir import Attribute
 
 from mpk.dialects.functions import CASTS
+from mpk.dialects.meaning import Algebra
 from mpk.dialects.types import Shape
 
 Array = NDArray[Any]
@@ -30,54 +30,17 @@ def meaning_of(constant: float) -> Fraction | float:
     return simple if np.float32(float(simple)) == single else Fraction(float(single))
 
 
-class Algebra(ABC):
+class Numbers(Algebra):
+    """An algebra that the checker can draw inputs in."""
+
     @abstractmethod
     def random(self, generator: np.random.Generator, shape: Shape) -> Array: ...
 
     @abstractmethod
     def unwritten(self, shape: Shape) -> Array: ...
 
-    @abstractmethod
-    def constant(self, value: float) -> Array: ...
 
-    @abstractmethod
-    def integers(self, values: Array) -> Array: ...
-
-    @abstractmethod
-    def apply(self, function: str, *operands: Array) -> Array:
-        """One of the dialects' scalar functions."""
-
-    @abstractmethod
-    def sum(self, x: Array) -> Array:
-        """Along the last axis, which keeps size 1. So does `max`."""
-
-    @abstractmethod
-    def max(self, x: Array) -> Array: ...
-
-    @abstractmethod
-    def dot(self, left: Array, right: Array) -> Array:
-        """[..., M, K] times the transpose of [..., N, K]."""
-
-    @abstractmethod
-    def argmax(self, values: Array, labels: Array) -> tuple[Array, Array]:
-        """Each row's best value and its label."""
-
-    @abstractmethod
-    def softmax(self, scores: Array) -> tuple[Array, Array]:
-        """Each score's share, and the base-2 logarithm of the row's total. A row may be empty."""
-
-    @abstractmethod
-    def shares(self, logarithms: Array) -> Array:
-        """The share of each of the totals whose logarithms `softmax` gave."""
-
-    def rounded(self, x: Array, element: Attribute) -> Array:
-        return x
-
-    def mean(self, x: Array) -> Array:
-        return self.apply("mul", self.sum(x), self.constant(1 / x.shape[-1]))
-
-
-class Exact(Algebra):
+class Exact(Numbers):
     """Knows + - * / and, with `exponents`, the laws of exp. Any other function is an arbitrary one."""
 
     def __init__(self, exponents: bool) -> None:

@@ -11,7 +11,7 @@ from mpk.checker.algebra import Array, Exact, meaning_of
 from mpk.dialects.types import Shape
 
 LEAST_PRIME = 2**30
-LIMB_BITS, TERMS_AT_ONCE = 8, 2**14
+LIMB_BITS, K_AT_ONCE = 8, 2**14
 """31 bits times a limb, added so many times, stay exact in float64."""
 ELEMENTS_AT_ONCE = 2**17
 FEW = 256
@@ -99,9 +99,9 @@ class Field(Exact):
         total = np.zeros((*limbs.shape[:-1], right.shape[-2]), np.int64)
         step = max(8, ELEMENTS_AT_ONCE // max(1, right[..., 0, :].size))
         for first in range(0, right.shape[-2], step):
-            for start in range(0, right.shape[-1], TERMS_AT_ONCE):
-                rows, terms = slice(first, first + step), slice(start, start + TERMS_AT_ONCE)
-                total[..., rows] += (limbs[..., terms] @ right[..., rows, terms].astype(float).mT).astype(np.int64)
+            for start in range(0, right.shape[-1], K_AT_ONCE):
+                rows, inner = slice(first, first + step), slice(start, start + K_AT_ONCE)
+                total[..., rows] += (limbs[..., inner] @ right[..., rows, inner].astype(float).mT).astype(np.int64)
         parts = np.split(total % self.prime, len(shifts), -2)
         return np.asarray(sum(part << shift for part, shift in zip(parts, shifts, strict=True)) % self.prime)
 

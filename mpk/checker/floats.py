@@ -7,7 +7,7 @@ import numpy as np
 from xdsl.dialects.builtin import bf16, f16
 from xdsl.ir import Attribute
 
-from mpk.checker.algebra import Algebra, Array, meaning_of
+from mpk.checker.algebra import Array, Numbers, meaning_of
 from mpk.checker.fields import ELEMENTS_AT_ONCE
 from mpk.dialects.functions import ROUNDINGS
 from mpk.dialects.types import Shape
@@ -40,7 +40,7 @@ def round_to(x: Array, element: Attribute) -> Array:
     return np.where(np.isnan(single), single, ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32))
 
 
-class Floats(Algebra):
+class Floats(Numbers):
     def __init__(self, rounding: bool) -> None:
         self.rounding = rounding
         self.type = np.float32 if rounding else np.float64

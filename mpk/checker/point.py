@@ -9,9 +9,10 @@ import numpy as np
 from xdsl.dialects import func
 from xdsl.dialects.builtin import i1
 
-from mpk.checker.algebra import Algebra, Array, Undecidable
+from mpk.checker.algebra import Array, Numbers, Undecidable
 from mpk.checker.floats import Floats, round_to
-from mpk.dialects import program, task, tensor, tile
+from mpk.dialects import program, task, tensor
+from mpk.dialects.attention import AttendingOp
 from mpk.dialects.ranks import spans_ranks
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.types import INDICES, Shape, element_of, shape_of, with_rows
@@ -31,7 +32,7 @@ class InputSizes:
             raise Undecidable("a program is split between ranks")
         ops = [op for function in functions for op in function.walk()]
         stripes = [shape_of(op.buffer)[3] for op in ops if isinstance(op, task.CacheOp)]
-        attentions = [op for op in ops if isinstance(op, tensor.AttentionOp | tile.AttentionOp)]
+        attentions = [op for op in ops if isinstance(op, AttendingOp)]
         windows = [op.window.value.data for op in attentions if op.window is not None]
         self.context = max([BLOCK_POSITIONS * max(stripes, default=1), *windows]) + 3 * BLOCK_POSITIONS // 2
         """Enough positions to reach into every stripe and past every window."""
@@ -49,7 +50,7 @@ class InputSizes:
         if sum(map(len, map(set, runs))) > len({name for names in runs for name in names}):
             raise Undecidable("the programs join weights in different ways, and do not give the sizes of the parts")
         elements = sum(math.prod(shape) for shape in [*(piece[1] for piece in pieces), *(a[0] for a in self.arguments)])
-        elements += sum(self.rows * self.context * 2 * math.prod(shape_of(op.key)[1:]) for op in attentions)
+        elements += sum(self.rows * self.context * 2 * math.prod(shape_of(op.operands[1])[1:]) for op in attentions)
         if elements > MAX_ELEMENTS:
             raise Undecidable(f"the inputs have {elements} elements, and the limit is {MAX_ELEMENTS}")
 
@@ -70,7 +71,7 @@ class InputSizes:
 
 
 class Point:
-    def __init__(self, sizes: InputSizes, algebra: Algebra, seed: int) -> None:
+    def __init__(self, sizes: InputSizes, algebra: Numbers, seed: int) -> None:
         self.sizes = sizes
         self.algebra = algebra
         self.seed = seed

@@ -86,7 +86,7 @@ class Views:
             raise Refusal("integers can only be the indices of an embedding")
         key = view.value, view.layout, shape
         if key not in self.picked:
-            self.picked[key] = self.add(tensor.StridedOp.through(*key))
+            self.picked[key] = self.add(tensor.StridedOp(*key))
         return self.picked[key]
 
     def dense(self, view: View) -> View:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from xdsl.ir import Block, Region, SSAValue
+from xdsl.ir import Block, SSAValue
 
 from mpk.dialects import tensor, tile
 from mpk.dialects.syntax import Op
-from mpk.dialects.types import FLOATS, broadcast, element_of, shape_of, shape_text, tensor_type
+from mpk.dialects.types import FLOATS, broadcast, element_of, shape_of, shape_text
 from mpk.errors import Error
 from mpk.language.parser import Definition, Step, parse
 
@@ -76,10 +76,9 @@ class _Builder:
             assert row.kind is not None
             body.add_op(op := row.kind.of([tiles[x] for x in row.inputs], [row_type], **row.properties))
             tiles[row] = op.results[0]
-        body.add_op(tensor.YieldOp.of([tiles[result]]))
-        kind = tensor_type(shape, element_of(self.operands[self.definition.operands[0]]))
-        custom = tensor.CustomOp.of(list(self.inputs), [kind], [Region(body)], label=str(self.definition.name))
-        return [*self.slices.values(), custom]
+        body.add_op(tensor.YieldOp([tiles[result]]))
+        element = element_of(self.operands[self.definition.operands[0]])
+        return [*self.slices.values(), tensor.CustomOp(str(self.definition.name), list(self.inputs), body, element)]
 
     def evaluate(self, step: Step) -> _Row | float:
         known = [self.values.get(argument) for argument in step.arguments]
@@ -115,8 +114,7 @@ class _Builder:
         if len(shape_of(value)) < 2:
             raise self.error(f"'{operand.token}' has no rows, so pass its parts as operands")
         if (operand, first, last) not in self.slices:
-            kind = tensor_type((*shape_of(value)[:-1], last - first), element_of(value))
-            self.slices[operand, first, last] = tensor.SliceOp.of([value], [kind], start=first)
+            self.slices[operand, first, last] = tensor.SliceOp(value, first, last - first)
         return self.read(operand, self.slices[operand, first, last].results[0])
 
     def power(self, base: _Row, exponent: int) -> _Row:

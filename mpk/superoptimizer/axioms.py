@@ -16,8 +16,8 @@ from mpk.superoptimizer.terms import Term, make
 Changes = Iterator[dict[Term, Term]]
 """Each way to apply an axiom, as terms and what takes their places."""
 SPLITS = (4, 16)
-"""The numbers of parts that a sum may be split into, if each keeps FEWEST_TERMS."""
-FEWEST_TERMS = 16
+"""The numbers of parts that a sum may be split into, if each keeps LEAST_K."""
+LEAST_K = 16
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def factor(term: Term, _: Surroundings) -> Changes:
             yield {term: linear(total, left.operands[1], term.element)}
 
 
-def concatenate_terms(term: Term, _: Surroundings) -> Changes:
+def concatenate_inputs(term: Term, _: Surroundings) -> Changes:
     """linear(a, V) + linear(b, W) = linear([a, b], [V, W])"""
 
     def joined(*sides: Term) -> Term:
@@ -150,8 +150,8 @@ def split_reduction(term: Term, _: Surroundings) -> Changes:
     """A sum of products is the sum of the sums over its parts."""
     if not term.is_a(tensor.MatmulOp):
         return
-    (rows, width), terms = term.shape, term.operands[0].shape[2]
-    for count in (count for count in SPLITS if terms % count == 0 and terms // count >= FEWEST_TERMS):
+    (rows, width), k = term.shape, term.operands[0].shape[2]
+    for count in (count for count in SPLITS if k % count == 0 and k // count >= LEAST_K):
         if None not in (operands := [_in_parts(x, count) for x in term.operands]):
             partial = make(tensor.MatmulOp, filter(None, operands), (count * rows, width), f32)
             size = rows * width
@@ -161,11 +161,11 @@ def split_reduction(term: Term, _: Surroundings) -> Changes:
 
 def _in_parts(x: Term, count: int) -> Term | None:
     """[B, M, K] as [count * B, M, K / count]."""
-    (batch, rows, terms), source, layout = x.shape, x, Layout.dense(x.shape)
+    (batch, rows, k), source, layout = x.shape, x, Layout.dense(x.shape)
     if x.is_a(tensor.StridedOp):
         source, layout = x.operands[0], tensor.StridedOp.of(**x.head.properties).layout
-    cut = layout.reshaped((batch, rows, count, terms // count))
-    return _view(source, cut.permuted([2, 0, 1, 3]), (count * batch, rows, terms // count)) if cut else None
+    cut = layout.reshaped((batch, rows, count, k // count))
+    return _view(source, cut.permuted([2, 0, 1, 3]), (count * batch, rows, k // count)) if cut else None
 
 
 def _view(x: Term, layout: Layout, shape: Shape) -> Term:
@@ -179,7 +179,7 @@ AXIOMS: dict[str, Callable[[Term, Surroundings], Changes]] = {
     "move a scale after a matmul": scale_after_product,
     "move a scale before a matmul": scale_before_product,
     "factor": factor,
-    "concatenate along the terms": concatenate_terms,
+    "concatenate along the terms": concatenate_inputs,
     "concatenate along the outputs": concatenate_outputs,
     "split a reduction": split_reduction,
 }

@@ -1,7 +1,6 @@
 """Estimates a tiled program's time in microseconds. The rates are roughly an H100's, and serve only to rank."""
 
 import math
-from typing import Any
 
 import numpy as np
 from xdsl.dialects import func
@@ -28,7 +27,7 @@ LONE_SPEED = 1.25
 """How much more than its share of the memory's rate one SM can stream."""
 FETCHED_AHEAD = MAX_STAGES // 2 * STAGE_BYTES
 SECTOR_BYTES = 32
-SAMPLED_TERMS = 64
+SAMPLED_K = 64
 SPILL = 100.0
 
 
@@ -36,9 +35,9 @@ def estimate(function: func.FuncOp, target: Target, context: int) -> float:
     """`context` is how many positions each row attends to."""
     grids = list(task.grids_in(function))
     in_place = any(
-        tile.reads_in_place(op, region) and not isinstance(region.owner.buffer.owner, task.WeightOp)
+        op.reads_in_place(region) and not isinstance(region.owner.buffer.owner, task.WeightOp)
         for grid in grids
-        for op in grid.body.ops
+        for op in tile.ops_in(grid)
         for region in op.operands
         if isinstance(region.owner, task.ViewOp)
     )
@@ -78,8 +77,8 @@ def _work(op: Operation, varying: set[SSAValue]) -> float:
     time = elements * INSTRUCTION + SPILL * (shape[0] > 1 and elements > MAX_TILE_ELEMENTS)
     match op:
         case tile.IndexedOp():
-            terms = op.terms.value.data if isinstance(op, tile.DotOp) else 1
-            return time * (1 + 2 * terms) + _scattered_bytes(op, terms) / CACHED_BYTES
+            k = op.terms.value.data if isinstance(op, tile.DotOp) else 1
+            return time * (1 + 2 * k) + _scattered_bytes(op, k) / CACHED_BYTES
         case tile.LoadOp() | tile.StoreOp():
             return time + _bytes(op.region) / CACHED_BYTES
         case tile.GatherOp():
@@ -97,16 +96,13 @@ def _work(op: Operation, varying: set[SSAValue]) -> float:
     return time
 
 
-def _scattered_bytes(op: tile.IndexedOp, terms: int) -> float:
+def _scattered_bytes(op: tile.IndexedOp, k: int) -> float:
     """The whole sectors that the first task touches."""
-    grid, sampled = op.parent_op(), min(terms, SAMPLED_TERMS)
+    grid, sampled = op.parent_op(), min(k, SAMPLED_K)
     assert isinstance(grid, task.GridOp)
-    shape = (*shape_of(op.result), sampled)[: op.at.data.num_dims - len(grid.sizes)]
-    places: list[Any] = [*(0 for _ in grid.sizes), *np.indices(shape, sparse=True)]
-    reads = zip(op.operands, op.at.data.eval(places, []), strict=False)
-    return (
-        sum(np.unique(at * _size(region) // SECTOR_BYTES).size for region, at in reads) * SECTOR_BYTES * terms / sampled
-    )
+    shape = (*op.shape, sampled)[: op.at.data.num_dims - len(grid.sizes)]
+    reads = zip(op.operands, op.numbers([0] * len(grid.sizes), shape), strict=False)
+    return sum(np.unique(at * _size(region) // SECTOR_BYTES).size for region, at in reads) * SECTOR_BYTES * k / sampled
 
 
 def _size(region: SSAValue) -> int:

@@ -10,11 +10,12 @@ from xdsl.ir import Block, Region, SSAValue
 from mpk.dialects import task, tensor
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.target import Target
+from mpk.dialects.traits import Picks, Streams, TakesEpilogue, View
 from mpk.errors import Error
 from mpk.passes.pipeline import run_passes
 from mpk.passes.tiling.tile import Tile
 from mpk.superoptimizer.cost import estimate
-from mpk.superoptimizer.terms import VIEWS, Term, in_order, users_in
+from mpk.superoptimizer.terms import Term, in_order, users_in
 
 IMPOSSIBLE = 1e9
 """The cost of a group that cannot be tiled. It is finite, so that mending one such group counts as a gain."""
@@ -42,8 +43,7 @@ class Group:
             changes = {} if in_loop else dict.fromkeys(("first", "step", "except_on"))
             body.add_op(op := term.to_op([values[operand] for operand in term.operands], **changes))
             values[term] = op.results[0]
-        body.add_op(tensor.YieldOp.of([values[term] for term in self.results]))
-        return tensor.FusedOp.of(types=[term.head.type for term in self.results], regions=[Region(body)])
+        return tensor.FusedOp(body, [values[term] for term in self.results])
 
 
 class Grouper:
@@ -68,8 +68,8 @@ class Grouper:
         return self.prices[key]
 
     def _tile(self, group: Group) -> float:
-        anchors = [term for term in group.members if term.is_a(tensor.LinearOp, tensor.AttentionOp)]
-        by_columns = any(term.is_a(tensor.LinearOp, tensor.MatmulOp) for term in group.members)
+        anchors = [term for term in group.members if term.has(Streams)]
+        by_columns = any(term.has(TakesEpilogue) for term in group.members)
         viewed = [term.operands[0] for term in group.members if term.is_a(tensor.StridedOp)]
         in_memory = all(term in group.inputs or term.is_a(SymbolOp) for term in viewed)
         if len(anchors) > 1 or (by_columns and len(group.results[0].shape) != 2) or not in_memory:
@@ -126,5 +126,5 @@ def _starts_stored(term: Term, users: Sequence[Term]) -> bool:
     """Views cost nothing, unless their users find elements by number. Nor do a linear's operands in parts."""
     if term.is_a(tensor.ConcatOp):
         return not all(user.is_a(tensor.LinearOp) and user.operands[1].is_a(tensor.ConcatOp) for user in users)
-    picks = (tensor.StridedOp,) if term.is_a(tensor.StridedOp) else (tensor.StridedOp, tensor.MatmulOp, tensor.ConcatOp)
-    return not term.is_a(*VIEWS) or any(user.is_a(*picks) for user in users)
+    strided = term.is_a(tensor.StridedOp)
+    return not term.has(View) or any(user.has(Picks) and (user.has(View) or not strided) for user in users)

@@ -10,6 +10,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import program, tensor
 from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.traits import Stateful, has
 from mpk.errors import UnsupportedError
 from mpk.superoptimizer.grouping import Group
 from mpk.superoptimizer.terms import Term, outside, term_of
@@ -40,8 +41,8 @@ def _piece(ops: list[Operation]) -> Piece:
             if not isinstance(inner, tensor.ValueOp | SymbolOp):
                 raise UnsupportedError(f"{inner.name} is not an mpk op, so it cannot be part of a kernel")
             terms[inner.results[0]] = term_of(inner, [terms.get(value) or outside(value) for value in inner.operands])
-            if isinstance(inner, tensor.AttentionOp):
-                attentions.append(terms[inner.result])
+            if has(inner, Stateful):
+                attentions.append(terms[inner.results[0]])
         if isinstance(op, tensor.FusedOp):
             terms |= {new: terms.get(old) or outside(old) for new, old in zip(op.outputs, op.yielded, strict=True)}
     members = {inner for op in ops for inner in op.walk()}

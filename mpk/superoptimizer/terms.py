@@ -10,13 +10,13 @@ from weakref import WeakValueDictionary
 
 from xdsl.dialects.builtin import StringAttr, TensorType
 from xdsl.ir import Attribute, Operation, Region, SSAValue
+from xdsl.traits import OpTrait
 
 from mpk.dialects import tensor
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.syntax import Op
+from mpk.dialects.traits import has
 from mpk.dialects.types import Shape, tensor_type
-
-VIEWS = (tensor.ReshapeOp, tensor.SliceOp, tensor.StridedOp)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +42,9 @@ class Term:
 
     def is_a(self, *kinds: type[Op]) -> bool:
         return self.head.kind is not None and issubclass(self.head.kind, kinds)
+
+    def has(self, trait: type[OpTrait]) -> bool:
+        return has(self.head.kind, trait)
 
     @property
     def function(self) -> str | None:

@@ -18,10 +18,10 @@ from mpk.passes.base import FunctionPass
 
 SHORT_TASK_BYTES = 4 * worker.STAGE_BYTES
 SHORT_TAILS = range(1025, 1281)
-"""Terms in a row, of which a page holds 1,024."""
+"""Elements in a row, of which a stage holds 1,024."""
 SCOUT_STAGES = 6
 SCOUTED_BANDWIDTH = 3900
-"""GB/s. Scouted pages pass L2 twice, and an H200 streamed them no faster than this."""
+"""GB/s. Scouted stages pass L2 twice, and an H200 streamed them no faster than this."""
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Schedule(FunctionPass):
     schedulers claim the tasks of attention, whose rows differ in length; by default they do if a batch
     has more than two such tasks for each worker.
 
-    By default there are as many `workers` as the largest grid can use, and as many `pages` as shared memory holds,
-    of which `in_flight` may be on their way. A scout asks for `scout` more. The scouts together ask for
-    `scout_share` of the memory's peak rate: any faster, and hand-offs queue behind them. With `run_ahead=false`
-    a task's weights are fetched only once its inputs are there. With `profile`, each task records its times.
-    Remote events are dealt to `remote_schedulers` warps.
+    By default there are as many `workers` as the largest grid can use, and as many stages in the ring (`pages`) as
+    shared memory holds, of which `in_flight` may be on their way. A scout asks for `scout` more. The scouts together
+    ask for `scout_share` of the memory's peak rate: any faster, and hand-offs queue behind them. With
+    `run_ahead=false` a task's weights are fetched only once its inputs are there. With `profile`, each task records
+    its times. Remote events are dealt to `remote_schedulers` warps.
     """
 
     name = "mpk-schedule"
@@ -63,20 +63,20 @@ class Schedule(FunctionPass):
                 f"the kernel needs {shared_memory.shared_bytes(function, worker.MIN_STAGES)} bytes of shared memory, "
                 f"but the GPU has {target.shared_bytes}; use a smaller batch"
             )
-        pages = min(room, worker.MAX_STAGES) if self.pages is None else self.pages
+        stages = min(room, worker.MAX_STAGES) if self.pages is None else self.pages
         if self.remote_schedulers < 1:
             raise Error(f"{self.name}: remote_schedulers must be positive, not {self.remote_schedulers}")
         if not 0 < self.scout_share <= 1:
             raise Error(f"{self.name}: scout_share must be above 0 and at most 1, not {self.scout_share}")
         rate = round(1000 * target.bandwidth * self.scout_share / workers)
-        scout = _pages_to_scout(function, target) if self.scout is None else self.scout
+        scout = _stages_to_scout(function, target) if self.scout is None else self.scout
         scouts = self.run_ahead and target.bulk_copy and scout > 0 and rate > 0
-        in_flight = _pages_in_flight(function, scouts) if self.in_flight is None else self.in_flight
-        schedule = sched.ScheduleOp.of(
+        in_flight = _stages_in_flight(function, scouts) if self.in_flight is None else self.in_flight
+        schedule = sched.ScheduleOp(
             regions=[Region(Block([*self.signals(function, workers), *self.runs(function, workers)]))],
             workers=workers,
-            pages=pages,
-            in_flight=min(in_flight, pages),
+            pages=stages,
+            in_flight=min(in_flight, stages),
             scout=scout if scouts else None,
             scout_rate=rate if scouts else None,
             wait_to_fetch=not self.run_ahead,
@@ -89,7 +89,7 @@ class Schedule(FunctionPass):
     def signals(self, function: func.FuncOp, workers: int) -> list[Operation]:
         schedulers = cycle(range(min(self.remote_schedulers, workers)))
         return [
-            sched.SignalOp.of(
+            sched.SignalOp(
                 way="counter",
                 producer=family.producer,
                 consumer=family.consumer,
@@ -107,21 +107,21 @@ class Schedule(FunctionPass):
             assert isinstance(grid, task.GridOp)
             dynamic = batched and grid.count > 2 * workers if self.dynamic is None else self.dynamic
             if dynamic and any(isinstance(op, tile.AttentionOp) for op in grid.body.ops):
-                return sched.RunOp.of(grid=grid.symbol, first=0, dynamic=True)
+                return sched.RunOp(grid=grid.symbol, first=0, dynamic=True)
             first, dealt = dealt, (dealt + grid.count) % workers
-            return sched.RunOp.of(grid=grid.symbol, first=first)
+            return sched.RunOp(grid=grid.symbol, first=first)
 
         runs: list[Operation] = []
         for op in function.body.ops:
             if isinstance(op, task.GridOp):
                 runs.append(deal(op))
             elif isinstance(op, task.RepeatOp):
-                runs.append(sched.RepeatOp.of(regions=[Region(Block(map(deal, op.body.ops)))], trips=op.trips))
+                runs.append(sched.RepeatOp(regions=[Region(Block(map(deal, op.body.ops)))], trips=op.trips))
         return runs
 
 
-def _pages_to_scout(function: func.FuncOp, target: Target) -> int:
-    """A scout costs more than it saves if decoding takes the card to its power limit, if pages have short tails,
+def _stages_to_scout(function: func.FuncOp, target: Target) -> int:
+    """A scout costs more than it saves if decoding takes the card to its power limit, if stages have short tails,
     if only KV caches stream, or if long tasks could stream faster than it lets them."""
     encoded = any(isinstance(op, task.WeightOp) and op.encoding for op in function.body.ops)
     multiplies = any(map(tile.streamed_weights, task.grids_in(function)))
@@ -130,19 +130,19 @@ def _pages_to_scout(function: func.FuncOp, target: Target) -> int:
 
 
 def _has_short_tails(function: func.FuncOp) -> bool:
-    """Whether most of the weights' rows fill one page and a little of a second."""
+    """Whether most of the weights' rows fill one stage and a little of a second."""
     sizes = [
         (grid.trips * grid.count * math.prod(shape_of(view)), shape_of(view)[-1])
         for grid in task.grids_in(function)
         for view in tile.streamed_weights(grid)
     ]
-    return 2 * sum(size for size, terms in sizes if terms in SHORT_TAILS) > sum(size for size, _ in sizes)
+    return 2 * sum(size for size, k in sizes if k in SHORT_TAILS) > sum(size for size, _ in sizes)
 
 
-def _pages_in_flight(function: func.FuncOp, scouts: bool) -> int:
-    """Enough to keep the memory busy and no more, since a hand-off queues behind the pages on their way.
+def _stages_in_flight(function: func.FuncOp, scouts: bool) -> int:
+    """Enough to keep the memory busy and no more, since a hand-off queues behind the stages on their way.
 
-    Pages that a scout has brought into L2 come sooner. If tasks are short, it has brought nearly all.
+    Stages that a scout has brought into L2 come sooner. If tasks are short, it has brought nearly all.
     """
     if not scouts:
         return 4 if _has_short_tails(function) else 3

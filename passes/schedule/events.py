@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from xdsl.dialects import func
-from xdsl.ir import Block, Region
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import task, tile
@@ -43,18 +42,8 @@ class Events(FunctionPass):
         graph = TaskGraph(function, TRIPS_THAT_SHOW_ALL, ranks_of(function))
         for (producer, consumer), pairs in self.needed_waits(graph, coarse).items():
             near, far = by_distance(pairs, ranks_of(function))
-            events = [
-                task.EventOp.of(
-                    count=len(producers),
-                    producers=task.TaskSet.containing(producers),
-                    consumers=task.TaskSet.containing(consumers),
-                )
-                for consumers, producers in equal_rows(near | far)
-            ]
-            family = task.EventsOp.of(
-                regions=[Region(Block(events))], producer=producer, consumer=consumer, remote=bool(far.any())
-            )
-            Rewriter.insert_op(family, InsertPoint.before(place))
+            events = [task.EventOp(producers, consumers) for consumers, producers in equal_rows(near | far)]
+            Rewriter.insert_op(task.EventsOp(producer, consumer, events, bool(far.any())), InsertPoint.before(place))
 
     def needed_waits(self, graph: TaskGraph, coarse: bool) -> dict[tuple[str, str], Mask]:
         needs: dict[Run, dict[Run, Mask]] = defaultdict(dict)

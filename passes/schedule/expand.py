@@ -6,7 +6,7 @@ import numpy as np
 from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import AffineMapAttr, ModuleOp
-from xdsl.ir import Block, Operation, Region
+from xdsl.ir import Operation
 from xdsl.ir.affine import AffineExpr, AffineMap
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -51,9 +51,8 @@ class Expand(FunctionPass):
         _expect_few(len(waits), MAX_WAITS, "waits")
         old = [op for op in function.body.ops if isinstance(op, task.GridOp | task.RepeatOp | task.EventsOp)]
         new: list[Operation] = [_single_task(run, index) for run in graph.runs for index in range(run.count)]
-        Rewriter.insert_op(
-            [*new, *(_single_wait(*ends, remote) for ends, remote in waits.items())], InsertPoint.after(old[-1])
-        )
+        new += [task.EventsOp(*ends, [task.EventOp([0], [0])], remote) for ends, remote in waits.items()]
+        Rewriter.insert_op(new, InsertPoint.after(old[-1]))
         for op in old:
             Rewriter.erase_op(op)
 
@@ -70,15 +69,9 @@ def _label(run: Run, index: int) -> str:
 
 
 def _single_task(run: Run, index: int) -> task.GridOp:
-    grid = task.GridOp.of(regions=[run.grid.body.clone()], symbol=_label(run, index), shape=[1])
+    grid = task.GridOp(regions=[run.grid.body.clone()], symbol=_label(run, index), shape=[1])
     indices = [int(place) for place in np.unravel_index(index, run.grid.sizes)]
     for view in grid.views:
         starts = view.at.data.eval(indices, [run.layer])
         view.at = AffineMapAttr(AffineMap(1, 1, tuple(map(AffineExpr.constant, starts))))
     return grid
-
-
-def _single_wait(producer: str, consumer: str, remote: bool) -> task.EventsOp:
-    only = task.TaskSet.containing([0])
-    event = task.EventOp.of(count=1, producers=only, consumers=only)
-    return task.EventsOp.of(regions=[Region(Block([event]))], producer=producer, consumer=consumer, remote=remote)

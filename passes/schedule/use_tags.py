@@ -10,12 +10,13 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mpk.dialects import sched, task, tile
+from mpk.dialects import program, sched, task, tile
 from mpk.dialects.ranks import ranks_of
 from mpk.dialects.target import Target
-from mpk.dialects.types import FLOATS, element_of, shape_of
+from mpk.dialects.types import element_of, shape_of
+from mpk.notices import notice
 from mpk.passes.analysis.task_graph import Access, Mask, TaskGraph, by_distance, mark
-from mpk.passes.base import FunctionPass, users_of
+from mpk.passes.base import FunctionPass
 from mpk.passes.schedule.events import TRIPS_THAT_SHOW_ALL
 
 
@@ -25,6 +26,7 @@ class UseTags(FunctionPass):
 
     A tag orders no word but its own, and dropped events lean on those that remain. So if one such buffer
     cannot be tagged, all events keep their counters, and only the choices of experts get tags, for the loader.
+    The schedule then gives the reason, as `untagged`.
     """
 
     name = "mpk-use-tags"
@@ -42,8 +44,13 @@ class UseTags(FunctionPass):
         on_all_ranks = graph if ranks == 1 else TaskGraph(function, TRIPS_THAT_SHOW_ALL, ranks)
         conflicts = list(on_all_ranks.conflicts())
         buffers = list(dict.fromkeys(conflict.later.view.buffer for conflict in conflicts))
-        all_or_none = self.enabled and all(_can_tag(buffer, graph) for buffer in buffers)
-        tags = [sched.TagOp.of([buffer]) for buffer in (buffers if all_or_none else tile.choice_buffers(function))]
+        obstacle = next((f"%{b.name_hint or 'buffer'} {why}" for b in buffers if (why := _obstacle(b, graph))), None)
+        if self.enabled and obstacle:
+            schedule.untagged = StringAttr(obstacle)
+            if program.DECODE in function.attributes and not tile.is_batched(function):  # a batch is faster so
+                notice("this kernel's tasks wait on counters, which are slower than tags, because %s", obstacle)
+        all_or_none = self.enabled and not obstacle
+        tags = [sched.TagOp([buffer]) for buffer in (buffers if all_or_none else tile.choice_buffers(function))]
         Rewriter.insert_op(tags, InsertPoint.at_start(schedule.body.block))
         if not all_or_none:
             return
@@ -61,20 +68,20 @@ class UseTags(FunctionPass):
                     op.way, op.scheduler = StringAttr("tags"), None
 
 
-def _can_tag(buffer: SSAValue, graph: TaskGraph) -> bool:
+def _obstacle(buffer: SSAValue, graph: TaskGraph) -> str | None:
+    """Why the buffer cannot have tags, if so."""
     accesses = graph.accesses[buffer]
-    return (
-        isinstance(buffer.owner, task.AllocOp)
-        and element_of(buffer) in FLOATS
-        and all(isinstance(use.operation, task.ViewOp) for use in buffer.uses)
-        and all(
-            graph.covers_buffer(access)
-            if access.view.writes
-            else all(isinstance(user, tile.LoadOp | tile.ColumnsOp) for user in users_of(access.view))
-            for access in accesses
-        )
-        and _is_read_between_writes(accesses)
-    )
+    if not isinstance(buffer.owner, task.AllocOp) or element_of(buffer) not in sched.TAGGABLE:
+        return f"holds {element_of(buffer)}"
+    if not all(isinstance(use.operation, task.ViewOp) for use in buffer.uses):
+        return "is a result"
+    for access in accesses:
+        if access.view.writes and not graph.covers_buffer(access):
+            return f"is written only in part by @{access.run.grid.label}"
+        for user in tile.users_of(access.view):
+            if access.view.reads and not isinstance(user, tile.LoadOp | tile.ColumnsOp):
+                return f"is read by {user.name}, which looks at no tags"
+    return None if _is_read_between_writes(accesses) else "is written again before all of it is read"
 
 
 def _is_read_between_writes(accesses: list[Access]) -> bool:

@@ -16,7 +16,7 @@ from mpk.errors import Error, ScheduleError
 from mpk.passes.analysis import shared_memory
 from mpk.passes.analysis.ordering import Ordering
 from mpk.passes.analysis.task_graph import Access, Conflict, Integers, Mask, TaskGraph, mark
-from mpk.passes.base import FunctionPass, level_of, users_of
+from mpk.passes.base import FunctionPass, level_of
 
 TAG_VALUES = 2**16
 
@@ -111,28 +111,26 @@ def _check_bounds(access: Access) -> None:
             f"{access.run.describe(index)} reaches {_place(access.view.buffer, start, start + access.view.sizes)}, "
             f"outside {access.view.buffer.type}"
         )
-    gathers = [user for user in users_of(access.view) if isinstance(user, tile.GatherOp)]
+    gathers = [user for user in tile.users_of(access.view) if isinstance(user, tile.GatherOp)]
     if DYNAMIC in shape and (
-        len(gathers) < len(list(users_of(access.view))) or access.starts[:, shape.index(DYNAMIC)].any()
+        len(gathers) < len(list(tile.users_of(access.view))) or access.starts[:, shape.index(DYNAMIC)].any()
     ):
         raise ScheduleError(
             f"@{access.run.grid.label} may reach outside {_name(access.view.buffer)}: "
             "a table of unknown length can only be gathered from, from its first row"
         )
     is_cut = (access.stops - access.starts != access.view.sizes).any()
-    if is_cut and any(isinstance(user, tile.IndexedOp) for user in users_of(access.view)):
+    if is_cut and any(isinstance(user, tile.IndexedOp) for user in tile.users_of(access.view)):
         raise ScheduleError(f"@{access.run.grid.label} picks from a region past the end of {_name(access.view.buffer)}")
     if is_cut and any(gather.indices is access.view.view for gather in gathers):
         raise ScheduleError(f"@{access.run.grid.label} gathers by indices past the end of {_name(access.view.buffer)}")
 
 
 def _check_alignment(access: Access) -> None:
-    if not any(_moves_quads(user, access.view) for user in users_of(access.view)):
-        return
+    alignment = max((user.alignment(access.view.view) for user in tile.users_of(access.view)), default=1)
     shape = access.view.extents
     # Whole quads move, so a region that began or ended inside one would touch its neighbour's elements.
     first, stop = access.starts[:, -1], access.stops[:, -1]
-    alignment = worker.ROW_ALIGNMENT if _is_streamed(access.view) else tile.QUAD
     ragged = (first % alignment != 0) | ((stop % alignment != 0) & (stop != shape[-1]) & (shape[-1] != DYNAMIC))
     if ragged.any():
         index = int(ragged.argmax())
@@ -142,21 +140,11 @@ def _check_alignment(access: Access) -> None:
         )
 
 
-def _moves_quads(op: object, view: task.ViewOp) -> bool:
-    if isinstance(op, tile.GatherOp):
-        return op.table is view.view
-    return not isinstance(op, tile.AttentionOp | tile.ColumnsOp | tile.IndexedOp)
-
-
-def _is_streamed(view: task.ViewOp) -> bool:
-    return any(isinstance(user, tile.MatmulOp | tile.ExpertsOp) for user in users_of(view))
-
-
 def _check_ways_of_access(graph: TaskGraph, buffer: SSAValue, accesses: list[Access]) -> None:
     for access in accesses:
         if access.view.reads and not all(
-            isinstance(user, tile.LoadOp | tile.ColumnsOp) or tile.reads_in_place(user, access.view.view)
-            for user in users_of(access.view)
+            isinstance(user, tile.LoadOp | tile.ColumnsOp) or user.reads_in_place(access.view.view)
+            for user in tile.users_of(access.view)
         ):
             raise ScheduleError(
                 f"@{access.run.grid.label} streams or gathers from {_name(buffer)}, which tasks write; "
@@ -190,7 +178,7 @@ def _check_used(function: func.FuncOp, graph: TaskGraph) -> None:
             raise ScheduleError(f"the result {_name(op.buffer)} is never written")
     for grid in task.grids_in(function):
         for view in grid.views:
-            uses = sum(not isinstance(user, tile.ColumnsOp) for user in users_of(view))
+            uses = sum(not isinstance(user, tile.ColumnsOp) for user in tile.users_of(view))
             if not uses:
                 raise ScheduleError(f"@{grid.label} declares a {view.mode.data} of {_name(view.buffer)} but makes none")
             if uses > 1 and view.writes:
@@ -208,7 +196,7 @@ def _check_caches(graph: TaskGraph) -> None:
         recipes.add(buffer.owner.recipe)
         slots = set()
         for access in accesses:
-            attention = next(user for user in users_of(access.view) if isinstance(user, tile.AttentionOp))
+            attention = next(user for user in tile.users_of(access.view) if isinstance(user, tile.AttentionOp))
             slot = Access(access.run, task.view_of(attention.slot))
             slots.add(slot.view.buffer)
             if len(slots) > 1 or (slot.starts != access.starts[:, 1:2]).any():
@@ -219,7 +207,7 @@ def _check_caches(graph: TaskGraph) -> None:
 
 def _check_tags(graph: TaskGraph, buffer: SSAValue, accesses: list[Access]) -> None:
     for access in accesses:
-        if any(tile.reads_in_place(user, access.view.view) for user in users_of(access.view)):
+        if any(user.reads_in_place(access.view.view) for user in tile.users_of(access.view)):
             raise ScheduleError(f"@{access.run.grid.label} reads {_name(buffer)} in place, so it cannot have tags")
     writes = [access for access in accesses if access.view.writes]
     for access in writes:

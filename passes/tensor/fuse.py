@@ -4,30 +4,29 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from xdsl.dialects import func
-from xdsl.ir import Block, Operation, OpResult, Region, SSAValue
+from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.transforms.dead_code_elimination import region_dce
 
 from mpk.dialects import tensor
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.target import Target
+from mpk.dialects.traits import (
+    Free,
+    Narrows,
+    Picks,
+    RowLocal,
+    Stateful,
+    Streams,
+    TakesEpilogue,
+    View,
+    WholeRows,
+    has,
+    holds,
+    is_elementwise,
+)
 from mpk.dialects.types import shape_of
 from mpk.passes.base import FunctionPass, users_of
-
-VIEWS = (tensor.ReshapeOp, tensor.SliceOp)
-FREE = (*VIEWS, tensor.StridedOp, SymbolOp, tensor.ConstantOp)
-"""Ops that cost nothing, so every group that needs one gets a copy."""
-ROWWISE = (
-    tensor.MapOp,
-    tensor.ReductionOp,
-    tensor.NormOp,
-    tensor.RopeOp,
-    tensor.GatherOp,
-    tensor.CustomOp,
-    tensor.TopKOp,
-)
-"""Ops that are cheap enough for every task to recompute."""
-WITH_EPILOGUE = (tensor.LinearOp, tensor.ExpertsOp, tensor.MatmulOp, tensor.CollectiveOp)
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Fuse(FunctionPass):
 
     def run(self, function: func.FuncOp, target: Target) -> None:
         for block in list(function.walk_blocks()):
-            if not isinstance(block.parent_op(), tensor.FusedOp | tensor.CustomOp):
+            if not isinstance(block.parent_op(), tensor.FusedOp | tensor.ValueOp):
                 _Grouper(block, self.neighbours).run()
         region_dce(function.body)
 
@@ -61,17 +60,17 @@ class _Grouper:
         groups: list[list[Operation]] = []
         # Epilogues go first: there an op is computed once, and in a prologue by every task.
         for op in ops:
-            if isinstance(op, (*WITH_EPILOGUE, tensor.AttentionOp)):
-                groups.append(self.epilogue(op) if self.neighbours and isinstance(op, WITH_EPILOGUE) else [op])
+            if has(op, TakesEpilogue, Streams):
+                groups.append(self.epilogue(op) if self.neighbours and has(op, TakesEpilogue) else [op])
                 self.claimed.update(groups[-1])
         for group in groups:
-            if not isinstance(group[0], tensor.MatmulOp | tensor.CollectiveOp):
+            if has(group[0], Streams):
                 self.add_prologue(group)
         for op in reversed(ops):
-            if op not in self.claimed and (not isinstance(op, FREE) or self.must_be_stored(op)):
+            if op not in self.claimed and (not has(op, Free) or self.must_be_stored(op)):
                 groups.append([op])
                 self.claimed.add(op)
-                if isinstance(op, ROWWISE):
+                if has(op, RowLocal):
                     self.add_prologue(groups[-1])
         # From last to first, so that a group's copies of free ops exist before their sources move.
         for group in sorted(groups, key=lambda group: -max(self.order[op] for op in group)):
@@ -108,7 +107,7 @@ class _Grouper:
         if op in self.claimed or op not in self.order:
             return False
         if isinstance(op, tensor.SliceOp):  # the gate and up halves of a gated MLP
-            return op.input is linear.result and isinstance(linear, tensor.Projection)
+            return op.input is linear.result and isinstance(linear, tensor.ProjectionOp)
         same_rows = is_elementwise(op) and shape_of(op.results[0])[:1] == shape_of(linear.result)[:1]
         return same_rows and all(
             len(shape_of(value)) <= 2 and shape_of(value)[-1:] in ((), shape_of(op.results[0])[-1:])
@@ -121,16 +120,14 @@ class _Grouper:
             return
         head = group[0]
         # Tasks see whole rows only before a linear's product, not beside it.
-        inputs = [head.input] if isinstance(head, tensor.Projection) else list(head.operands)
+        inputs = [head.input] if isinstance(head, tensor.ProjectionOp) else list(head.operands)
         prologue = {head}
-        held = (
-            head.input if isinstance(head, tensor.Projection | tensor.ReductionOp | tensor.TopKOp) else head.results[0]
-        )
+        held = head.operands[0] if has(head, Narrows, TakesEpilogue) else head.results[0]
         waiting = dict.fromkeys(self.producers(inputs), held)
         while waiting:
             op = max(waiting, key=self.order.__getitem__)
             held = waiting.pop(op)
-            cheap = isinstance(op, ROWWISE) and _has_its_rows(op, held)
+            cheap = has(op, RowLocal) and _has_its_rows(op, held)
             if cheap and op not in self.claimed and prologue.issuperset(users_of(op)):
                 prologue.add(op)
                 group.append(op)
@@ -146,17 +143,18 @@ class _Grouper:
     def wrap(self, group: list[Operation]) -> None:
         body = Block()
         inside: dict[SSAValue, SSAValue] = {}
-        attends = any(isinstance(op, tensor.AttentionOp) for op in group)
+        attends = any(has(op, Stateful) for op in group)
 
         def copy_in(op: Operation) -> None:
+            stored = {value for value in op.operands if _reads_from_memory(op, value.owner)}
             for value in op.operands:
-                free = isinstance(value.owner, FREE) and not _reads_from_memory(op, value.owner)
+                free = has(value.owner, Free) and value not in stored
                 if value not in inside and (free or (attends and _is_table_row(value))):
                     assert isinstance(value.owner, Operation)
                     copy_in(value.owner)
             body.add_op(copy := op.clone(inside))
             for index, value in enumerate(op.operands):  # even if the group has a copy of it for another op
-                if isinstance(value.owner, FREE) and value.owner not in group and _reads_from_memory(op, value.owner):
+                if has(value.owner, Free) and value.owner not in group and value in stored:
                     copy.operands[index] = value
 
         for op in group:
@@ -165,8 +163,7 @@ class _Grouper:
         outputs = [op.results[0] for op in group if any(_is_needed(user, group) for user in users_of(op))]
         if outputs or attends:
             outputs = outputs or [group[-1].results[0]]
-            body.add_op(tensor.YieldOp.of([inside[value] for value in outputs]))
-            fused = tensor.FusedOp.of(types=[value.type for value in outputs], regions=[Region(body)])
+            fused = tensor.FusedOp(body, [inside[value] for value in outputs])
             Rewriter.insert_op(fused, InsertPoint.after(group[-1]))
             for old, new in zip(outputs, fused.results, strict=True):
                 old.replace_uses_with_if(new, lambda use: use.operation not in group)
@@ -176,23 +173,20 @@ class _Grouper:
             _erase_with_unused_users(op)
 
 
-def is_elementwise(op: Operation) -> bool:
-    return isinstance(op, tensor.MapOp) or (isinstance(op, tensor.CustomOp) and op.elementwise)
-
-
-def _reads_from_memory(user: Operation, source: Operation) -> bool:
+def _reads_from_memory(user: Operation, source: object) -> bool:
     """Whether `user` finds the elements of `source` by their numbers, which needs them stored."""
     if isinstance(source, SymbolOp):
         return False
-    joins_matrices = isinstance(user, tensor.ConcatOp) and len(shape_of(user.result)) == 2
-    if isinstance(user, tensor.MatmulOp) or joins_matrices:
-        return not isinstance(source, tensor.StridedOp)
-    return isinstance(user, tensor.StridedOp | tensor.CollectiveOp)
+    if isinstance(user, tensor.ConcatOp) and len(shape_of(user.result)) != 2:
+        return False
+    if has(user, Picks):  # a pick looks through one strided view, unless it is one itself
+        return has(user, View) or not isinstance(source, tensor.StridedOp)
+    return isinstance(user, tensor.CollectiveOp)
 
 
 def _has_its_rows(op: Operation, held: SSAValue) -> bool:
     """Whether a task that holds rows of `held` has the right width for `op`, if that works along whole rows."""
-    if is_elementwise(op) or isinstance(op, tensor.GatherOp) or len(shape_of(held)) != 2:
+    if not holds(op, WholeRows) or len(shape_of(held)) != 2:
         return True
     return shape_of(op.input if isinstance(op, tensor.ReductionOp) else op.results[0])[-1] == shape_of(held)[-1]
 
@@ -203,7 +197,7 @@ def _is_table_row(value: SSAValue) -> bool:
 
 
 def _is_needed(user: Operation, group: list[Operation]) -> bool:
-    if isinstance(user, (*VIEWS, tensor.StridedOp)) and user not in group:
+    if has(user, View) and user not in group:
         return any(_is_needed(further, group) for further in users_of(user))
     return user not in group
 

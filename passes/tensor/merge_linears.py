@@ -48,19 +48,13 @@ def _merge(family: list[tensor.LinearOp]) -> None:
     joined = []
     for values in zip(*(linear.operands[1:] for linear in family), strict=True):
         parts = [weight for weight in map(_private_weight, values) if weight]
-        joined.append(
-            tensor.WeightOp.of(
-                types=[tensor_type((total, *shape_of(values[0])[1:]), element_of(values[0]))],
-                sources=[name for part in parts for name in part.names],
-                transposed=parts[0].transposed,
-                encoding=parts[0].encoding,
-            )
-        )
-    result = tensor_type((shape_of(first.result)[0], total), element_of(first.result))
-    merged = tensor.LinearOp.of([first.input, *(weight.result for weight in joined)], [result])
+        names, shape = [name for part in parts for name in part.names], (total, *shape_of(values[0])[1:])
+        joined.append(parts[0].like(parts[0], [tensor_type(shape, element_of(values[0]))], sources=names))
+    bias = joined[1].result if first.bias else None
+    merged = tensor.LinearOp(first.input, joined[0].result, bias, element_of(first.result))
     Rewriter.insert_op([*joined, merged], InsertPoint.before(first))
     start = 0
     for linear in family:
         width = shape_of(linear.result)[1]
-        Rewriter.replace_op(linear, tensor.SliceOp.of([merged.result], linear.result_types, start=start))
+        Rewriter.replace_op(linear, tensor.SliceOp(merged.result, start, width))
         start += width

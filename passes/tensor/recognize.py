@@ -40,9 +40,7 @@ def drop_cast(op: tensor.ValueOp) -> Operation | SSAValue | None:
             return None
         producer = source.owner
         avoidable = all(_takes_any_type(use.operation) for use in op.result.uses)
-        computes = isinstance(
-            producer, tensor.MapOp | tensor.NormOp | tensor.RopeOp | tensor.LinearOp | tensor.MatmulOp
-        )
+        computes = isinstance(producer, tensor.CompositeOp | tensor.LinearOp | tensor.MatmulOp)
         # A value that is stored stays as narrow as it was, unless the wide one is asked for.
         if computes and source.has_one_use() and (element_of(op.result) != f32 or not avoidable):
             assert isinstance(producer, tensor.ValueOp)
@@ -62,7 +60,7 @@ def fold_reshape(op: tensor.ValueOp) -> Operation | SSAValue | None:
     if op.input.type == op.result.type:
         return op.input
     inner = op.input.owner
-    return tensor.ReshapeOp.of([inner.input], op.result_types) if isinstance(inner, tensor.ReshapeOp) else None
+    return op.of([inner.input], op.result_types) if isinstance(inner, tensor.ReshapeOp) else None
 
 
 def rms_norm(op: tensor.ValueOp) -> Operation | None:
@@ -77,7 +75,7 @@ def rms_norm(op: tensor.ValueOp) -> Operation | None:
                 and isinstance(eps.owner, tensor.ConstantOp)
                 and operands_of(mean.owner.input, "mul") == (x, x)
             ):
-                return tensor.RmsNormOp.of([x], op.result_types, eps=eps.owner.value)
+                return tensor.RmsNormOp(x, eps.owner.value, element_of(op.result))
     return None
 
 
@@ -86,7 +84,7 @@ def layer_norm(op: tensor.ValueOp) -> Operation | None:
     if isinstance(op, tensor.RmsNormOp) and (difference := operands_of(op.input, "sub")):
         x, mean = difference
         if isinstance(mean.owner, tensor.MeanOp) and mean.owner.input is x:
-            return tensor.LayerNormOp.of([x], op.result_types, eps=op.eps)
+            return tensor.LayerNormOp(x, op.eps, element_of(op.result))
     return None
 
 
@@ -96,7 +94,7 @@ def rope(op: tensor.ValueOp) -> Operation | None:
         for x, cos in either_way(straight, "mul"):
             for rotated, sin in either_way(crossed, "mul"):
                 if shape_of(x) == shape_of(op.result) and _is_rotated_half(rotated, x):
-                    return tensor.RopeOp.of([x, cos, sin], op.result_types)
+                    return tensor.RopeOp(x, cos, sin, element=element_of(op.result))
     return None
 
 
@@ -114,7 +112,7 @@ def partial_rope(op: tensor.ValueOp) -> Operation | None:
         and (front.start.value.data, rest.start.value.data) == (0, turned.turned)
         and shape_of(x) == shape_of(op.result)
     ):
-        return tensor.RopeOp.of([x, turned.cos, turned.sin], op.result_types, width=turned.turned)
+        return tensor.RopeOp(x, turned.cos, turned.sin, turned.turned, element_of(op.result))
     return None
 
 
@@ -137,7 +135,7 @@ def silu(op: tensor.ValueOp) -> Operation | None:
     """x * sigmoid(x)."""
     for x, gate in either_way(op.result, "mul"):
         if operands_of(gate, "sigmoid") == (x,):
-            return tensor.MapOp.of([x], op.result_types, function="silu")
+            return tensor.MapOp("silu", x, element=element_of(op.result))
     return None
 
 

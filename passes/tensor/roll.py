@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xdsl.dialects import func
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import tensor
@@ -116,13 +116,11 @@ class _Loop:
         for op, changes in self.varying.items():
             assert isinstance(op, tensor.ValueOp)
             Rewriter.replace_op(op, op.like(op, op.result_types, **changes))
-        types = [value.type for value in self.carried]
-        body = Block(arg_types=types)
+        body = Block(arg_types=[value.type for value in self.carried])
         inside: dict[SSAValue, SSAValue] = dict(zip(self.carried, body.args, strict=True))
         body.add_ops([op.clone(inside) for op in self.trips[0]])
         results, last = _results(list(body.ops)), _results(self.trips[-1])
-        body.add_op(tensor.YieldOp.of([results[index] for index in self.carried.values()]))
-        loop = tensor.RepeatOp.of(list(self.carried), types, [Region(body)], trips=len(self.trips))
+        loop = tensor.RepeatOp(list(self.carried), len(self.trips), body, [results[n] for n in self.carried.values()])
         Rewriter.insert_op(loop, InsertPoint.after(self.trips[-1][-1]))
         for index, result in zip(self.carried.values(), loop.results, strict=True):
             last[index].replace_all_uses_with(result)

@@ -13,12 +13,10 @@ from mpk.dialects import program, tensor
 from mpk.dialects.ranks import MAX_RANKS, RANKS, SHARE_ALIGNMENT, Stretch, spans_ranks
 from mpk.dialects.ranks import Shard as Part
 from mpk.dialects.target import Target
+from mpk.dialects.traits import AlongLastAxis, has, is_elementwise
 from mpk.dialects.types import DYNAMIC, ceil_div, element_of, round_up, shape_of, tensor_type
 from mpk.errors import Error, expect_integer
 from mpk.passes.base import FunctionPass, users_of
-from mpk.passes.tensor.fuse import is_elementwise
-
-WITHIN_A_HEAD = (tensor.NormOp, tensor.RopeOp, tensor.ReductionOp, tensor.SliceOp, tensor.ConcatOp, tensor.CustomOp)
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Shard(FunctionPass):
         function.attributes[RANKS] = IntegerAttr(ranks, i64)
         region_dce(function.body)
         for op in list(function.body.ops):
-            if isinstance(op, tensor.Projection) and (split := _Split(op, ranks)).is_possible():
+            if isinstance(op, tensor.ProjectionOp) and (split := _Split(op, ranks)).is_possible():
                 split.apply()
         for value in program.returned_by(function):
             if head := _linear_behind(value):
@@ -56,19 +54,18 @@ class Shard(FunctionPass):
 class _Split:
     """The values that lead to one sum, each cut along its second axis: that of columns, or of heads."""
 
-    def __init__(self, end: tensor.Projection, ranks: int) -> None:
+    def __init__(self, end: tensor.ProjectionOp, ranks: int) -> None:
         self.end = end
         self.ranks = ranks
         self.parts: dict[tensor.ValueOp, int] = {}
         """Fewer than the ranks for keys and values, if several ranks share a KV head."""
-        self.sources: set[tensor.Projection] = set()
+        self.sources: set[tensor.ProjectionOp] = set()
         self.weights: list[tuple[Operation, int, int, int]] = []
         """A map's weights: the map, the operand's number, its axis and its parts."""
 
     def is_possible(self) -> bool:
         end = self.end
-        sums = isinstance(end, tensor.LinearOp) or end.shares is not None
-        if not (sums and _has_whole_weights(end) and self.follow(end.input, self.ranks)):
+        if not (end.sums and _has_whole_weights(end) and self.follow(end.input, self.ranks)):
             return False
         inside = {end, *self.parts}
         return (
@@ -86,11 +83,13 @@ class _Split:
         if op in self.parts:
             return self.parts[op] == parts
         self.parts[op] = parts
-        if isinstance(op, tensor.Projection):
+        if isinstance(op, tensor.ProjectionOp):
             return self.begin_at(op, shape[1], parts)
         if isinstance(op, tensor.SliceOp) and len(shape) == 2:
             source = op.input.owner
-            return isinstance(source, tensor.Projection) and self.begin_at(source, shape[1], parts, op.start.value.data)
+            return isinstance(source, tensor.ProjectionOp) and self.begin_at(
+                source, shape[1], parts, op.start.value.data
+            )
         if isinstance(op, tensor.AttentionOp):
             shared = min(parts, shape_of(op.key)[1])
             own_cache = isinstance(op.cache.owner, tensor.CacheOp) and op.cache.has_one_use()
@@ -98,7 +97,7 @@ class _Split:
             return own_cache and parts % shared == 0 and all(self.follow(*each) for each in wanted)
         if isinstance(op, tensor.ReshapeOp):
             return self.follow(op.input, parts)
-        if is_elementwise(op) or (isinstance(op, WITHIN_A_HEAD) and len(shape) == 3):
+        if is_elementwise(op) or (has(op, AlongLastAxis) and len(shape) == 3):
             return all(self.follow_operand(op, number, parts) for number in range(len(op.operands)))
         return False
 
@@ -112,10 +111,10 @@ class _Split:
             return True
         return axis == 1 and self.follow(value, parts)
 
-    def begin_at(self, source: tensor.Projection, width: int, parts: int, start: int = 0) -> bool:
+    def begin_at(self, source: tensor.ProjectionOp, width: int, parts: int, start: int = 0) -> bool:
         self.sources.add(source)
-        grain = SHARE_ALIGNMENT * _spread(source)
-        spreads = isinstance(source, tensor.LinearOp) or source.shares is None
+        grain = SHARE_ALIGNMENT * source.spread
+        spreads = isinstance(source, tensor.LinearOp) or not source.sums
         return spreads and _has_whole_weights(source) and width % (parts * grain) == start % grain == 0
 
     def stretch(self, start: int, width: int, parts: int) -> Stretch:
@@ -133,8 +132,8 @@ class _Split:
                 Rewriter.replace_value_with_new_type(op.cache, tensor.CacheType(*map(IntAttr, shape_of(op.key)[1:])))
         self.add_up()
 
-    def cut_source(self, source: tensor.Projection) -> None:
-        spread = _spread(source)
+    def cut_source(self, source: tensor.ProjectionOp) -> None:
+        spread = source.spread
         slices = [op for op in self.parts if isinstance(op, tensor.SliceOp) and op.input is source.result]
         if source in self.parts:
             return _take_outputs(source, [self.stretch(0, shape_of(source.result)[1] // spread, self.parts[source])])
@@ -149,10 +148,10 @@ class _Split:
         end, weight = self.end, shape_of(self.end.weight)
         _take_part(end, 1, len(weight) - 1, [self.stretch(0, weight[-1], self.ranks)])
         bias = end.bias if isinstance(end, tensor.LinearOp) else None
-        wide = tensor_type(shape_of(end.result), f32)
-        partial = end.of(end.operands[: 2 if bias else None], [wide])
-        total = tensor.AllReduceOp.of([partial.result], [wide if bias else end.result.type])
-        biased = [tensor.MapOp.of([total.result, bias], end.result_types, function="add")] if bias else []
+        element = element_of(end.result)
+        partial = end.of(end.operands[: 2 if bias else None], [tensor_type(shape_of(end.result), f32)])
+        total = tensor.AllReduceOp(partial.result, f32 if bias else element)
+        biased = [tensor.MapOp("add", total.result, bias, element=element)] if bias else []
         Rewriter.replace_op(end, [partial, total, *biased])
 
 
@@ -172,10 +171,10 @@ def _split_outputs(linear: tensor.LinearOp, ranks: int) -> None:
     share = round_up(ceil_div(width, ranks), SHARE_ALIGNMENT)
     _take_outputs(linear, [Stretch(0, share)])
     partial = linear.like(linear, [tensor_type((rows, share), f32)])
-    Rewriter.replace_op(linear, [partial, tensor.AllGatherOp.of([partial.result], linear.result_types)])
+    Rewriter.replace_op(linear, [partial, tensor.AllGatherOp(partial.result, width, element_of(linear.result))])
 
 
-def _take_outputs(op: tensor.Projection, stretches: Sequence[Stretch]) -> None:
+def _take_outputs(op: tensor.ProjectionOp, stretches: Sequence[Stretch]) -> None:
     _take_part(op, 1, len(shape_of(op.weight)) - 2, stretches)
     if isinstance(op, tensor.LinearOp) and op.bias is not None:
         _take_part(op, 2, 0, stretches)
@@ -198,12 +197,7 @@ def _resize(op: tensor.ValueOp, size: int) -> None:
     Rewriter.replace_value_with_new_type(op.result, tensor_type((rows, size, *rest), element_of(op.result)))
 
 
-def _spread(source: tensor.Projection) -> int:
-    """The columns of the result for each output of the weight."""
-    return source.chosen if isinstance(source, tensor.ExpertsOp) else 1
-
-
-def _has_whole_weights(op: tensor.Projection) -> bool:
+def _has_whole_weights(op: tensor.ProjectionOp) -> bool:
     return all(map(_is_whole_weight, op.operands[1 : None if isinstance(op, tensor.LinearOp) else 2]))
 
 

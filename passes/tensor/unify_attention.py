@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from typing import cast
 
 from xdsl.dialects import func
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from mpk.dialects import tensor
@@ -96,7 +96,7 @@ def _can_share(own: list[_Layer], others: list[_Layer]) -> bool:
 
 
 def _both_ways(layer: _Layer, first: _Layer, second: _Layer) -> tensor.FusedOp:
-    body = Block([flag := tensor.ConstantOp.scalar(float(layer.kind == first.kind))])
+    body = Block([flag := tensor.ConstantOp(float(layer.kind == first.kind))])
     made = {layer.keys[value]: value for value in layer.outer}
 
     def make(model: _Layer, value: SSAValue) -> SSAValue:
@@ -114,8 +114,7 @@ def _both_ways(layer: _Layer, first: _Layer, second: _Layer) -> tensor.FusedOp:
     for one, other in zip(first.attention.operands, second.attention.operands, strict=True):
         ways = make(first, one), make(second, other)
         if ways[0] is not ways[1]:
-            body.add_op(choice := tensor.MapOp.of([flag.result, *ways], [one.type], function="where"))
+            body.add_op(choice := tensor.MapOp("where", flag.result, *ways))
         operands.append(ways[0] if ways[0] is ways[1] else choice.result)
-    attention = tensor.AttentionOp.of(operands, layer.attention.result_types, (), **layer.attention.properties)
-    body.add_ops([attention, tensor.YieldOp.of([attention.result])])
-    return tensor.FusedOp.of(types=layer.fused.result_types, regions=[Region(body)])
+    body.add_op(attention := layer.attention.of(operands, layer.attention.result_types, **layer.attention.properties))
+    return tensor.FusedOp(body, [attention.result])

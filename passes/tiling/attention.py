@@ -38,7 +38,7 @@ def lower_attention(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.Atte
         body.view("read", builder.buffer_of(op.slots), ROW),
     ]
     shapes = (group.size, own.size * size), (group.size, own.size)
-    average, log_weight = body.emit(tile.AttentionOp, operands, *shapes, **op.properties)
+    average, log_weight = body.emit(tile.AttentionOp(operands, *shapes, **op.properties))
     output = builder.buffers[fused.outputs[0]]
     if stripes == 1:
         body.store(average, output, ROW, Span.part(1, group.size * size))
@@ -57,13 +57,9 @@ def lower_attention(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.Atte
 def _merge(builder: GridBuilder, parts: list[SSAValue], output: SSAValue) -> None:
     rows, heads, _, size = shape_of(parts[0])
     body = TaskBuilder((rows, heads), builder.buffer_of, None)
-    tiles = [
-        body.load(
-            body.view("read", part, ROW, Span.part(1, 1), *map(Span.whole, shape_of(part)[2:])), shape_of(part)[2:]
-        )
-        for part in parts
-    ]
-    body.store(body.emit(tile.MergeOp, tiles, (1, size))[0], output, ROW, Span.part(1, size))
+    regions = [body.view("read", part, ROW, Span.part(1, 1), *map(Span.whole, shape_of(part)[2:])) for part in parts]
+    tiles = [body.load(region, shape_of(region)[2:]) for region in regions]
+    body.store(body.add(tile.MergeOp(tiles, (1, size))), output, ROW, Span.part(1, size))
     builder.add_grid(body, "merge")
 
 
@@ -74,5 +70,5 @@ def _merge_heads(builder: GridBuilder, parts: list[SSAValue], output: SSAValue) 
     own = Span.part(1, max(count for count in range(1, WARPS + 1) if heads % count == 0))
     body = TaskBuilder((rows, heads // own.size), builder.buffer_of, None)
     regions = [body.view("read", part, ROW, own, Span.whole(shape_of(part)[2])) for part in parts]
-    body.store(body.emit(tile.MergeHeadsOp, regions, (own.size, size))[0], output, ROW, Span.part(1, own.size * size))
+    body.store(body.add(tile.MergeHeadsOp(regions, (own.size, size))), output, ROW, Span.part(1, own.size * size))
     builder.add_grid(body, "merge")

@@ -11,6 +11,7 @@ from xdsl.ir.affine import AffineExpr
 from mpk.dialects import program, task, tensor, tile
 from mpk.dialects.ranks import ranks_of
 from mpk.dialects.symbols import LAYER_MARK, SymbolOp
+from mpk.dialects.traits import WholeRows, holds
 from mpk.dialects.types import DYNAMIC, Shape, ceil_div, element_of, round_up, shape_of, shape_text, with_rows
 from mpk.dialects.worker import NARROW_COLUMNS, WARPS
 from mpk.errors import UnsupportedError
@@ -21,7 +22,6 @@ QUADS_IN_A_PASS = 32 * WARPS
 """One for each thread."""
 OWN_QUADS = 4
 """A task takes more rows only while each thread holds no more than this of a tile."""
-WHOLE_ROWS = (tensor.ReductionOp, tensor.NormOp, tensor.RopeOp, tensor.TopKOp, tile.ReductionOp, tile.RotateHalfOp)
 
 
 class GridBuilder:
@@ -41,7 +41,7 @@ class GridBuilder:
             raise UnsupportedError(f"a kernel's values need 2 or 3 axes, but one has shape {shape_text(shape)}")
         reduction = op if isinstance(op, tensor.ReductionOp) and op.parent_op() is fused and len(shape) == 2 else None
         width = shape_of(reduction.input)[1] if reduction else shape[-1]
-        needs_whole_rows = fused and any(isinstance(inner, WHOLE_ROWS) for inner in fused.walk())
+        needs_whole_rows = fused and holds(fused, WholeRows)
         if len(shape) == 3:
             parts, columns, heads = shape[1], Span.whole(width), Span.part(1, 1)
         elif needs_whole_rows or width <= ELEMENTWISE_COLUMNS:
@@ -90,7 +90,7 @@ class GridBuilder:
         return op.results[0]
 
     def allocate(self, shape: Shape, element: Attribute, name: str | None) -> SSAValue:
-        return self.declare(task.AllocOp.of(types=[MemRefType(element, shape)]), name)
+        return self.declare(task.AllocOp(types=[MemRefType(element, shape)]), name)
 
     def allocate_for(self, value: SSAValue) -> SSAValue:
         return self.allocate((self.static_shape(value)[0], row_size(value)), element_of(value), None)
@@ -99,7 +99,7 @@ class GridBuilder:
         """A symmetric buffer with room for every rank's `value`."""
         rows, share = self.static_shape(value)
         kind = MemRefType(element_of(value), (rows, share * ranks_of(self.function)))
-        return self.declare(task.AllocOp.of(types=[kind], symmetric=True), None)
+        return self.declare(task.AllocOp(types=[kind], symmetric=True), None)
 
     def buffer_of(self, value: SSAValue, shape: Shape | None = None) -> SSAValue:
         op = value.owner
@@ -113,7 +113,7 @@ class GridBuilder:
         if (value, shape) not in self.buffers:
             stored = MemRefType(element_of(value), shape)
             name = program.input_names(self.function)[self.function.args.index(value)]
-            self.buffers[value, shape] = self.declare(task.ArgumentOp.of([value], [stored]), program.identifier(name))
+            self.buffers[value, shape] = self.declare(task.ArgumentOp([value], [stored]), program.identifier(name))
         return self.buffers[value, shape]
 
     def cache_buffer(self, value: SSAValue, rows: int, stripes: int) -> SSAValue:

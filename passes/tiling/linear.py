@@ -20,9 +20,9 @@ MAX_TILE_ELEMENTS = 32768
 
 
 def fits_registers(function: func.FuncOp, most_rows: int = MAX_TILE_ROWS) -> bool:
-    inputs = [shape_of(op.input) for op in function.walk() if isinstance(op, tensor.Projection)]
+    inputs = [shape_of(op.input) for op in function.walk() if isinstance(op, tensor.ProjectionOp)]
     sizes = [with_rows(shape, program.rows_of(function)) for shape in inputs]
-    return all(rows == 1 or (rows <= most_rows and rows * terms <= MAX_TILE_ELEMENTS) for rows, terms in sizes)
+    return all(rows == 1 or (rows <= most_rows and rows * k <= MAX_TILE_ELEMENTS) for rows, k in sizes)
 
 
 def is_best_batched(function: func.FuncOp) -> bool:
@@ -34,17 +34,13 @@ def is_best_batched(function: func.FuncOp) -> bool:
     return not fits_registers(function, MAX_TILE_ROWS // (2 if hands_on else 1))
 
 
-def lower_by_columns(builder: GridBuilder, fused: tensor.FusedOp, linear: tensor.Projection | None) -> None:
-    _ColumnCut(builder, fused, linear).run()
-
-
-class _ColumnCut:
+class ColumnCut:
     """Every worker streams an equal share of the weight, so that they finish together."""
 
-    def __init__(self, builder: GridBuilder, fused: tensor.FusedOp, linear: tensor.Projection | None) -> None:
+    def __init__(self, builder: GridBuilder, fused: tensor.FusedOp) -> None:
         self.builder = builder
         self.fused = fused
-        self.linear = linear
+        self.linear = next((op for op in fused.body.ops if isinstance(op, tensor.ProjectionOp)), None)
         self.choice = next((op for op in fused.body.ops if isinstance(op, tensor.ArgmaxOp)), None)
         self.collective = next((op for op in fused.body.ops if isinstance(op, tensor.CollectiveOp)), None)
         self.outputs = {
@@ -53,7 +49,7 @@ class _ColumnCut:
         self.rows, width = builder.static_shape(self.choice.input if self.choice else fused.yielded[0])
         self.batched = builder.batched or self.rows > MAX_TILE_ROWS
         shares = max(1, builder.workers // ceil_div(self.rows, MAX_ROWS))
-        experts = linear if isinstance(linear, tensor.ExpertsOp) else None
+        experts = self.linear if isinstance(self.linear, tensor.ExpertsOp) else None
         grain = tile.INTERLEAVE * experts.chosen if experts and not experts.shares else QUAD
         if grain > NARROW_COLUMNS:
             raise UnsupportedError(f"a row may choose at most {NARROW_COLUMNS // tile.INTERLEAVE} experts on a GPU")
@@ -116,8 +112,7 @@ class _ColumnCut:
             windows = [shifted(window, start) for start in starts]
             if isinstance(self.linear, tensor.LinearOp):
                 body.multiply(self.linear, windows, self.inputs)
-            else:
-                assert self.choices is not None
+            elif isinstance(self.linear, tensor.ExpertsOp) and self.choices:
                 body.multiply_experts(self.linear, windows, self.inputs, self.choices)
         stored = {
             value: body.store(body.tile_of(value, window), buffer, rows, window.columns)
@@ -131,9 +126,8 @@ class _ColumnCut:
             else:
                 region = body.view("read", self.builder.buffer_of(self.choice.input), rows, window.columns)
                 values = body.load(region, window.tile_shape)
-            (labels,) = body.emit(tile.ColumnsOp, [region], window.tile_shape)
-            bests = body.emit(tile.ArgmaxOp, [values, labels], (rows.size, QUAD), (rows.size, QUAD))
-            for best, buffer in zip(bests, self.partial, strict=True):
+            labels = body.add(tile.ColumnsOp([region], window.tile_shape))
+            for best, buffer in zip(body.emit(tile.ArgmaxOp(values, labels)), self.partial, strict=True):
                 body.store(best, buffer, rows, Span.part(0, QUAD))
         name = self.collective.name.removeprefix("mpk.") if self.collective else "argmax"
         self.builder.add_grid(body, _name_after_weight(self.linear.weight) if self.linear else name)
@@ -144,7 +138,7 @@ class _ColumnCut:
         body = TaskBuilder((self.rows // rows.size,), self.builder.buffer_of, self.fused)
         columns = Span.whole(QUAD * self.tasks)
         tiles = [body.load(body.view("read", b, rows, columns), (rows.size, columns.size)) for b in self.partial]
-        _, label = body.emit(tile.ArgmaxOp, tiles, (rows.size, QUAD), (rows.size, QUAD))
+        _, label = body.emit(tile.ArgmaxOp(*tiles))
         body.store(label, output, rows, ONE)
         self.builder.add_grid(body, "argmax")
 

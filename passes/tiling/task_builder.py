@@ -6,15 +6,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, Protocol
+from typing import Protocol
 
-from xdsl.dialects.builtin import MemRefType, bf16
+from xdsl.dialects.builtin import bf16
 from xdsl.ir import Block, BlockArgument, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
 from mpk.dialects import task, tensor, tile
 from mpk.dialects.layouts import Layout
+from mpk.dialects.meaning import RowAlgebra
 from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.traits import WholeRows, has, holds
 from mpk.dialects.types import Shape, element_of, shape_of, shape_text
 from mpk.dialects.worker import NARROW_COLUMNS, ROW_ALIGNMENT
 from mpk.errors import UnsupportedError
@@ -74,36 +76,37 @@ class TaskBuilder:
 
     def finish(self, name: str) -> task.GridOp:
         body = Region(Block([*self.views, *self.loads, *self.work, *self.stores]))
-        return task.GridOp.of(regions=[body], symbol=name, shape=self.sizes)
+        return task.GridOp(regions=[body], symbol=name, shape=self.sizes)
 
     def view(self, mode: str, buffer: SSAValue, *spans: Span) -> SSAValue:
         """A region of `buffer`, given by its last axes. Any axis before those counts layers."""
         layered = isinstance(buffer.owner, SymbolOp) and buffer.owner.layered
         outer = [Span(LAYER if layered else ZERO, 1)] * (len(shape_of(buffer)) - len(spans))
         starts = tuple(span.start.simplify(len(self.sizes), 1) for span in (*outer, *spans))
-        region = MemRefType(element_of(buffer), [span.size for span in (*outer, *spans)])
-        self.views.append(task.ViewOp.of([buffer], [region], mode=mode, at=AffineMap(len(self.sizes), 1, starts)))
+        sizes = [span.size for span in (*outer, *spans)]
+        self.views.append(task.ViewOp(mode, buffer, AffineMap(len(self.sizes), 1, starts), sizes))
         return self.views[-1].results[0]
 
     def load(self, region: SSAValue, shape: Shape) -> SSAValue:
-        self.loads.append(tile.LoadOp.of([region], [tile.tile_type(*shape)]))
-        return self.loads[-1].results[0]
+        return self.add(tile.LoadOp([region], shape), self.loads)
 
     def store(self, value: SSAValue, buffer: SSAValue, *spans: Span) -> SSAValue:
         region = self.view("put" if task.is_symmetric(buffer) else "write", buffer, *spans)
-        self.stores.append(tile.StoreOp.of([value, region]))
+        self.stores.append(tile.StoreOp([value, region]))
         return region
 
-    def emit(
-        self, kind: type[tile.TileOp], operands: Sequence[SSAValue], *shapes: Shape, **properties: Any
-    ) -> Sequence[SSAValue]:
-        self.work.append(kind.of(operands, [tile.tile_type(*shape) for shape in shapes], **properties))
-        return self.work[-1].results
+    def emit(self, op: tile.TileOp) -> Sequence[SSAValue]:
+        self.work.append(op)
+        return op.results
+
+    def add(self, op: tile.TileOp, section: list[Operation] | None = None) -> SSAValue:
+        (self.work if section is None else section).append(op)
+        return op.results[0]
 
     def map(self, function: str, *operands: SSAValue | float) -> SSAValue:
         shape = next(shape_of(operand) for operand in operands if isinstance(operand, SSAValue))
-        tiles = [x if isinstance(x, SSAValue) else self.emit(tile.ConstantOp, (), shape, value=x)[0] for x in operands]
-        return self.emit(tile.MapOp, tiles, shape, function=function)[0]
+        tiles = [x if isinstance(x, SSAValue) else self.add(tile.ConstantOp((), shape, value=x)) for x in operands]
+        return self.add(tile.MapOp(function, *tiles))
 
     def tile_of(self, value: SSAValue, window: Window) -> SSAValue:
         if (value, window) not in self.tiles:
@@ -114,12 +117,12 @@ class TaskBuilder:
         """Emits the products for all of `windows` in one pass over the input, whose parts `buffers` may hold."""
         rows, products = windows[0].rows, list[SSAValue]()
         for index, (source, weight) in enumerate(parts_of(linear)):
-            terms = Span.whole(shape_of(source)[1])
+            k = Span.whole(shape_of(source)[1])
             if not self._is_stored(weight) or element_of(weight) != bf16:
                 raise UnsupportedError(f"a linear's weight must be a bf16 weight or argument, not {weight.type}")
-            x = self.view("read", buffers[index], rows, terms) if buffers else self.tile_of(source, Window(rows, terms))
-            weights = [self.view("read", self.buffer_of(weight), window.columns, terms) for window in windows]
-            own = self.emit(tile.MatmulOp, [x, *weights], *(window.tile_shape for window in windows))
+            x = self.view("read", buffers[index], rows, k) if buffers else self.tile_of(source, Window(rows, k))
+            weights = [self.view("read", self.buffer_of(weight), window.columns, k) for window in windows]
+            own = self.emit(tile.MatmulOp([x, *weights], *(window.tile_shape for window in windows)))
             products = [self.map("add", *pair) for pair in zip(products, own, strict=True)] if index else list(own)
         for window, product in zip(windows, products, strict=True):
             biased = product if linear.bias is None else self.map("add", product, self.tile_of(linear.bias, window))
@@ -129,10 +132,10 @@ class TaskBuilder:
         self, op: tensor.ExpertsOp, windows: Sequence[Window], buffers: Sequence[SSAValue], choices: SSAValue
     ) -> None:
         """As `multiply`. A task takes its columns of every chosen expert, so tasks are equal whatever is chosen."""
-        (experts, _, terms), rows, chosen = shape_of(op.weight), windows[0].rows, Span.whole(op.chosen)
+        (experts, _, k), rows, chosen = shape_of(op.weight), windows[0].rows, Span.whole(op.chosen)
         if not self._is_stored(op.weight) or not isinstance(op.weight.owner, SymbolOp) or element_of(op.weight) != bf16:
             raise UnsupportedError(f"experts must be a bf16 weight, not {op.weight.type}")
-        width, spread = Span.whole(shape_of(op.input)[1]), 1 if op.shares else op.chosen
+        width, spread = Span.whole(shape_of(op.input)[1]), op.spread
         operands = [
             self.view("read", buffers[0], rows, width) if buffers else self.tile_of(op.input, Window(rows, width)),
             self.load(self.view("read", choices, rows, chosen), (rows.size, op.chosen)),
@@ -144,11 +147,10 @@ class TaskBuilder:
                     f"a slice of the results of experts must start at a multiple of {tile.INTERLEAVE * spread}"
                 )
             own = Span.part(0, window.columns.size // spread)
-            spans = Span.whole(experts), Span(own.start + start // spread, own.size), Span.whole(terms)
+            spans = Span.whole(experts), Span(own.start + start // spread, own.size), Span.whole(k)
             operands.append(self.view("read", self.buffer_of(op.weight), *spans))
         operands += [self.tile_of(op.shares, Window(rows, chosen))] if op.shares else []
-        shapes = [window.tile_shape for window in windows]
-        products = self.emit(tile.ExpertsOp, operands, *shapes, sums=op.shares is not None)
+        products = self.emit(tile.ExpertsOp(operands, *(window.tile_shape for window in windows), sums=op.sums))
         self.tiles |= {(op.result, window): product for window, product in zip(windows, products, strict=True)}
 
     def strided(self, op: tensor.StridedOp, window: Window, shape: Shape) -> SSAValue:
@@ -174,14 +176,12 @@ class TaskBuilder:
     def _compute(self, value: SSAValue, window: Window) -> SSAValue:
         op, shape = value.owner, window.tile_shape
         if isinstance(op, tensor.ConstantOp):
-            return self.emit(tile.ConstantOp, (), shape, **op.properties)[0]
-        if self._is_stored(value) or (isinstance(op, tensor.ReshapeOp | tensor.SliceOp) and self._is_view(value)):
+            return self.add(tile.ConstantOp((), shape, **op.properties))
+        if self._is_view(value):
             return self._load(value, window)
         match op:
             case tensor.MapOp() if op.function.data == "cast":
                 return self.tile_of(op.inputs[0], window)
-            case tensor.MapOp():
-                return self.map(op.function.data, *(self.tile_of(operand, window) for operand in op.inputs))
             case tensor.SliceOp():
                 return self.tile_of(op.input, shifted(window, op.start.value.data))
             case tensor.ReshapeOp() if isinstance(op.input.owner, tensor.GatherOp) and row_size(value) == shape[1]:
@@ -200,8 +200,7 @@ class TaskBuilder:
                 if len(shape_of(op.indices)) > 1 and shape_of(chosen)[-1] != count:
                     raise UnsupportedError("indices that are a weight must lie along one axis")
                 indices = self.view("read", chosen, ONE if count == 1 else window.rows)
-                self.loads.append(tile.GatherOp.of([table, indices], [tile.tile_type(*shape)]))
-                return self.loads[-1].results[0]
+                return self.add(tile.GatherOp([table, indices], shape), self.loads)
             case tensor.CollectiveOp():
                 # Every rank adds the shares in the same order, and so gets the same bits.
                 buffer = self.buffer_of(op.result)
@@ -211,31 +210,24 @@ class TaskBuilder:
                 return reduce(partial(self.map, "add"), [self.load(region, shape) for region in regions])
             case tensor.ReductionOp():
                 return self._reduce(op, window)
-            case tensor.NormOp():
-                x = self._whole_rows(op.input, window)
-                if isinstance(op, tensor.LayerNormOp):
-                    x = self.map("sub", x, self._mean(x))
-                spread = self.map("add", self._mean(self.map("mul", x, x)), op.eps.value.data)
-                return self.map("mul", x, self.map("rsqrt", spread))
             case tensor.TopKOp():
                 self._expect_whole_rows(value, window)
                 scores = self.tile_of(op.input, Window(window.rows, Span.whole(shape_of(op.input)[1])))
-                return self.emit(tile.TopKOp, [scores], shape, columns=op.columns)[0]
+                return self.add(tile.TopKOp([scores], shape, columns=op.columns))
             case tensor.CustomOp():
                 return self._inline(op, window)
             case tensor.RopeOp():
-                x = self._whole_rows(op.input, window)
-                (turned,) = self.emit(tile.RotateHalfOp, [x], shape, width=op.width)
-                part = replace(window, columns=Span.whole(op.turned))
-                cos, sin = self.tile_of(op.cos, part), self.tile_of(op.sin, part)
-                if part != window:
-                    (cos,), (sin,) = (self.emit(tile.PadOp, [t], shape, value=v) for t, v in ((cos, 1), (sin, 0)))
-                return self.map("add", self.map("mul", x, cos), self.map("mul", turned, sin))
+                x, part = self._whole_rows(op.input, window), replace(window, columns=Span.whole(op.turned))
+                return _Tiles(self, shape).of(op, x, self.tile_of(op.cos, part), self.tile_of(op.sin, part))
+            case tensor.CompositeOp():
+                if has(op, WholeRows):
+                    self._expect_whole_rows(value, window)
+                return _Tiles(self, shape).of(op, *(self.tile_of(operand, window) for operand in op.operands))
         assert isinstance(op, Operation)
         raise UnsupportedError(f"{op.name} with result {value.type} has no GPU form; it runs with device='cpu' only")
 
     def _inline(self, op: tensor.CustomOp, window: Window) -> SSAValue:
-        if not op.elementwise:
+        if holds(op, WholeRows):
             self._expect_whole_rows(op.result, window)
         tiles: dict[SSAValue, SSAValue] = {
             row: self.tile_of(value, window) for row, value in zip(op.body.block.args, op.inputs, strict=True)
@@ -244,7 +236,8 @@ class TaskBuilder:
         for inner in work:
             assert isinstance(inner, tile.TileOp)
             operands = [tiles[value] for value in inner.operands]
-            (tiles[inner.results[0]],) = self.emit(type(inner), operands, window.tile_shape, **inner.properties)
+            copy = inner.of(operands, [tile.tile_type(*window.tile_shape)], **inner.properties)
+            tiles[inner.results[0]] = self.add(copy)
         return tiles[end.operands[0]]
 
     def _place(self, window: Window) -> tuple[AffineExpr, AffineExpr]:
@@ -269,27 +262,18 @@ class TaskBuilder:
         sizes = shape_of(buffer)[isinstance(buffer.owner, SymbolOp) and buffer.owner.layered :]
         return self.view("read", buffer, *map(Span.whole, sizes)), strided.layout if strided else Layout.dense(sizes)
 
-    def _indexed(
-        self,
-        kind: type[tile.IndexedOp],
-        regions: Sequence[SSAValue],
-        indices: Sequence[AffineExpr],
-        window: Window,
-        **more: Any,
-    ) -> SSAValue:
-        at = AffineMap(len(self.sizes) + 2 + len(more), 0, tuple(indices))
-        op = kind.of(regions, [tile.tile_type(*window.tile_shape)], at=at, **more)
-        (self.work if more else self.loads).append(op)
-        return op.result
+    def _map(self, *indices: AffineExpr, dimensions: int = 2) -> AffineMap:
+        """From the task's indices and so many more."""
+        return AffineMap(len(self.sizes) + dimensions, 0, indices)
 
     def _pick(self, value: SSAValue, position: AffineExpr, window: Window) -> SSAValue:
         region, layout = self._elements(value)
-        return self._indexed(tile.PickOp, [region], [layout.index(position)], window)
+        return self.add(tile.PickOp([region], window.tile_shape, at=self._map(layout.index(position))), self.loads)
 
     def _concat(self, op: tensor.ConcatOp, window: Window) -> SSAValue:
         """Picks from every part, wrapping around outside it, and then chooses by column."""
         row, column = self._place(window)
-        columns = self._indexed(tile.IndexOp, [], [column], window)
+        columns = self.add(tile.IndexOp((), window.tile_shape, at=self._map(column)), self.loads)
         joined, start = None, 0
         for part in op.inputs:
             width = shape_of(part)[1]
@@ -300,27 +284,26 @@ class TaskBuilder:
         return joined
 
     def _dot(self, op: tensor.MatmulOp, window: Window) -> SSAValue:
-        (row, column), (_, height, terms) = self._place(window), shape_of(op.left)
-        term = AffineExpr.dimension(len(self.sizes) + 2)
+        (row, column), (_, height, k) = self._place(window), shape_of(op.left)
+        inner = AffineExpr.dimension(len(self.sizes) + 2)
         regions, indices = [], []
         for value, position in ((op.left, row), (op.right, row // height * shape_of(op.right)[1] + column)):
             region, flat = self._elements(value)
             layout = flat.reshaped(shape_of(value))
             regions.append(region)
-            if layout and len(layout.axes[2]) <= 1:  # one stride, so the loop over terms divides nothing
-                steps = sum((term * walk.stride for walk in layout.axes[2] if walk.stride), ZERO)
+            if layout and len(layout.axes[2]) <= 1:  # one stride, so the loop over k divides nothing
+                steps = sum((inner * walk.stride for walk in layout.axes[2] if walk.stride), ZERO)
                 indices.append(layout.permuted([0, 1]).index(position) + steps)
             else:
-                indices.append(flat.index(position * terms + term))
-        return self._indexed(tile.DotOp, regions, indices, window, terms=terms)
+                indices.append(flat.index(position * k + inner))
+        return self.add(tile.DotOp(regions, window.tile_shape, at=self._map(*indices, dimensions=3), terms=k))
 
     def _reduce(self, op: tensor.ReductionOp, window: Window) -> SSAValue:
         width = shape_of(op.input)[-1]
         # Narrow rows lie in one warp each, so their totals cannot fill a wide tile.
         spreads = not window.heads and (width > NARROW_COLUMNS or window.columns.size <= NARROW_COLUMNS)
         x = self._whole_rows(op.input, replace(window, columns=Span.whole(width)) if spreads else window)
-        (total,) = self.emit(tile.MaxOp if isinstance(op, tensor.MaxOp) else tile.SumOp, [x], window.tile_shape)
-        return self.map("mul", total, 1 / width) if isinstance(op, tensor.MeanOp) else total
+        return _Tiles(self, window.tile_shape).of(op, x)
 
     def _whole_rows(self, value: SSAValue, window: Window) -> SSAValue:
         self._expect_whole_rows(value, window)
@@ -332,9 +315,6 @@ class TaskBuilder:
                 f"a reduction over {value.type} must be used at that width, by the ops right after it; "
                 "otherwise it runs with device='cpu' only"
             )
-
-    def _mean(self, x: SSAValue) -> SSAValue:
-        return self.map("mul", self.emit(tile.SumOp, [x], shape_of(x))[0], 1 / shape_of(x)[1])
 
     def _is_stored(self, value: SSAValue) -> bool:
         op = value.owner
@@ -379,7 +359,40 @@ class TaskBuilder:
         return self.load(self.view("read", self.buffer_of(value), *spans), window.tile_shape)
 
 
-def parts_of(linear: tensor.Projection) -> list[tuple[SSAValue, SSAValue]]:
+@dataclass
+class _Tiles(RowAlgebra):
+    """Turns a composite op's meaning into tile ops, for a result of `shape`."""
+
+    body: TaskBuilder
+    shape: Shape
+
+    def of(self, op: tensor.ValueOp, *operands: SSAValue) -> SSAValue:
+        result: SSAValue = op.compute(self, *operands)
+        return result
+
+    def constant(self, value: float) -> float:
+        return value
+
+    def apply(self, function: str, *operands: SSAValue | float) -> SSAValue:
+        return self.body.map(function, *operands)
+
+    def sum(self, x: SSAValue) -> SSAValue:
+        return self.body.add(tile.SumOp([x], self.shape))
+
+    def max(self, x: SSAValue) -> SSAValue:
+        return self.body.add(tile.MaxOp([x], self.shape))
+
+    def rotate_half(self, x: SSAValue, width: int) -> SSAValue:
+        return self.body.add(tile.RotateHalfOp([x], self.shape, width=width if width < self.shape[1] else None))
+
+    def pad(self, x: SSAValue, columns: int, width: int, value: float) -> SSAValue:
+        return self.body.add(tile.PadOp([x], self.shape, value=value))
+
+    def width(self, x: SSAValue) -> int:
+        return shape_of(x)[1]
+
+
+def parts_of(linear: tensor.ProjectionOp) -> list[tuple[SSAValue, SSAValue]]:
     """Inputs and weights. Operands that are concatenated at the same places are read part by part, with no copy."""
     x, weight = linear.input.owner, linear.weight.owner
     if isinstance(linear, tensor.LinearOp) and isinstance(x, tensor.ConcatOp) and isinstance(weight, tensor.ConcatOp):

@@ -15,7 +15,7 @@ from mpk.passes.base import FunctionPass, users_of
 from mpk.passes.tensor.fuse import Fuse
 from mpk.passes.tiling.attention import lower_attention
 from mpk.passes.tiling.grid_builder import GridBuilder
-from mpk.passes.tiling.linear import is_best_batched, lower_by_columns
+from mpk.passes.tiling.linear import ColumnCut, is_best_batched
 from mpk.passes.tiling.matmul import lower_matmul
 
 
@@ -58,7 +58,7 @@ class _Tiler(GridBuilder):
             buffer = self.buffer_of(value)
             if not isinstance(buffer.owner, task.AllocOp):
                 buffer = self.copy(value, self.allocate_for(value))
-            results.append(task.ResultOp.of([buffer], [value.type]))
+            results.append(task.ResultOp([buffer], [value.type]))
         Rewriter.insert_op([*self.declarations, *self.grids, *results], InsertPoint.before(end))
         end.operands = [result.tensor for result in results]
         for op in reversed(old):
@@ -86,7 +86,7 @@ class _Tiler(GridBuilder):
         if isinstance(anchor, tensor.AttentionOp):
             lower_attention(self, op, anchor, self.stripes)
         elif anchor or collectives or any(isinstance(inner, tensor.ArgmaxOp) for inner in op.body.ops):
-            lower_by_columns(self, op, anchor)
+            ColumnCut(self, op).run()
         elif matmul:
             lower_matmul(self, op, matmul)
         else:
@@ -133,7 +133,7 @@ class _Tiler(GridBuilder):
                 self.declarations = [op for op in self.declarations if op is not made.owner]
             else:
                 self.copy(value, carried)
-        self.grids = [*outer, task.RepeatOp.of(regions=[Region(Block(self.grids))], trips=loop.trips)]
+        self.grids = [*outer, task.RepeatOp(regions=[Region(Block(self.grids))], trips=loop.trips)]
 
     def can_overwrite(self, old: SSAValue, new: SSAValue) -> bool:
         """Whether, once `new` is being written, `old` is read only by the very task that writes that place."""

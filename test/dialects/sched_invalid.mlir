@@ -140,9 +140,9 @@ func.func @f(%x: tensor<2x8xbf16>) {
 
 // -----
 
-// CHECK: mpk_sched.tag: tags fit bf16, f16 and f32, not i32
+// CHECK: mpk_sched.tag: tags fit bf16, f16, f32 and i32, not i1
 func.func @f() {
-  %b = mpk_task.alloc : memref<1x16xi32>
+  %b = mpk_task.alloc : memref<1x16xi1>
   mpk_task.grid @g shape([4]) {
     %one = mpk_tile.constant 1.0 : vector<1x4xf32>
   }

@@ -32,7 +32,7 @@ def split(model, device, ranks, **options):
 
 
 def whole_weights(engine):
-    weights = [op.weight.owner for op in engine.fused.walk() if isinstance(op, tensor.Projection)]
+    weights = [op.weight.owner for op in engine.fused.walk() if isinstance(op, tensor.ProjectionOp)]
     return {name.split(".")[-2] for op in weights if not op.shard for name in op.names}
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import mpk
 from mpk.checker.compare import WANTED_BOUND, compare
-from mpk.checker.fields import TERMS_AT_ONCE, Field, safe_prime
+from mpk.checker.fields import K_AT_ONCE, Field, safe_prime
 from mpk.checker.floats import Floats
 from mpk.dialects import program
 from mpk.dialects.functions import FUNCTIONS
@@ -143,7 +143,7 @@ def test_the_bound_counts_the_degree():
 
 
 def test_products_are_exact_at_the_largest_residues():
-    field, terms = Field(safe_prime(1), 1), 2 * TERMS_AT_ONCE + 1
+    field, terms = Field(safe_prime(1), 1), 2 * K_AT_ONCE + 1
     assert field.dot(*np.full((2, 1, terms), field.prime - 1)).item() == terms
 
 

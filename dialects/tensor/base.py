@@ -1,0 +1,162 @@
+"""The bases of tensor ops, and the ops whose regions hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.dialects.builtin import IntegerAttr, TensorType, i32
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.irdl import prop_def, region_def, result_def, var_operand_def, var_result_def
+from xdsl.traits import IsTerminator
+
+from mpk.dialects.meaning import Evaluator, Value
+from mpk.dialects.syntax import Op, define
+from mpk.dialects.traits import Streams, has
+from mpk.dialects.types import DYNAMIC, NUMBERS, Shape, element_of, shape_of, shape_text, tensor_type, types_text
+
+
+class ValueOp(Op):
+    """An op with one tensor result."""
+
+    result = result_def(TensorType)
+
+    def __init__(self, operands: Sequence[SSAValue], shape: Shape, element: Attribute | None, **more: Any) -> None:
+        """With no `element`, the result has that of the first operand."""
+        super().__init__(operands, [tensor_type(shape, element or element_of(operands[0]))], **more)
+
+    def expect_shape(self, expected: Shape) -> None:
+        actual = shape_of(self.result)
+        self.require(actual == expected, f"the result must have shape {shape_text(expected)}, not {shape_text(actual)}")
+        self.require(
+            DYNAMIC not in actual[1:] and all(size > 0 or size == DYNAMIC for size in actual),
+            f"sizes must be positive, and only the first may be '?', but got {shape_text(actual)}",
+        )
+
+    def expect_floats(self, *values: SSAValue) -> None:
+        for value in (*values, self.result):
+            self.require(element_of(value) in NUMBERS, f"works on bf16, f16, f32 and i1, not {element_of(value)}")
+
+    def expect_rows(self, value: SSAValue) -> Shape:
+        shape = shape_of(value)
+        self.require(len(shape) >= 2, f"needs an axis of rows and one of columns, but got {shape_text(shape)}")
+        self.expect_floats(value)
+        return shape
+
+    def expect_indices(self, value: SSAValue, rows: int) -> None:
+        expected = tensor_type([rows], i32)
+        self.require(value.type == expected, f"indices must be {expected}, not {value.type}")
+
+
+class CompositeOp(ValueOp):
+    """An op whose `compute` needs only a `RowAlgebra`. That is then its GPU form too."""
+
+
+@define("mpk.yield", IsTerminator())
+class YieldOp(Op):
+    """Ends the region of `mpk.fused`, `mpk.repeat` or `mpk.custom` with its results.
+
+    mpk.yield %logits, %next
+    """
+
+    values = var_operand_def()
+
+
+class RegionOp(Op):
+    outputs = var_result_def(TensorType)
+    body = region_def("single_block")
+
+    @property
+    def yielded(self) -> Sequence[SSAValue]:
+        last = self.body.block.last_op
+        assert last is not None
+        return last.operands
+
+    def verify_yield(self) -> None:
+        self.require(isinstance(self.body.block.last_op, YieldOp), "the region must end with mpk.yield")
+        actual = [value.type for value in self.yielded]
+        self.require(
+            actual == list(self.result_types),
+            f"yields {types_text(actual)} but has results {types_text(self.result_types)}",
+        )
+
+
+@define("mpk.fused")
+class FusedOp(RegionOp):
+    """Ops that run as one grid of tasks, with no trip through memory between them.
+
+    The region holds at most one `mpk.linear`, `mpk.experts` or `mpk.attention`. The ops before it are its
+    prologue, which every task recomputes, and those after it are its epilogue.
+
+    %y = mpk.fused {
+      %n = mpk.rms_norm %x eps(1.0e-06) : tensor<?x64xbf16>
+      %p = mpk.linear %n, %w : tensor<?x96xbf16>
+      mpk.yield %p
+    } : tensor<?x96xbf16>
+    """
+
+    def __init__(self, body: Block, results: Sequence[SSAValue]) -> None:
+        body.add_op(YieldOp(results))
+        super().__init__((), [value.type for value in results], [Region(body)])
+
+    @property
+    def anchors(self) -> list[Operation]:
+        return [op for op in self.body.ops if has(op, Streams)]
+
+    def verify_(self) -> None:
+        self.verify_yield()
+        self.require(not self.body.block.args, "the region takes no arguments; it uses outer values directly")
+        self.require(len(self.anchors) <= 1, f"holds {len(self.anchors)} linear or attention ops; at most one fits")
+        self.require(not any(isinstance(op, RegionOp) for op in self.body.ops), "cannot hold mpk.fused or mpk.repeat")
+
+    def evaluate(self, run: Evaluator) -> list[Value]:
+        return run.block(self.body.block)
+
+
+@define("mpk.repeat")
+class RepeatOp(RegionOp):
+    """Runs its region `trips` times. Each trip gets what the last one yielded, and the first the operands.
+
+    %out = mpk.repeat %x trips(28) {
+    ^bb0(%h: tensor<?x64xbf16>):
+      %w = mpk.weight ["layers.{}.weight"] first(0) step(1) : tensor<64x64xbf16>
+      %next = mpk.linear %h, %w : tensor<?x64xbf16>
+      mpk.yield %next
+    } : tensor<?x64xbf16>
+    """
+
+    initial = var_operand_def(TensorType)
+    trips = prop_def(IntegerAttr)
+
+    def __init__(self, initial: Sequence[SSAValue], trips: int, body: Block, results: Sequence[SSAValue]) -> None:
+        body.add_op(YieldOp(results))
+        super().__init__(initial, body.arg_types, [Region(body)], trips=trips)
+
+    def verify_(self) -> None:
+        self.verify_yield()
+        self.require_positive("trips")
+        types = [tuple(self.operand_types), tuple(self.body.block.arg_types), tuple(self.result_types)]
+        self.require(
+            types[0] == types[1] == types[2],
+            f"operands, block arguments and results must have the same types, not {', '.join(map(types_text, types))}",
+        )
+        self.require(enclosing_loop(self) is None, "loops do not nest")
+
+    def evaluate(self, run: Evaluator, *carried: Value) -> Sequence[Value]:
+        for run.trip in range(self.trips.value.data):
+            carried = tuple(run.block(self.body.block, carried))
+        run.trip = 0
+        return carried
+
+
+def enclosing_loop(op: Operation) -> RepeatOp | None:
+    parent = op.parent_op()
+    while parent is not None and not isinstance(parent, RepeatOp):
+        parent = parent.parent_op()
+    return parent
+
+
+def trips_of(op: Operation) -> int:
+    """How many times `op` runs in one call."""
+    loop = enclosing_loop(op)
+    return loop.trips.value.data if loop else 1

@@ -422,6 +422,31 @@ class RotateHalfOp(TileOp):
         return algebra.rotate_half(x, self.turned)
 
 
+@define("mpk_tile.cumsum", WholeRows())
+class CumsumOp(TileOp):
+    """Every element becomes the sum of its row up to it.
+
+    %totals = mpk_tile.cumsum %x : vector<1x64xf32>
+    """
+
+    HEADER: ClassVar[str] = "scan"
+    input = operand_def(VectorType)
+    result = result_def(VectorType)
+
+    @property
+    def has_gpu_form(self) -> bool:
+        return self.shape[1] <= NARROW_COLUMNS
+
+    def verify_(self) -> None:
+        self.expect_tile(self.result, self.expect_tile(self.input))
+
+    @staticmethod
+    def compute(algebra: Algebra, x: Value) -> Value:
+        for step in (2**power for power in range((x.shape[-1] - 1).bit_length())):
+            x = algebra.join([x[..., :step], algebra.apply("add", x[..., step:], x[..., :-step])])
+        return x
+
+
 @define("mpk_tile.pad", Pure())
 class PadOp(TileOp):
     """A tile with more columns, which hold `value`.

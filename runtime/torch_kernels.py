@@ -54,7 +54,7 @@ class TorchAlgebra(Algebra):
         self.device = device
 
     def constant(self, value: float) -> torch.Tensor:
-        return torch.tensor(value, dtype=torch.float32, device=self.device)
+        return torch.full((), value, dtype=torch.float64, device=self.device).float()  # which may overflow
 
     def integers(self, values: object) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.device)

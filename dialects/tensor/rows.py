@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr, StringAttr, TensorType
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import operand_def, opt_prop_def, prop_def, region_def, traits_def, var_operand_def
 
 from mpk.dialects import tile
-from mpk.dialects.meaning import Evaluator, RowAlgebra, Value
+from mpk.dialects.meaning import Algebra, Evaluator, RowAlgebra, Value
 from mpk.dialects.syntax import define
 from mpk.dialects.tensor.base import CompositeOp, ValueOp, YieldOp
 from mpk.dialects.traits import Narrows, RowLocal, WholeRows, has
@@ -61,15 +62,45 @@ class MaxOp(ReductionOp):
         return algebra.max(x)
 
 
-class NormOp(CompositeOp):
+class RowOp(ValueOp):
     input = operand_def(TensorType)
-    eps = prop_def(FloatAttr)
+    traits = traits_def(WholeRows())
 
-    def __init__(self, x: SSAValue, eps: float | FloatAttr, element: Attribute | None = None) -> None:
-        super().__init__([x], shape_of(x), element, eps=eps)
+    def __init__(self, x: SSAValue, element: Attribute | None = None, **properties: Any) -> None:
+        super().__init__([x], shape_of(x), element, **properties)
 
     def verify_(self) -> None:
         self.expect_shape(self.expect_rows(self.input))
+
+
+@define("mpk.softmax")
+class SoftmaxOp(RowOp, CompositeOp):
+    """exp(x) / sum(exp(x)) along the last axis.
+
+    %shares = mpk.softmax %scores : tensor<?x64xf32>
+    """
+
+    def compute(self, algebra: RowAlgebra, x: Value) -> Value:
+        weights = algebra.apply("exp", algebra.apply("sub", x, algebra.max(x)))
+        return algebra.apply("div", weights, algebra.sum(weights))
+
+
+@define("mpk.cumsum")
+class CumsumOp(RowOp):
+    """The running sums along the last axis. A kernel takes rows of up to 256 columns.
+
+    %totals = mpk.cumsum %shares : tensor<?x64xf32>
+    """
+
+    def compute(self, algebra: Algebra, x: Value) -> Value:
+        return tile.CumsumOp.compute(algebra, x)
+
+
+class NormOp(RowOp, CompositeOp):
+    eps = prop_def(FloatAttr)
+
+    def __init__(self, x: SSAValue, eps: float | FloatAttr, element: Attribute | None = None) -> None:
+        super().__init__(x, element, eps=eps)
 
     def compute(self, algebra: RowAlgebra, x: Value) -> Value:
         squares = algebra.mean(algebra.apply("mul", x, x))
@@ -77,7 +108,7 @@ class NormOp(CompositeOp):
         return algebra.apply("mul", x, algebra.apply("rsqrt", spread))
 
 
-@define("mpk.rms_norm", WholeRows())
+@define("mpk.rms_norm")
 class RmsNormOp(NormOp):
     """x / sqrt(mean(x^2) + eps) along the last axis. The gain is an ordinary `mul`.
 
@@ -85,7 +116,7 @@ class RmsNormOp(NormOp):
     """
 
 
-@define("mpk.layer_norm", WholeRows())
+@define("mpk.layer_norm")
 class LayerNormOp(NormOp):
     """(x - mean(x)) / sqrt(variance(x) + eps) along the last axis. Gain and bias are ordinary maps.
 

@@ -210,6 +210,8 @@ class TaskBuilder:
                 return reduce(partial(self.map, "add"), [self.load(region, shape) for region in regions])
             case tensor.ReductionOp():
                 return self._reduce(op, window)
+            case tensor.CumsumOp():
+                return self.add(tile.CumsumOp([self._whole_rows(op.input, window)], shape))
             case tensor.TopKOp():
                 self._expect_whole_rows(value, window)
                 scores = self.tile_of(op.input, Window(window.rows, Span.whole(shape_of(op.input)[1])))

@@ -16,6 +16,7 @@ constexpr uint32_t kPayload = 0xffff0000u;
 
 MPK_DEVICE uint2 read_quad(const bf16* from) { return *reinterpret_cast<const uint2*>(from); }
 MPK_DEVICE float4 read_quad(const float* from) { return *reinterpret_cast<const float4*>(from); }
+MPK_DEVICE int4 read_quad(const int* from) { return *reinterpret_cast<const int4*>(from); }
 MPK_DEVICE uint32_t read_quad(const bool* from) { return *reinterpret_cast<const uint32_t*>(from); }
 
 struct HalfQuad { uint2 words; };
@@ -31,6 +32,7 @@ MPK_DEVICE float4 widen(HalfQuad quad) {
 }
 
 MPK_DEVICE float4 widen(float4 quad) { return quad; }
+MPK_DEVICE float4 widen(int4 quad) { return {float(quad.x), float(quad.y), float(quad.z), float(quad.w)}; }
 MPK_DEVICE float4 widen(uint2 quad) {
   return {ptx::as_float(quad.x << 16), ptx::as_float(quad.x & kPayload), ptx::as_float(quad.y << 16),
           ptx::as_float(quad.y & kPayload)};
@@ -85,6 +87,7 @@ class Load {
 };
 
 MPK_DEVICE float untag(const void*, uint32_t upper, uint32_t lower) { return ptx::as_float((upper & kPayload) | lower >> 16); }
+MPK_DEVICE float untag(const int*, uint32_t upper, uint32_t lower) { return float(int((upper & kPayload) | lower >> 16)); }
 MPK_DEVICE float untag(const f16*, uint32_t word, uint32_t) { return ptx::widen_f16(word >> 16); }
 
 template <int Rows, int Columns, class Element>
@@ -172,10 +175,15 @@ MPK_DEVICE void write_quad(Tagged<f16>* to, float4 v, uint32_t tag) {
   ptx::store_relaxed(reinterpret_cast<uint4*>(to), {word(v.x), word(v.y), word(v.z), word(v.w)});
 }
 
-MPK_DEVICE void write_quad(Tagged<float>* to, float4 v, uint32_t tag) {
+MPK_DEVICE uint32_t bits_as(const Tagged<float>*, float value) { return ptx::as_bits(value); }
+MPK_DEVICE uint32_t bits_as(const Tagged<int>*, float value) { return int(value); }
+
+// An element of 32 bits takes two words: a quad's upper halves, and then its lower ones.
+template <class Element>
+MPK_DEVICE void write_quad(Tagged<Element>* to, float4 v, uint32_t tag) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const auto word = [&](float value) { return (ptx::as_bits(value) << 16 * half & kPayload) | (tag & ~kPayload); };
+    const auto word = [&](float value) { return (bits_as(to, value) << 16 * half & kPayload) | (tag & ~kPayload); };
     ptx::store_relaxed(reinterpret_cast<uint4*>(to) + half, {word(v.x), word(v.y), word(v.z), word(v.w)});
   }
 }

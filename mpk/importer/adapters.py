@@ -40,6 +40,8 @@ def base_of(adapter: Repository) -> Repository:
     config = read_json(adapter.find(CONFIG) or CONFIG)
     if not isinstance(name := config.get("base_model_name_or_path"), str) or not name:
         raise Error(f"the adapter '{adapter.name}' names no base model; set base_model_name_or_path in its {CONFIG}")
+    if name == adapter.name:
+        return adapter
     base = Repository(name, config.get("revision"))
     if base.has(CONFIG):
         raise UnsupportedError(
@@ -149,7 +151,7 @@ def _merged_layer(adapted: torch.nn.Module, path: str, call: Call | None, base: 
     try:
         layer = copy_of(adapted, base.config).float()
         expected = layer(*args, **kwargs) if call else ()
-        plain = _merge(layer)
+        plain: torch.nn.Module = _merge(layer)
         actual = plain(*args, **kwargs) if call else ()
     except Exception as error:
         raise UnsupportedError(f"{refusal} ({first_line(error)}); {remedy}") from None
@@ -159,18 +161,16 @@ def _merged_layer(adapted: torch.nn.Module, path: str, call: Call | None, base: 
     return plain.to(base.dtype)
 
 
-def _merge(layer: Any) -> torch.nn.Module:
+def _merge(layer: Any) -> Any:
     # A layer that is already merged leaves out its other active adapters too.
     wanted = not layer.disable_adapters and not layer.merged_adapters
     if hasattr(layer, "unload_and_optionally_merge_module"):
-        plain: torch.nn.Module = layer.unload_and_optionally_merge_module(wanted, False, None)
-        return plain
+        return layer.unload_and_optionally_merge_module(wanted, False, None)
     if _is_pefts(layer.base_layer):
         layer.base_layer = _merge(layer.base_layer)
     if wanted:
         layer.merge()
-    plain = layer.base_layer
-    return plain
+    return layer.base_layer
 
 
 def _settle_tie(base: Any) -> None:

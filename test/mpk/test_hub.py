@@ -85,11 +85,13 @@ def hub(tiny_folder, tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_gated(hub):
+def test_gated_says_how_to_get_access(hub):
     hub.gated = True
     with pytest.raises(mpk.Error, match=r"is gated; ask for access .*hf auth login"):
         mpk.LLM(NAME, "cpu")
-    hub.gated = False
+
+
+def test_gated_loads_from_the_cache(hub):
     AutoModelForCausalLM.from_pretrained(NAME), AutoTokenizer.from_pretrained(NAME)
     hub.gated = True
     llm = mpk.LLM(NAME, "cpu")

@@ -55,14 +55,20 @@ def write(folder: Path, facts: Mapping[str, object], files: Mapping[str, bytes])
     written[MANIFEST] = json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=2).encode() + b"\n"
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        for name, contents in written.items():
-            with open(folder / f"{name}.partial", "wb") as file:
-                file.write(contents)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(file.name, folder / name)
-        for name in filter(OWN_NAME.fullmatch, set(os.listdir(folder)) - set(written)):
-            (folder / name).unlink()
+        kept = set(os.listdir(folder))
+        try:
+            for name, contents in written.items():
+                with open(folder / f"{name}.partial", "wb") as file:
+                    file.write(contents)
+                    file.flush()
+                    os.fsync(file.fileno())
+                if name == MANIFEST:  # from here on, either program may be the one in force
+                    kept |= set(written)
+                os.replace(file.name, folder / name)
+            kept = set(written)
+        finally:
+            for name in filter(OWN_NAME.fullmatch, set(os.listdir(folder)) - kept):
+                (folder / name).unlink()
 
 
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:

@@ -260,7 +260,7 @@ def test_an_interrupted_save_leaves_the_old_program(copy, survives, monkeypatch)
     monkeypatch.setattr(os, "replace", until_interrupted)
     with pytest.raises(KeyboardInterrupt):
         folder.write(copy, {}, {"fused.mlir": b"new", "batch1.cu": b"new"})
-    assert folder.read(copy) == before
+    assert folder.read(copy) == before and not list(copy.glob("*.partial"))
 
 
 @pytest.mark.parametrize("changed", ["launch", "headers"])

@@ -8,7 +8,7 @@ import sys
 import peft
 import pytest
 import torch
-from model_files import update
+from model_files import save_program, update
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mpk
@@ -93,6 +93,14 @@ def test_saved_on_a_tied_model(kind, tmp_path):
     model = adapt(read(tmp_path / "base"), ON_TIED[kind]())
     model.save_pretrained(tmp_path / "adapter")
     assert_gives(mpk.LLM(tmp_path / "adapter", "cpu"), model)
+
+
+def test_a_saved_program_of_one_that_unties_the_head(tmp_path):
+    tied().save_pretrained(tmp_path / "base")
+    model = adapt(read(tmp_path / "base"), lora("lm_head"))
+    model.save_pretrained(tmp_path / "adapter")
+    assert save_program(tmp_path / "program", tmp_path / "adapter", "--max-batch=1") == 0
+    assert_gives(mpk.LLM(tmp_path / "program", "cpu"), model)
 
 
 def test_a_head_that_stays_equal_stays_tied():

@@ -73,6 +73,10 @@ class Checkpoint:
             model = adapters.merged(adapters.copy_of(model))
         if not isinstance(model, str | os.PathLike | PreTrainedModel):
             raise Error(f"a model is a Hub id, a folder or a transformers model, not a {type(model).__name__}")
+        if isinstance(model, PreTrainedModel) and not model.can_generate():
+            raise UnsupportedError(
+                f"'{type(model).__name__}' is not a causal language model; load it with AutoModelForCausalLM"
+            )
         self.module = model if isinstance(model, PreTrainedModel) else None
         self.name = str(model.name_or_path) if isinstance(model, PreTrainedModel) else os.path.expanduser(model)
         self.title = f"the model '{self.name}'" if self.name else "this model"

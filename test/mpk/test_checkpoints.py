@@ -143,5 +143,5 @@ def test_a_wrapped_module_compiles_but_a_model_of_another_class_is_refused():
     plain = mpk.LLM(model, "cpu").logits([1, 2, 3])
     model.lm_head = torch.nn.Sequential(model.lm_head, torch.nn.Tanh())
     torch.testing.assert_close(mpk.LLM(model, "cpu").logits([1, 2, 3]), plain.tanh())
-    with pytest.raises(mpk.Error, match="'LlamaModel' is not what the model's config builds"):
+    with pytest.raises(mpk.Error, match="'LlamaModel' is not a causal language model"):
         mpk.LLM(model.model, "cpu")

@@ -11,7 +11,7 @@ import torch
 
 from mpk.bench.measure import measure
 from mpk.bench.random_weights import random_weights
-from mpk.engine import Engine
+from mpk.engine import Engine, EngineOptions
 from mpk.importer.checkpoint import Checkpoint
 from mpk.passes.schedule.assign import Schedule
 from mpk.runtime import devices
@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("model", help="a folder with a config.json")
     config = Checkpoint(parser.parse_args().model).config
     weights = random_weights(config, devices.memory_of(devices.choose("cuda")))
-    engine = Engine(config, weights, "cuda", context=max(RAGGED) + TOKENS, rows=len(RAGGED), tuned=False)
+    engine = Engine(config, weights, "cuda", EngineOptions(context=max(RAGGED) + TOKENS, rows=len(RAGGED), tuned=False))
     kernels = {"static": engine.compile([Schedule(dynamic=False)]), "dynamic": engine.compile([Schedule(dynamic=True)])}
     chance = random.Random(0)
     batches = {"equal": [sum(RAGGED) // len(RAGGED)] * len(RAGGED), "ragged": chance.sample(RAGGED, len(RAGGED))}

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from mpk.bench.measure import measure
 from mpk.bench.random_weights import random_weights
 from mpk.dialects import program
-from mpk.engine import Engine
+from mpk.engine import Engine, EngineOptions
 from mpk.runtime.state import cache_bytes_per_position, weight_bytes
 from mpk.sizing import GB
 
@@ -25,7 +25,9 @@ def main() -> None:
     parser.add_argument("lengths", type=int, nargs="+", help="tokens in each prompt")
     options = parser.parse_args()
     config = AutoConfig.from_pretrained(options.model)
-    engine = Engine(config, random_weights(config, torch.device("cuda")), "cuda", context=max(options.lengths) + 1)
+    engine = Engine(
+        config, random_weights(config, torch.device("cuda")), "cuda", EngineOptions(context=max(options.lengths) + 1)
+    )
     prompts = [torch.randint(engine.vocabulary, (1, length)) for length in options.lengths]
     ours = [measure(partial(engine.generate, prompt.tolist(), [1]), 1, 1, SECONDS) for prompt in prompts]
 

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import mpk
 from mpk.bench.random_weights import random_weights
-from mpk.engine import Engine
+from mpk.engine import Engine, EngineOptions
 from mpk.runtime import devices
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "qwen3_layers.py"
@@ -40,7 +40,7 @@ def main() -> None:
         caches = torch.randn(shape, dtype=torch.bfloat16)
     model.load_state_dict(dict(random_weights(config, memory)))
 
-    engine = Engine(config, model.state_dict(), options.device, context=length)
+    engine = Engine(config, model.state_dict(), options.device, EngineOptions(context=length))
     rows = engine.start([tokens[0, : options.context].tolist()], [options.max_new_tokens])
     kernel = mpk.PersistentKernel(meta_tensors=[step, tokens], device=options.device)
     runpy.run_path(str(EXAMPLE))["build"](kernel, model, tokens, caches)

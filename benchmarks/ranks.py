@@ -72,17 +72,15 @@ def build(case):
         if hasattr(config, size):
             setattr(config, size, math.ceil(getattr(config, size) / case.share_of))
     device = devices.choose(options.device)
-    return Engine(
-        config,
-        random_weights(config, devices.memory_of(device)),
-        device,
+    chosen = EngineOptions(
         context=options.context + 8,
         rows=case.rows,
         target=Target(90, 4, 227 * 1024) if device == "emulator" else None,
-        options=[Schedule(profile=True)],
+        passes=[Schedule(profile=True)],
         tuned=False,
-        ranks=Ranks(case.ranks) if case.ranks else None,
     )
+    weights = random_weights(config, devices.memory_of(device))
+    return Engine(config, weights, device, chosen, Ranks(case.ranks) if case.ranks else None)
 
 
 def observe(engine, case):

@@ -10,7 +10,7 @@ import torch
 
 from mpk.bench.measure import measure
 from mpk.bench.random_weights import random_weights
-from mpk.engine import Engine
+from mpk.engine import Engine, EngineOptions
 from mpk.importer.checkpoint import Checkpoint
 from mpk.runtime import devices
 from mpk.runtime.sampling import Sampling
@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("model", help="a folder with a config.json")
     config = Checkpoint(parser.parse_args().model).config
     weights = random_weights(config, devices.memory_of(devices.choose("cuda")))
-    engine = Engine(config, weights, "cuda", context=PROMPT + TOKENS, tuned=False)
+    engine = Engine(config, weights, "cuda", EngineOptions(context=PROMPT + TOKENS, tuned=False))
     (row,) = engine.start([list(range(PROMPT))], [TOKENS])
     print(f"Microseconds a step on the {torch.cuda.get_device_name()}")
     for settings in SETTINGS:

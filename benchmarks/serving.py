@@ -21,7 +21,7 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from mpk.batching.service import Service
 from mpk.bench.random_weights import random_weights
-from mpk.engine import Engine
+from mpk.engine import Engine, EngineOptions
 from mpk.importer.checkpoint import Checkpoint
 from mpk.runtime import devices
 from mpk.runtime.decoding import Row
@@ -43,7 +43,7 @@ def write_checkpoint(model: str, folder: str) -> None:
 
 def bare(engine: Engine, prompt: list[int], count: int, sampling: Sampling) -> tuple[float, float, str]:
     """Tokens a second while decoding, the same with prefill, and the text."""
-    engine.deal([engine.pool[: engine.state.page_table.shape[1]]])
+    engine.set_page_table([engine.pool[: engine.state.page_table.shape[1]]])
     began = time.perf_counter()
     engine.prefiller.run(prompt[:-1], 0)
     if engine.device == "cuda":
@@ -85,7 +85,7 @@ def main() -> None:
         checkpoint = Checkpoint(folder)
         weights = random_weights(checkpoint.config, devices.memory_of(device))
         sizes = {"context": options.context + count, "rows": options.max_batch}
-        engine = Engine(checkpoint.architecture, weights, device, batching=True, **sizes)
+        engine = Engine(checkpoint.architecture, weights, device, EngineOptions(batching=True, **sizes))
         # A prompt for each run, so that the server reuses no prefix. The first run warms up.
         generator = torch.Generator().manual_seed(0)
         prompts = torch.randint(engine.vocabulary, (1 + RUNS, options.context), generator=generator).tolist()

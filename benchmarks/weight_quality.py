@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from mpk.dialects import program
 from mpk.dialects.encodings import FORMATS
-from mpk.engine import Engine
+from mpk.engine import Engine, EngineOptions
 from mpk.importer.checkpoint import Checkpoint
 from mpk.passes.tensor.encode_weights import EncodeWeights
 from mpk.runtime.tensor_interpreter import TensorInterpreter
@@ -22,7 +22,9 @@ LENGTH = 512
 
 def logits_of(checkpoint: Checkpoint, weight_format: str, texts: torch.Tensor) -> torch.Tensor:
     weights = checkpoint.weights()
-    engine = Engine(checkpoint.architecture, weights, "cpu", context=LENGTH, options=[EncodeWeights(weight_format)])
+    engine = Engine(
+        checkpoint.architecture, weights, "cpu", EngineOptions(context=LENGTH, passes=[EncodeWeights(weight_format)])
+    )
     model = TensorInterpreter(program.entry_of(engine.fused), engine.state)
     positions = torch.arange(LENGTH, dtype=torch.int32)
     return torch.cat([model(text.int(), positions, 0 * positions)[0][:-1] for text in texts])

@@ -11,10 +11,12 @@ from mpk import stages
 from mpk.dialects import program, task
 from mpk.dialects.target import Target
 from mpk.lowering.layout import KernelLayout
-from mpk.runtime import gpu
+from mpk.runtime import nvcc
 from mpk.runtime.emulator import EmulatorLauncher
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32)
+SAVING = "saving"
+"""In place of a device: cubins for a saved program, which any machine with nvcc can make."""
 
 
 class Build(NamedTuple):
@@ -46,7 +48,8 @@ def build_each(fused: ModuleOp, sizes: Sequence[int], options: Sequence[ModulePa
 
 def _compile(schedule: ModuleOp, source: str, device: str) -> Build:
     """Loads nothing onto the GPU: PyCUDA can unload a kernel only on the thread that loaded it."""
-    if device == "cuda":
-        return Build(schedule, source, gpu.compile_source(source, Target.of(schedule).arch))
+    if device in ("cuda", SAVING):
+        compiler = nvcc.compile_source if device == "cuda" else nvcc.compile_without_driver
+        return Build(schedule, source, compiler(source, Target.of(schedule).arch))
     EmulatorLauncher(source, KernelLayout(schedule))  # fills the compile cache
     return Build(schedule, source, None)

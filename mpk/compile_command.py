@@ -17,7 +17,7 @@ from mpk.lowering.cuda import emit_cuda
 from mpk.notices import notice
 from mpk.passes import pipeline
 from mpk.passes.tensor.encode_weights import EncodeWeights
-from mpk.runtime import devices, gpu
+from mpk.runtime import devices, gpu, nvcc
 from mpk.saved import folder
 from mpk.saved.program import Origin, save
 
@@ -43,7 +43,7 @@ def _target(name: str) -> Target:
 
 def _save(options: Namespace, target: Target, rows: int) -> None:
     folder.check_writable(options.output)
-    if obstacle := gpu.nvcc_obstacle():
+    if obstacle := nvcc.obstacle():
         raise Error(f"a saved program holds compiled kernels, but {obstacle}")
     origin = Origin(options.model, options.tokenizer, options.revision)
     checkpoint = Checkpoint(*origin)

@@ -12,7 +12,7 @@ import torch
 from mpk.dialects import program
 from mpk.errors import Error, first_line
 from mpk.loader import load
-from mpk.runtime import compile_cache, devices, gpu
+from mpk.runtime import compile_cache, devices, gpu, nvcc
 
 DOUBLING = """
 func.func @double(%x: tensor<1x8xf32>) -> tensor<1x8xf32> {
@@ -55,7 +55,7 @@ def _card() -> str:
 
 
 def _nvcc() -> str:
-    _expect_no(gpu.nvcc_obstacle())
+    _expect_no(nvcc.obstacle())
     return next(line for line in _output("nvcc", "--version").splitlines() if "release" in line)
 
 

@@ -7,11 +7,13 @@ import time
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from mpk import builds, stages, tuning
@@ -39,104 +41,133 @@ from mpk.sizing import GB, cache_room, fitting_context
 DEFAULT_CONTEXT = 8192
 
 
+@dataclass(frozen=True)
+class EngineOptions:
+    context: int | None = None
+    """By default the model's limit, up to DEFAULT_CONTEXT, or what fits."""
+    rows: int = 1
+    gpu_memory: float | None = None
+    target: Target | None = None
+    """By default the GPU that is present, or else an H100."""
+    passes: Sequence[ModulePass] = ()
+    """Each takes the place of the pipeline's own of the same kind, and of a tuning record's."""
+    tuned: bool = True
+    batching: bool = False
+    """Without it there is one kernel, and each slot has a whole context. With it there are smaller kernels too, and
+    a pool of pages."""
+    cache_tokens: int | None = None
+    """What that pool holds; by default as many as fit."""
+    chunk: int | None = None
+    """The tokens in one pass of prefill."""
+
+    def check(self, device: str, context_limit: int) -> None:
+        if self.context is not None:
+            expect_integer("for this model, max_context", self.context, 1, context_limit)
+        expect_integer("max_batch", self.rows, 1, MAX_ROWS)
+        if self.gpu_memory is not None:
+            if not (isinstance(self.gpu_memory, int | float) and 0 < self.gpu_memory < math.inf):
+                raise Error(f"gpu_memory must be a positive number of GB, not {self.gpu_memory!r}")
+            if device != "cuda":
+                notice("gpu_memory has no effect on the %s", device)
+
+
 class Engine:
     def __init__(
         self,
         architecture: Architecture,
         weights: Mapping[str, torch.Tensor],
         device: str,
-        *,
-        context: int | None = None,
-        rows: int = 1,
-        gpu_memory: float | None = None,
-        target: Target | None = None,
-        options: Sequence[ModulePass] = (),
-        tuned: bool = True,
-        batching: bool = False,
-        cache_tokens: int | None = None,
-        chunk: int | None = None,
+        options: EngineOptions,
         ranks: Ranks | None = None,
         saved: SavedProgram | None = None,
     ) -> None:
-        """`options` are passes that take the place of the pipeline's own of the same kind, and of a tuning record's.
+        """With `ranks`, the model is split between them, and every process among them must make the same calls.
 
-        Without `batching` there is one kernel, and each slot has a whole context. With it there are smaller kernels
-        too, and a `pool` of pages to `deal`, for `cache_tokens` or by default for as many as fit. With `ranks`,
-        the model is split between them, and every process among them must make the same calls.
         A `saved` program, which the caller has checked, takes the place of the compiler and its options.
         """
-        config = config_of(architecture)
-        self.context_limit = limit = context_limit(config)
-        context = None if context is None else expect_integer("for this model, max_context", context, 1, limit)
-        rows = expect_integer("max_batch", rows, 1, MAX_ROWS)
-        if gpu_memory is not None and not (isinstance(gpu_memory, int | float) and 0 < gpu_memory < math.inf):
-            raise Error(f"gpu_memory must be a positive number of GB, not {gpu_memory!r}")
-        if gpu_memory is not None and device != "cuda":
-            notice("gpu_memory has no effect on the %s", device)
-        memory = devices.memory_of(device)
-        self.device = device
-        self.rows = rows
-        target = target or (gpu.target_of(memory) if device == "cuda" else Target.named("h100"))
-        together = ranks or Ranks()
-        if ranks:
-            target, options, tuned = target.shared_by(len(ranks.own)), [Shard(ranks.count), *options], False
-            ranks.agree(stages.settings_of(config), "have different models; give all the same --model")
-            given = device, target, options, context, rows, batching, cache_tokens, chunk
-            ranks.agree(given, "have different options or kinds of GPU; give all the same")
+        limit = context_limit(config_of(architecture))
+        options.check(device, limit)
+        self.device, self.rows = device, int(options.rows)
+        self.passes = [Shard(ranks.count), *options.passes] if ranks else list(options.passes)
+        self.fused, self.rope = self._import(architecture, options, ranks, saved)
+        self.function = program.entry_of(self.fused)
+        self.vocabulary = shape_of(program.returned_by(self.function)[0])[1]
+        self.context, self.pool = self._plan_cache(options, limit, ranks or Ranks())
+        self._announce_sizes(options, limit, ranks)
+        if options.tuned and device == "cuda" and not (ranks or saved):
+            self.passes[:0] = tuning.load(self.tuning_record, self.context)
+        self.tables = self.rope.compute(self.context)
+        self.state, self.loading_seconds = self._load_weights(weights, ranks)
+        batches = builds.batch_sizes(self.rows) if options.batching and device != "cpu" else [self.rows]
+        *smaller, self.decoder = self._decoders(batches, self.passes, saved)
+        self._smaller = dict(zip(batches[:-1], smaller, strict=True))
+        self.prefiller = Prefiller(self.function, self.state, options.chunk)
+        if options.batching:
+            Engine.set_page_table(self, [self.pool[: self.state.page_table.shape[1]]])
+            self.prefiller.warm_up(0)
+
+    def _import(
+        self, architecture: Architecture, options: EngineOptions, ranks: Ranks | None, saved: SavedProgram | None
+    ) -> tuple[ModuleOp, RopeTables]:
         if saved:
-            self.fused, tuned = builds.with_rows(saved.fused, rows), False
-            self.rope = RopeTables(skeleton_of(architecture))
-        else:
-            self.fused, self.rope = stages.fused(architecture, rows, target, options)
-        function = program.entry_of(self.fused)
-        self.vocabulary = shape_of(program.returned_by(function)[0])[1]
-        self.context = context or min(limit, DEFAULT_CONTEXT)
-        if device == "cuda":
-            contexts = 1 if batching else rows
-            self.context = fitting_context(function, contexts, self.context, context is not None, gpu_memory)
-        self.context = min(together.numbers(self.context))
-        pages = rows * ceil_div(self.context, BLOCK_POSITIONS)
-        if batching:
-            cache_tokens = cache_tokens or max(self.context, cache_room(function, device, gpu_memory))
-            pages = min(pages, *together.numbers(ceil_div(cache_tokens, BLOCK_POSITIONS)))
+            return builds.with_rows(saved.fused, self.rows), RopeTables(skeleton_of(architecture))
+        present = gpu.target_of(devices.memory_of("cuda")) if self.device == "cuda" else Target.named("h100")
+        target = options.target or present
+        if not ranks:
+            return stages.fused(architecture, self.rows, target, self.passes)
+        different_models = "have different models; give all the same --model"
+        ranks.agree(stages.settings_of(config_of(architecture)), different_models)
+        given = self.device, target, replace(options, gpu_memory=None)
+        ranks.agree(given, "have different options or kinds of GPU; give all the same")
+        fused, rope = stages.fused(architecture, self.rows, target.shared_by(len(ranks.own)), self.passes)
+        ranks.agree(str(fused), different_models)
+        return fused, rope
+
+    def _plan_cache(self, options: EngineOptions, limit: int, ranks: Ranks) -> tuple[int, range]:
+        """The context, and the pages that requests may use."""
+        context = int(options.context or min(limit, DEFAULT_CONTEXT))
+        if self.device == "cuda":
+            contexts, required = 1 if options.batching else self.rows, options.context is not None
+            context = fitting_context(self.function, contexts, context, required, options.gpu_memory)
+        context = min(ranks.numbers(context))
+        pages = self.rows * ceil_div(context, BLOCK_POSITIONS)
+        if not options.batching:
+            return context, range(pages)
+        tokens = options.cache_tokens or max(context, cache_room(self.function, self.device, options.gpu_memory))
+        pages = min(pages, *ranks.numbers(ceil_div(tokens, BLOCK_POSITIONS)))
         # An idle row still writes a key and a value, so each row has a page of its own before the pool.
-        self.pool = range(rows, rows + pages) if batching else range(pages)
-        positions = pages * BLOCK_POSITIONS
-        sizes = weight_bytes(function) / GB, cache_bytes_per_position(function) * positions / GB, positions
+        return context, range(self.rows, self.rows + pages)
+
+    def _announce_sizes(self, options: EngineOptions, limit: int, ranks: Ranks | None) -> None:
+        tokens = len(self.pool) * BLOCK_POSITIONS
+        sizes = weight_bytes(self.function) / GB, cache_bytes_per_position(self.function) * tokens / GB, tokens
         notice(
-            "context %d, batch %d: %.2f GB of weights, %.2f GB of KV cache for %d tokens", self.context, rows, *sizes
+            "context %d, batch %d: %.2f GB of weights, %.2f GB of KV cache for %d tokens",
+            self.context,
+            self.rows,
+            *sizes,
         )
-        if context is None and self.context < limit:
+        if options.context is None and self.context < limit:
             notice("the model allows a context of %d; --max-context, or max_context= in Python, raises ours", limit)
         if ranks:
-            notice("those sizes are for each of %d ranks%s", ranks.count, _left_whole(function))
-        self.options = [
-            *(tuning.load(self.tuning_record, self.context) if tuned and device == "cuda" else ()),
-            *options,
-        ]
-        self.tables = self.rope.compute(self.context)
-        if weight_bytes(function) > GB:
+            notice("those sizes are for each of %d ranks%s", ranks.count, _left_whole(self.function))
+
+    def _load_weights(self, weights: Mapping[str, torch.Tensor], ranks: Ranks | None) -> tuple[State, float]:
+        if weight_bytes(self.function) > GB:
             notice("loading the weights")
         began = time.perf_counter()
         apart = experts_apart(weights) if ranks else {}
         sources = ChainMap[str, torch.Tensor | Stacked](self.tables, apart, weights)  # type: ignore[arg-type]
-        self.state = State(sources, memory, rows, self.context, self.pool.stop, ranks)
-        self.state.load(function)
-        marks = [(name, mark) for name, mark in sorted(self.state.marks.items()) if name not in self.tables]
-        together.agree(marks, "have different weights; give all the same --model")
-        self.state.sources = {}
-        self.loading_seconds = time.perf_counter() - began
-        batches = builds.batch_sizes(rows) if batching and device != "cpu" else [rows]
-        *smaller, self.decoder = self._decoders(batches, self.options, saved)
-        self._smaller = dict(zip(batches[:-1], smaller, strict=True))
-        self.prefiller = Prefiller(function, self.state, chunk)
-        if batching:
-            Engine.deal(self, [self.pool[: self.state.page_table.shape[1]]])
-            self.prefiller.warm_up(0)
+        state = State(sources, devices.memory_of(self.device), self.rows, self.context, self.pool.stop, ranks)
+        state.load(self.function)
+        marks = [(name, mark) for name, mark in sorted(state.marks.items()) if name not in self.tables]
+        state.ranks.agree(marks, "have different weights; give all the same --model")
+        state.sources = {}
+        return state, time.perf_counter() - began
 
     @property
     def tuning_record(self) -> Path:
-        return tuning.record_path(program.entry_of(self.fused), torch.cuda.get_device_name())
+        return tuning.record_path(self.function, torch.cuda.get_device_name())
 
     def compile(self, options: Sequence[ModulePass] = ()) -> Decoder:
         """Another decoder on the same weights and cache."""
@@ -146,7 +177,7 @@ class Engine:
         """Makes the engine's GPU the calling thread's, if it has one."""
         return torch.cuda.device(self.state.device if self.device == "cuda" else -1)
 
-    def deal(self, pages: Sequence[Sequence[int]]) -> None:
+    def set_page_table(self, pages: Sequence[Sequence[int]]) -> None:
         """Gives the first slots these pages. All other entries lead to their row's own page, never to a request's."""
         table = np.empty(self.state.page_table.shape, np.int32)
         table[:] = np.arange(self.rows)[:, None]
@@ -234,7 +265,7 @@ class Engine:
         self, sizes: Sequence[int], options: Sequence[ModulePass], saved: SavedProgram | None = None
     ) -> list[Decoder]:
         if self.device == "cpu":
-            return [InterpretedDecoder(program.entry_of(self.fused), self.state)]
+            return [InterpretedDecoder(self.function, self.state)]
         made = saved.builds(sizes, self.device) if saved else builds.build_each(self.fused, sizes, options, self.device)
         return [DecodeKernel(schedule, self.state, source, cubin) for schedule, source, cubin in made]
 

@@ -23,7 +23,7 @@ from mpk.executable import choose_device
 from mpk.loader import DEFAULT_CONTEXT, Program, load
 from mpk.lowering.cuda import emit_cuda
 from mpk.passes.pipeline import Pipeline, run_passes
-from mpk.runtime import compile_cache, devices, gpu, stopwatch
+from mpk.runtime import compile_cache, devices, gpu, nvcc, stopwatch
 from mpk.runtime.kernel import Kernel
 from mpk.superoptimizer import candidates
 from mpk.superoptimizer.candidates import Candidate
@@ -136,7 +136,7 @@ def _timed(found: list[Candidate], loaded: Callable[..., Program], examples: Seq
     def measure() -> bytes:
         modules = [run_passes(program.parse(candidate.tiled), [Pipeline()]) for candidate in found]
         with ThreadPoolExecutor() as pool:  # each load then finds its kernel in the cache
-            list(pool.map(gpu.compile_source, map(emit_cuda, modules), [target.Target.of(m).arch for m in modules]))
+            list(pool.map(nvcc.compile_source, map(emit_cuda, modules), [target.Target.of(m).arch for m in modules]))
         return json.dumps([_time(loaded(module), examples) for module in modules]).encode()
 
     key = [torch.cuda.get_device_name(), repr(found), *compile_cache.header_texts(compile_cache.INCLUDE)]

@@ -1,12 +1,8 @@
-"""Compiles printed CUDA with nvcc, and loads and launches it with PyCUDA, in torch's context and stream."""
+"""Loads and launches printed CUDA with PyCUDA, in torch's context and stream."""
 
 import importlib
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,15 +10,14 @@ import torch
 from mpk.dialects.target import Target
 from mpk.errors import Error, first_line
 from mpk.lowering.layout import KERNEL_NAME, LAUNCH_FIELDS, KernelLayout
-from mpk.runtime import compile_cache
+from mpk.runtime import nvcc
 
-NVCC_OPTIONS = ["-std=c++17"]
 DEFAULT_STREAM = 0
 
 
 def obstacle(compiles: bool = True) -> str | None:
     """Why kernels cannot run on a GPU here, with the remedy; None if they can. Only compiling needs nvcc."""
-    return card_obstacle() or (nvcc_obstacle() if compiles else None) or pycuda_obstacle()
+    return card_obstacle() or (nvcc.obstacle() if compiles else None) or pycuda_obstacle()
 
 
 def card_obstacle() -> str | None:
@@ -30,12 +25,6 @@ def card_obstacle() -> str | None:
         return "torch sees no CUDA GPU; that needs an NVIDIA driver and a CUDA build of torch"
     if torch.cuda.get_device_capability() < (8, 0):
         return f"the {torch.cuda.get_device_name()} is older than Ampere, the oldest GPU that mpk supports"
-    return None
-
-
-def nvcc_obstacle() -> str | None:
-    if shutil.which("nvcc") is None:
-        return "nvcc is not on the PATH; install the CUDA toolkit, or add its bin folder to the PATH"
     return None
 
 
@@ -68,36 +57,6 @@ def target_of(device: torch.device) -> Target:
     )
 
 
-def compile_source(source: str, arch: int, kind: str = "cubin") -> bytes:
-    """Needs neither a GPU nor PyCUDA, which does not load without a driver."""
-    return run_nvcc(source, arch, kind, [["kernel.cu"]])
-
-
-def run_nvcc(source: str, arch: int, kind: str, steps: list[list[str]], libraries: str = "") -> bytes:
-    """Each step has nvcc's further arguments. They lead from kernel.cu to kernel.`kind`, and may use `libraries`."""
-    if missing := nvcc_obstacle():
-        raise Error(missing)
-
-    def build() -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "kernel.cu").write_text(source, "utf-8")
-            options = f"--{kind}", f"-arch=sm_{arch}", *NVCC_OPTIONS, f"-I{compile_cache.INCLUDE}"
-            for command in (["nvcc", *options, *step] for step in steps):
-                result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-                if result.returncode:
-                    raise Error(f"nvcc failed; `mpk compile --emit cuda` prints its input\n{result.stderr}")
-            return Path(folder, f"kernel.{kind}").read_bytes()
-
-    version = subprocess.run(["nvcc", "--version"], capture_output=True, text=True).stdout
-    key = [
-        source,
-        version,
-        f"{arch} {NVCC_OPTIONS} {steps} {libraries}",
-        *compile_cache.header_texts(compile_cache.INCLUDE),
-    ]
-    return compile_cache.contents_of(compile_cache.cached(key, f".{kind}", build))
-
-
 class GpuLauncher:
     def __init__(
         self, source: str, layout: KernelLayout, device: torch.device, ranks: int = 1, cubin: bytes | None = None
@@ -119,9 +78,9 @@ class GpuLauncher:
         """Gives the most threads that a block of the kernel can have."""
         layout, device = self.layout, self.device
         if layout.target.arch == arch:
-            binary = self.cubin or compile_source(source, arch)
+            binary = self.cubin or nvcc.compile_source(source, arch)
         else:  # the driver finishes the PTX of an older target
-            binary = compile_source(source, layout.target.arch, "ptx")
+            binary = nvcc.compile_source(source, layout.target.arch, "ptx")
         with driver_on(device) as driver:
             try:
                 self.module = driver.module_from_buffer(binary + b"\0")

@@ -10,7 +10,8 @@ import torch
 
 from mpk.errors import Error, first_line
 from mpk.lowering.layout import KERNEL_NAME
-from mpk.runtime.gpu import DEFAULT_STREAM, GpuLauncher, run_nvcc
+from mpk.runtime.gpu import DEFAULT_STREAM, GpuLauncher
+from mpk.runtime.nvcc import compile_without_driver
 
 REGISTERS = 168
 """What a thread has in a block of 9 to 12 warps. In relocatable code, launch bounds do not bind a kernel's callees."""
@@ -28,7 +29,7 @@ def compile_and_link(source: str, arch: int) -> bytes:
     own = ["-rdc=true", f"-maxrregcount={REGISTERS}", f"-I{package / 'include'}", "kernel.cu", "-o", "own.cubin"]
     link = ["-dlink", "own.cubin", f"-L{package / 'lib'}", "-lnvshmem_device", "-o", "kernel.cubin"]
     release = (package / "include" / "non_abi" / "nvshmem_version.h").read_text()
-    return run_nvcc(source, arch, "cubin", [own, link], release)
+    return compile_without_driver(source, arch, [own, link], release)
 
 
 class NvshmemLauncher(GpuLauncher):

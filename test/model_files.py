@@ -6,7 +6,7 @@ import pytest
 
 from mpk import cli
 from mpk.dialects.target import TARGETS
-from mpk.runtime import gpu
+from mpk.runtime import nvcc
 from support import FEW_SMS
 
 
@@ -18,8 +18,8 @@ def save_program(path, model, *options):
     """For a small GPU, and with no nvcc: no test that calls this loads a cubin."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(TARGETS, "small", FEW_SMS)
-        patch.setattr(gpu, "nvcc_obstacle", lambda: None)
-        patch.setattr(gpu, "compile_source", lambda source, arch: f"{len(source)} for sm_{arch}".encode())
+        patch.setattr(nvcc, "obstacle", lambda: None)
+        patch.setattr(nvcc, "compile_without_driver", lambda source, arch: f"{len(source)} for sm_{arch}".encode())
         return compile_to(path, model, "--target", "small", "--max-batch", "2", *options)
 
 

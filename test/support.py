@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, PreTraine
 
 from mpk.dialects import program, sched
 from mpk.dialects.target import Target
-from mpk.engine import Engine
+from mpk.engine import Engine, EngineOptions
 from mpk.importer.checkpoint import Checkpoint
 from mpk.lowering.cuda import KernelPrinter
 from mpk.lowering.layout import KernelLayout
@@ -73,10 +73,10 @@ def random_model(config, seed=0, device="cpu", eager=False):
     return model
 
 
-def engine_for(model, device, **options):
+def engine_for(model, device, ranks=None, **options):
     checkpoint = Checkpoint(model)
     weights = checkpoint.weights()
-    return Engine(checkpoint.architecture, weights, device, **options)
+    return Engine(checkpoint.architecture, weights, device, EngineOptions(**options), ranks)
 
 
 def random_tokens(model, *shape, seed=0):

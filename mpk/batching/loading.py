@@ -8,7 +8,7 @@ import torch
 from mpk.batching.service import Service
 from mpk.batching.team import LeadingEngine, Team
 from mpk.dialects.worker import MAX_ROWS
-from mpk.engine import Engine
+from mpk.engine import Engine, EngineOptions
 from mpk.errors import Error, expect_integer
 from mpk.importer.checkpoint import Checkpoint, Model, Tokenizer
 from mpk.notices import notice
@@ -69,17 +69,8 @@ class Loading:
         if saved:
             saved.check_ties(checkpoint)
             notice("starting %s, with the weights of %s", saved.title, checkpoint.title)
+        options = EngineOptions(self.max_context, self.rows, self.gpu_memory, passes=[self.encoding], batching=True)
+        kind = LeadingEngine if team and team.rank == 0 else Engine
         # Inference mode is the caller's thread's alone, and no other could write tensors that were made in it.
         with devices.out_of_memory_as_error(), torch.inference_mode(False):
-            return (LeadingEngine if team and team.rank == 0 else Engine)(
-                checkpoint.architecture,
-                sources,
-                device,
-                context=self.max_context,
-                rows=self.rows,
-                gpu_memory=self.gpu_memory,
-                options=[self.encoding],
-                batching=True,
-                ranks=team,
-                saved=saved,
-            )
+            return kind(checkpoint.architecture, sources, device, options, team, saved)

@@ -127,7 +127,7 @@ class Scheduler:
         return first is not None and len(self.active) < self.engine.rows and self.pool.fits(first.lease)
 
     def _lend(self, turn: Turn) -> None:
-        self.engine.deal([turn.lease.pages])
+        self.engine.set_page_table([turn.lease.pages])
         turn.report(turn.completion())
         turn.returned.wait()
         self.active.remove(turn)
@@ -140,7 +140,7 @@ class Scheduler:
         request.reused += 0 if request.tokens else start - request.prefilled
         request.prefilled = min(start + chunk, len(request.known) - 1)
         if tokens := request.known[start : request.prefilled]:
-            self.engine.deal([lease.pages])
+            self.engine.set_page_table([lease.pages])
             self.engine.prefill(tokens, start, len(request.known))
         if len(tokens) == chunk:
             self.pool.share(lease)
@@ -171,7 +171,7 @@ class Scheduler:
             ended = any(request.over or not self._steps_to_switch(request) for request in running)
             return not (self.closed or self._has_room() or ended)
 
-        self.engine.deal([request.lease.pages for request in running])
+        self.engine.set_page_table([request.lease.pages for request in running])
         self.launches += 1
         # The kernel has one list of stop tokens for all rows. The others end here on the host.
         stop_tokens = frozenset.intersection(*(request.stop_tokens for request in running))

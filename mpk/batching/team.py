@@ -86,9 +86,9 @@ def _end_process(reason: str) -> NoReturn:
 class LeadingEngine(Engine):
     """Rank 0's engine. The calls that the scheduler makes of it are made in every rank."""
 
-    def deal(self, pages: Sequence[Sequence[int]]) -> None:
-        with self._with_all("deal", pages):
-            super().deal(pages)
+    def set_page_table(self, pages: Sequence[Sequence[int]]) -> None:
+        with self._with_all("set_page_table", pages):
+            super().set_page_table(pages)
 
     def prefill(self, tokens: Sequence[int], start: int, length: int) -> None:
         with self._with_all("prefill", tokens, start, length):

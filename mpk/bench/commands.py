@@ -18,9 +18,9 @@ from mpk.bench.measure import Measurement, measure
 from mpk.bench.random_weights import random_weights
 from mpk.bench.timeline import CAUSES, Timeline
 from mpk.bench.tune import search
-from mpk.dialects import program, tensor
+from mpk.dialects import tensor
 from mpk.dialects.target import Target
-from mpk.engine import Engine
+from mpk.engine import Engine, EngineOptions
 from mpk.errors import Error, expect_integer, first_line
 from mpk.files import write_file
 from mpk.importer.checkpoint import Checkpoint
@@ -63,17 +63,16 @@ class Workload:
 
         config = self.checkpoint.config
         self.weights = random_weights(config, device) if options.random_weights else self.checkpoint.weights()
-        sizes = {"context": self.prompt + self.tokens, "rows": options.batch, "gpu_memory": options.gpu_memory}
+        sizes = self.prompt + self.tokens, options.batch, options.gpu_memory
         began = time.perf_counter()
         with devices.out_of_memory_as_error():
-            self.engine = engine = Engine(
-                self.checkpoint.architecture, self.weights, "cuda", options=passes, tuned=tuned, **sizes
-            )
+            chosen = EngineOptions(*sizes, passes=passes, tuned=tuned)
+            self.engine = engine = Engine(self.checkpoint.architecture, self.weights, "cuda", chosen)
             self.start_seconds = time.perf_counter() - began - engine.loading_seconds
             shape, generator = (engine.rows, self.prompt), torch.Generator().manual_seed(0)
             prompts = torch.randint(engine.vocabulary, shape, generator=generator).tolist()
             self.rows = engine.start(prompts, [self.tokens] * engine.rows)
-        self.function = program.entry_of(engine.fused)
+        self.function = engine.function
 
     def measure(self, decoder: Decoder, seconds: float = 2.0) -> Measurement:
         return measure(lambda: decoder.generate(self.rows, ()), self.tokens, self.engine.rows, seconds)
@@ -91,7 +90,7 @@ def bench(options: Namespace) -> None:
         "model": options.model,
         "card": work.card,
         "weights": options.weights,
-        "passes": spell_options(engine.options),
+        "passes": spell_options(engine.passes),
         "batch": engine.rows,
         "context": work.prompt,
         "new_tokens": work.tokens,
@@ -157,8 +156,8 @@ def _measure_peers(work: Workload) -> dict[str, Measurement]:
 
 def profile(options: Namespace) -> None:
     work = Workload(options)
-    schedule = next((o for o in reversed(work.engine.options) if isinstance(o, Schedule)), Schedule())
-    kernel = work.engine.compile([*work.engine.options, replace(schedule, profile=True)])
+    schedule = next((o for o in reversed(work.engine.passes) if isinstance(o, Schedule)), Schedule())
+    kernel = work.engine.compile([*work.engine.passes, replace(schedule, profile=True)])
     assert isinstance(kernel, Kernel)
     timed = work.measure(kernel, seconds=0.2)
     timeline = Timeline(kernel.layout, kernel.timeline.cpu().numpy())
@@ -183,7 +182,7 @@ def tune(options: Namespace) -> None:
     work = Workload(options, tuned=False)
 
     def time_with(passes: Sequence[ModulePass]) -> float:
-        return work.measure(work.engine.compile([*work.engine.options, *passes]), seconds=0.3).ms_per_token
+        return work.measure(work.engine.compile([*work.engine.passes, *passes]), seconds=0.3).ms_per_token
 
     best, fastest, default = search(Target.of(work.engine.fused), work.passes, time_with)
     facts = {"model": options.model, "card": work.card, "ms_per_token": fastest, "default_ms_per_token": default}

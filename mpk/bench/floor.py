@@ -9,7 +9,7 @@ from xdsl.dialects import func
 from mpk.dialects import program, tensor
 from mpk.dialects.by_trip import as_on_trip
 from mpk.dialects.types import shape_of
-from mpk.runtime import gpu, stopwatch
+from mpk.runtime import gpu, nvcc, stopwatch
 
 STREAM_BYTES = 4 * 2**30
 STREAM_SOURCE = """
@@ -31,7 +31,7 @@ def read_bandwidth(device: torch.device) -> float:
     torch.cuda.empty_cache()
     size = min(STREAM_BYTES, torch.cuda.mem_get_info(device)[0] // 2 >> 20 << 20)
     data = torch.empty(size // 4, dtype=torch.int32, device=device).random_(1, 2**31)
-    binary = gpu.compile_source(STREAM_SOURCE, gpu.target_of(device).arch)
+    binary = nvcc.compile_source(STREAM_SOURCE, gpu.target_of(device).arch)
     pointers = [np.uintp(data.data_ptr())] * 2
     with gpu.driver_on(device) as driver:
         stream = driver.module_from_buffer(binary).get_function("stream")

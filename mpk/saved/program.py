@@ -48,7 +48,9 @@ def save(
     """`fused` is the IR of `checkpoint`, and `options` are for scheduling it."""
     sizes = builds.batch_sizes(program.rows_of(program.entry_of(fused)))
     files = {"fused.mlir": str(fused).encode()}
-    for rows, (schedule, source, cubin) in zip(sizes, builds.build_each(fused, sizes, options, "cuda"), strict=True):
+    for rows, (schedule, source, cubin) in zip(
+        sizes, builds.build_each(fused, sizes, options, builds.SAVING), strict=True
+    ):
         assert cubin is not None
         files[f"batch{rows}.mlir"] = str(schedule).encode()
         files[f"batch{rows}.cu"] = source.encode()

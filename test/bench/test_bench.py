@@ -11,7 +11,7 @@ from mpk.bench.peers import TorchDecoder
 from mpk.bench.random_weights import random_weights
 from mpk.dialects import program
 from mpk.dialects.target import Target
-from mpk.engine import Engine
+from mpk.engine import Engine, EngineOptions
 from mpk.passes.pipeline import parse_options
 from mpk.runtime import gpu
 from support import (
@@ -69,7 +69,7 @@ def test_the_peer_computes_the_model_with_sdpa(family, changes):
 def test_random_weights_keep_logits_at_a_natural_size():
     config = published_config("gpt2")
     config.n_layer = 2
-    logits = Engine(config, random_weights(config, torch.device("cpu")), "cpu").logits([[1, 2]])
+    logits = Engine(config, random_weights(config, torch.device("cpu")), "cpu", EngineOptions()).logits([[1, 2]])
     assert 0.3 < logits.std() < 3
 
 
@@ -77,7 +77,7 @@ def test_random_weights_keep_logits_at_a_natural_size():
 def test_a_model_is_still_right_with_an_optimisation_switched_off(switches):
     model = random_model(tiny_config("qwen3"))
     target = Target(90, 5, 227 * 1024, 3000)
-    assert_correct(engine_for(model, "emulator", target=target, options=parse_options(switches)), model, steps=4)
+    assert_correct(engine_for(model, "emulator", target=target, passes=parse_options(switches)), model, steps=4)
 
 
 @pytest.mark.parametrize(

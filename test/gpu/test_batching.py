@@ -9,7 +9,7 @@ from mpk.batching.request import Request
 from mpk.batching.scheduler import Scheduler
 from mpk.bench.random_weights import random_weights
 from mpk.builds import BATCH_SIZES
-from mpk.engine import Engine
+from mpk.engine import Engine, EngineOptions
 from support import engine_for, published_config, random_model, random_tokens, tiny_config
 
 pytestmark = pytest.mark.gpu
@@ -61,9 +61,9 @@ def test_a_real_shape_has_the_same_bits_in_every_size_of_batch():
     """Races between a worker's warps and its copies show only under the load of a real model."""
     config, chance = published_config("llama-3.2-1b"), random.Random(0)
     weights = random_weights(config, torch.device("cuda"))
-    engine = Engine(config, weights, "cuda", context=CONTEXT, rows=32, batching=True, tuned=False)
+    engine = Engine(config, weights, "cuda", EngineOptions(context=CONTEXT, rows=32, batching=True, tuned=False))
     pages = len(engine.pool) // engine.rows
-    engine.deal([engine.pool[slot * pages : (slot + 1) * pages] for slot in range(engine.rows)])
+    engine.set_page_table([engine.pool[slot * pages : (slot + 1) * pages] for slot in range(engine.rows)])
     prompts = [
         chance.choices(range(config.vocab_size), k=length) for length in [2500, *chance.sample(range(1, 700), 31)]
     ]

@@ -17,10 +17,11 @@ import mpk
 from mpk import cli, stages
 from mpk.batching.loading import Loading
 from mpk.dialects.target import Target
+from mpk.importer import tracing
 from mpk.lowering import layout
 from mpk.passes import pipeline
 from mpk.passes.base import FunctionPass
-from mpk.runtime import compile_cache, devices, gpu
+from mpk.runtime import compile_cache, devices, gpu, nvcc
 from mpk.saved import configs, folder
 from mpk.saved.program import SavedProgram
 from support import FEW_SMS, ROOT, assert_follows, engine_for, random_model, tiny_config
@@ -38,10 +39,10 @@ def no_compiler():
         for owner, name in [
             (stages, "fused"),
             (stages, "scheduled"),
-            (torch.export, "export"),
+            (tracing, "trace"),
             (pipeline, "run_passes"),
             (FunctionPass, "apply"),
-            (gpu, "compile_source"),
+            (nvcc, "compile_source"),
         ]:
             patch.setattr(owner, name, refuse)
         yield
@@ -266,7 +267,7 @@ def test_an_interrupted_save_leaves_the_old_program(copy, survives, monkeypatch)
 @pytest.mark.parametrize("changed", ["launch", "headers"])
 def test_kernels_for_another_interface_are_built_again(saved, changed, monkeypatch, capsys):
     assert SavedProgram(saved).builds([1], "cuda")[0].cubin.endswith(b"for sm_90")
-    monkeypatch.setattr(gpu, "compile_source", lambda *_: b"anew")
+    monkeypatch.setattr(nvcc, "compile_source", lambda *_: b"anew")
     if changed == "launch":
         monkeypatch.setitem(layout.LAUNCH_FIELDS, "one_more", "int64_t")
     else:

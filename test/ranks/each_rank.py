@@ -17,7 +17,7 @@ def check_engine(ranks, device):
     """On a GPU, one row hands data on by tags, and five by counters and remote schedulers."""
     model = random_model(tiny_config("qwen3", intermediate_size=128, num_attention_heads=8))
     engine = engine_for(model, device, rows=5, batching=True, ranks=ranks)
-    engine.deal([engine.pool[8 * slot : 8 * slot + 8] for slot in range(5)])
+    engine.set_page_table([engine.pool[8 * slot : 8 * slot + 8] for slot in range(5)])
     sequences, logits = generate_and_replay(engine, model, steps=4)
     assert_follows(model, sequences, logits)
     assert relative_error(logits, engine_for(model, "cpu", rows=5).logits(sequences, prefilled=20)) < 0.02

@@ -50,7 +50,7 @@ def device(request):
 @pytest.fixture(scope="module", params=[(4, 1), (2, 5)], ids=["4 ranks with tags", "2 ranks with counters"])
 def engine(request, model, device):
     ranks, rows = request.param
-    engine = split(model, device, ranks, rows=rows, options=[Schedule(remote_schedulers=2)])
+    engine = split(model, device, ranks, rows=rows, passes=[Schedule(remote_schedulers=2)])
     assert engine.decoder.layout.remote_schedulers == (2 if rows > 1 else 0)
     return engine
 
@@ -75,7 +75,7 @@ def test_all_ranks_end_on_the_step_at_which_one_is_cancelled(engine):
 
 
 def test_a_fault_in_one_rank_gives_no_token_in_any_and_the_next_request_works(model):
-    engine = split(model, "emulator", 2, rows=5, options=[Schedule(remote_schedulers=2)])
+    engine = split(model, "emulator", 2, rows=5, passes=[Schedule(remote_schedulers=2)])
     kernel, expected = engine.decoder, engine.generate([PROMPT], [1])
     kernel.counters[kernel.layout.counters * COUNTER_PITCH] -= 1  # the second rank's first event
     seen = []
@@ -116,7 +116,7 @@ def test_experts_are_split_by_their_width_and_never_read_whole(device, tmp_path,
 
 
 def test_packed_shards_give_the_same_bits(model):
-    plain, packed = (split(model, "cpu", 4, options=[EncodeWeights(kind)]) for kind in ("bf16", "packed"))
+    plain, packed = (split(model, "cpu", 4, passes=[EncodeWeights(kind)]) for kind in ("bf16", "packed"))
     assert torch.equal(plain.logits([PROMPT]), packed.logits([PROMPT]))
 
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import mpk
-from mpk.runtime import compile_cache, gpu
+from mpk.runtime import compile_cache, nvcc
 from support import (
     EXAMPLE,
     FEW_SMS,
@@ -89,7 +89,7 @@ def test_an_nvcc_that_does_not_run_is_one_message(tmp_path, monkeypatch):
     (tmp_path / "nvcc").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(mpk.Error, match=r"nvcc failed.*\nits toolkit is gone"):
-        gpu.compile_source("", 90)
+        nvcc.compile_without_driver("", 90)
 
 
 def test_a_fine_tune_of_the_same_shape_is_not_compiled_again(folder):

@@ -40,7 +40,7 @@ def options(request):
 
 @pytest.fixture(scope="module")
 def engine(options):
-    return engine_for(random_model(tiny_config("llama")), "emulator", target=FEW_SMS, options=options)
+    return engine_for(random_model(tiny_config("llama")), "emulator", target=FEW_SMS, passes=options)
 
 
 def test_watchdog_names_the_wait_and_the_next_request_works(engine, options):

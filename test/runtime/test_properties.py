@@ -58,4 +58,4 @@ def test_executors_follow_transformers(widths, lengths, data):
     options.append(UseTags(enabled=not data.draw(st.booleans())))
     rows, length = data.draw(st.integers(1, 3)), data.draw(lengths)
     for device in ("cpu", "emulator"):
-        assert_correct(engine_for(model, device, rows=rows, target=target, options=options), model, length, steps=6)
+        assert_correct(engine_for(model, device, rows=rows, target=target, passes=options), model, length, steps=6)

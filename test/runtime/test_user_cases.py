@@ -155,8 +155,8 @@ def test_rope_scaling_at_far_positions(scaling):
 
 def test_more_workers_than_the_gpu_holds(model):
     with pytest.raises(mpk.Error, match="5 workers cannot all be resident on 4 SMs"):
-        engine_for(model, "emulator", target=FEW_SMS, options=[Schedule(workers=5)])
-    assert_correct(engine_for(model, "emulator", target=FEW_SMS, options=[Tile(workers=11)]), model, steps=4)
+        engine_for(model, "emulator", target=FEW_SMS, passes=[Schedule(workers=5)])
+    assert_correct(engine_for(model, "emulator", target=FEW_SMS, passes=[Tile(workers=11)]), model, steps=4)
 
 
 def test_too_little_shared_memory_is_an_error():

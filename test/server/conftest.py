@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from mpk.batching.service import Service
-from mpk.engine import Engine
+from mpk.engine import Engine, EngineOptions
 from mpk.importer.checkpoint import Checkpoint
 from mpk.server.app import create_app
 from mpk.server.process import bind, server_for
@@ -57,7 +57,7 @@ def serving(tiny_folder):
     def start(keys=None, max_queue=64, **options):
         checkpoint = Checkpoint(tiny_folder)
         weights = checkpoint.weights()
-        engine = Engine(checkpoint.architecture, weights, "cpu", batching=True, chunk=16, **options)
+        engine = Engine(checkpoint.architecture, weights, "cpu", EngineOptions(batching=True, chunk=16, **options))
         with closing(Service(checkpoint, engine)) as service, bind("127.0.0.1", 0) as bound:
             server = server_for(create_app(service, "tiny", keys, max_queue))
             bound.listen(socket.SOMAXCONN)

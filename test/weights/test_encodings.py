@@ -121,7 +121,7 @@ def test_the_kernel_mends_an_escape_in_every_place():
 def test_a_model_follows_transformers_with_the_decoded_weights(name, device):
     model = random_model(tiny_config("qwen3", hidden_size=192, tie_word_embeddings=False))
     target = None if device == "cuda" else Target(90, 4, 227 * 1024, 3000)
-    engine = engine_for(model, device, target=target, options=[EncodeWeights(name)])
+    engine = engine_for(model, device, target=target, passes=[EncodeWeights(name)])
     reference = copy.deepcopy(model)
     for module in reference.modules():
         if isinstance(module, torch.nn.Linear):

@@ -112,6 +112,7 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
 def add_workload(parser: argparse.ArgumentParser) -> None:
     """The options of every sub-command that times a model."""
     add_model(parser)
+    add_sources(parser)
     parser.add_argument("--random-weights", action="store_true", help="needs only the model's config.json")
     parser.add_argument("--batch", type=int, default=1, metavar="B", help="default: %(default)s")
     parser.add_argument("--context", type=int, default=512, metavar="N", help="the prompt's tokens (default: 512)")

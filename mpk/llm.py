@@ -93,7 +93,7 @@ class LLM:
         Without `max_new_tokens` it has at most 64 tokens. A warning is logged if that, or a full context, cuts it.
         """
         settings = Settings(temperature, top_k, top_p, seed, stop, stop_token_ids)
-        prompt = text.encode_chat(self._checkpoint, messages, chat_template_kwargs)
+        prompt = text.encode_chat(self._checkpoint, messages, chat_template_kwargs, self._service.engine.context)
         (reply,) = self._service.complete([self._service.request(prompt, _limit(max_new_tokens), settings)])
         _warn_if_cut(reply.finish_reason, max_new_tokens)
         return reply
@@ -117,7 +117,8 @@ class LLM:
         """
         settings = Settings(temperature, top_k, top_p, seed, stop, stop_token_ids)
         if is_chat := isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            prompt = text.encode_chat(self._checkpoint, cast(Messages, prompt), chat_template_kwargs)
+            messages, context = cast(Messages, prompt), self._service.engine.context
+            prompt = text.encode_chat(self._checkpoint, messages, chat_template_kwargs, context)
         elif chat_template_kwargs:
             raise Error("chat_template_kwargs need a list of messages; no template is applied to a plain prompt")
         self._checkpoint.tokenizer()  # raises if there is none

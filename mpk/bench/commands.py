@@ -50,7 +50,7 @@ class Workload:
             raise Error("choose the weights' format with --weights, not --passes")
         passes = [EncodeWeights(options.weights), *self.passes]
         folder.expect_model(options.model)
-        self.checkpoint = Checkpoint(options.model)
+        self.checkpoint = Checkpoint(options.model, options.tokenizer, options.revision)
         if self.prompt + self.tokens > (limit := context_limit(self.checkpoint.config)):
             raise Error(f"--context and --max-new-tokens add up to more than this model's limit of {limit}")
         if obstacle := gpu.obstacle():

@@ -89,7 +89,6 @@ def merged(model: Any) -> PreTrainedModel:
     with torch.no_grad(), torch.autocast(base.device.type, enabled=False):
         calls = _calls_of_layers(model.eval(), base)
         _unload(base, "", calls, base)
-        _share_config(base)
         _settle_tie(base)
     for name in ("peft_config", "_hf_peft_config_loaded"):
         vars(base).pop(name, None)
@@ -172,15 +171,6 @@ def _merge(layer: Any) -> Any:
     if wanted:
         layer.merge()
     return layer.base_layer
-
-
-def _share_config(base: PreTrainedModel) -> None:
-    """A layer that PEFT has replicated holds a copy of the config, which would miss the choice of mpk's attention."""
-    settings = base.config.to_dict() | {"num_hidden_layers": None}
-    for module in base.modules():
-        own: Any = vars(module).get("config")
-        if type(own) is type(base.config) and own.to_dict() | {"num_hidden_layers": None} == settings:
-            vars(module)["config"] = base.config
 
 
 def _settle_tie(base: Any) -> None:

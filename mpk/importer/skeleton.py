@@ -93,7 +93,9 @@ def _copied(model: PreTrainedModel) -> PreTrainedModel:
             f"mpk traces a copy of the model, but copy.deepcopy fails on it ({first_line(error)}); "
             "remove the hook or attribute that holds that"
         ) from None
-    skeleton.config._attn_implementation = ATTENTION
+    for module in skeleton.modules():  # a layer that was copied has a config of its own
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            config._attn_implementation = ATTENTION
     return skeleton
 
 

@@ -22,9 +22,9 @@ class ScheduleOp(Op):
     """The static schedule of its function. A worker is a thread block that has an SM to itself.
 
     Each worker takes its tasks in the order of the `run` ops. It fetches their streamed operands in the
-    same order into a ring of `pages` pages, as far ahead as the ring allows, with at most `in_flight`
-    pages on their way. With `wait_to_fetch`, it fetches for a task only once that task's inputs are there.
-    With `scout`, it also asks for up to so many more pages to be brought into L2, at `scout_rate` MB/s.
+    same order into a ring of `pages` stages, as far ahead as the ring allows, with at most `in_flight`
+    stages on their way. With `wait_to_fetch`, it fetches for a task only once that task's inputs are there.
+    With `scout`, it also asks for up to so many more stages to be brought into L2, at `scout_rate` MB/s.
     With `profile`, each task records its times. `untagged` says why `mpk-use-tags` had to leave the counters.
 
     mpk_sched.schedule workers(132) pages(12) in_flight(3) { ... }

@@ -131,7 +131,7 @@ class TaskPrinter:
 
     def indexed(self, op: tile.IndexedOp) -> str:
         (rows, columns), indices = shape_of(op.result), op.at.data.results
-        own = ["row", "column", "term"][: op.at.data.num_dims - len(self.indices)]
+        own = ["row", "column", "k"][: op.at.data.num_dims - len(self.indices)]
         names, head = [*self.indices, *own], f"[&]({', '.join(f'int {name}' for name in own)})"
         if isinstance(op, tile.IndexOp):
             return f"numbers<{rows}, {columns}>({head} {{ return {index_text(indices[0], names)}; }})"

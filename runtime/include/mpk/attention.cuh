@@ -79,8 +79,8 @@ template <int KvHeads, int Size, int Stripes, int Window = 0>
 class CacheStripe {
  public:
   static constexpr int kBlockBytes = 2 * kBlockPositions * Size * 2;
-  static constexpr int kBlocksPerPage = kPageBytes / kBlockBytes < kWarps ? kPageBytes / kBlockBytes : kWarps;
-  static_assert(Size % 16 == 0 && kBlocksPerPage > 0);
+  static constexpr int kBlocksPerStage = kStageBytes / kBlockBytes < kWarps ? kStageBytes / kBlockBytes : kWarps;
+  static_assert(Size % 16 == 0 && kBlocksPerStage > 0);
 
   MPK_DEVICE CacheStripe(const Launch& launch, bf16* cache, int layer, int head, int stripe, int position, int slot,
                          int window = Window)
@@ -95,9 +95,9 @@ class CacheStripe {
   template <class Fetcher>
   MPK_DEVICE void fetch(Fetcher& fetcher) const {
 #pragma unroll 1
-    for (int n = 0; n < blocks; n += kBlocksPerPage)
-      fetcher.template fetch<kBlocksPerPage>(least(kBlocksPerPage, blocks - n), kBlockBytes, kBlockBytes, kPagesInFlight,
-                    [&](int piece) { return block(pages[(n + piece) * Stripes + first_block]); });
+    for (int n = 0; n < blocks; n += kBlocksPerStage)
+      fetcher.template fetch<kBlocksPerStage>(least(kBlocksPerStage, blocks - n), kBlockBytes, kBlockBytes,
+                    kStagesInFlight, [&](int piece) { return block(pages[(n + piece) * Stripes + first_block]); });
   }
 
   // Appends the key and value if their position lies in this stripe, then attends over the stripe.
@@ -106,20 +106,22 @@ class CacheStripe {
   MPK_DEVICE Pair<Tile<Heads, Size>, Tile<Heads, 1>> attend(RingReader& ring, const Tile<Heads, Size>& queries,
                                                             const Tile<1, Size>& key, const Tile<1, Size>& value,
                                                             Score score) const {
-    auto& shared = stage(queries, key, value);
-    constexpr int kOctets = (Heads + 7) / 8;
-    Softmax running[kOctets];
+    auto& shared = to_scratch(queries, key, value);
+    constexpr int kHeadTiles = (Heads + 7) / 8;
+    Softmax running[kHeadTiles];
 #pragma unroll 1
-    for (int n = 0; n < blocks; n += kBlocksPerPage) {
-      char* page = ring.take();
+    for (int n = 0; n < blocks; n += kBlocksPerStage) {
+      char* stage = ring.take();
       ptx::sync_warp();
       const int piece = (warp() - n) & (kWarps - 1);
-      if (piece < kBlocksPerPage && n + piece < blocks) add_block(running, shared, page + piece * kBlockBytes, n + piece, score);
+      if (piece < kBlocksPerStage && n + piece < blocks)
+        add_block(running, shared, stage + piece * kBlockBytes, n + piece, score);
       ring.release();
     }
     if (warp() < blocks) {
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) running[octet].publish(shared.parts, octet * 8, false);
+      for (int head_tile = 0; head_tile < kHeadTiles; ++head_tile)
+        running[head_tile].publish(shared.parts, head_tile * 8, false);
     }
     sync_compute_warps();
     return fold_warps(shared.parts);
@@ -202,7 +204,8 @@ class CacheStripe {
   };
 
   template <int Heads>
-  MPK_DEVICE static Scratch<Heads>& stage(const Tile<Heads, Size>& queries, const Tile<1, Size>& key, const Tile<1, Size>& value) {
+  MPK_DEVICE static Scratch<Heads>& to_scratch(const Tile<Heads, Size>& queries, const Tile<1, Size>& key,
+                                               const Tile<1, Size>& value) {
     auto& shared = scratch<Scratch<Heads>>();
     queries.each_quad([&](int r, int q) {
       if (queries.holds(r, q, Size))
@@ -218,13 +221,14 @@ class CacheStripe {
   }
 
   // Attends to the stripe's block number `n`, which lies at `keys`.
-  template <int Octets, int Heads, class Score>
-  MPK_DEVICE void add_block(Softmax (&running)[Octets], const Scratch<Heads>& shared, char* keys, int n, Score score) const {
+  template <int HeadTiles, int Heads, class Score>
+  MPK_DEVICE void add_block(Softmax (&running)[HeadTiles], const Scratch<Heads>& shared, char* keys, int n,
+                            Score score) const {
     const int newest = position - (n * Stripes + first_block) * kBlockPositions;
     if (newest < kBlockPositions) append(shared.fresh, keys, newest);
 #pragma unroll
-    for (int octet = 0; octet < Octets; ++octet)
-      running[octet].add(keys, shared.queries[least(octet * 8 + lane() / 4, Heads - 1)], newest, window, score);
+    for (int head_tile = 0; head_tile < HeadTiles; ++head_tile)
+      running[head_tile].add(keys, shared.queries[least(head_tile * 8 + lane() / 4, Heads - 1)], newest, window, score);
   }
 
   // The stripe's average and the log of its total weight.

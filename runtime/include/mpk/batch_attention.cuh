@@ -12,7 +12,7 @@ template <int Count, int KvHeads, int Size, int Stripes, int Window = 0>
 class CacheStripes : CacheStripe<KvHeads, Size, Stripes, Window> {
   using Stripe = CacheStripe<KvHeads, Size, Stripes, Window>;
   using Stripe::kBlockBytes;
-  using Stripe::kBlocksPerPage;
+  using Stripe::kBlocksPerStage;
   static_assert(Count <= kWarps);
 
  public:
@@ -36,9 +36,9 @@ class CacheStripes : CacheStripe<KvHeads, Size, Stripes, Window> {
 #pragma unroll 1
       for (int round = share; round < rounds; round += kWarps)
 #pragma unroll 1
-        for (uint32_t left = stripes_in(round); left; left = without_lowest(left, kBlocksPerPage))
-          fetcher.template fetch<kBlocksPerPage>(
-              least(kBlocksPerPage, ptx::count_bits(left)), kBlockBytes, kBlockBytes, kPagesInFlight, [&](int piece) {
+        for (uint32_t left = stripes_in(round); left; left = without_lowest(left, kBlocksPerStage))
+          fetcher.template fetch<kBlocksPerStage>(
+              least(kBlocksPerStage, ptx::count_bits(left)), kBlockBytes, kBlockBytes, kStagesInFlight, [&](int piece) {
                 const int own = stripe(ptx::lowest_bit(without_lowest(left, piece))).first_block;
                 return this->block(this->pages[round * Stripes + own]);
               });
@@ -48,28 +48,29 @@ class CacheStripes : CacheStripe<KvHeads, Size, Stripes, Window> {
   MPK_DEVICE Pair<Tile<Heads, Count * Size>, Tile<Heads, Count>> attend(RingReader& ring, const Tile<Heads, Size>& queries,
                                                                         const Tile<1, Size>& key, const Tile<1, Size>& value,
                                                                         Score score) const {
-    auto& shared = Stripe::stage(queries, key, value);
-    constexpr int kOctets = (Heads + 7) / 8;
+    auto& shared = Stripe::to_scratch(queries, key, value);
+    constexpr int kHeadTiles = (Heads + 7) / 8;
     const CacheStripes own = stripe(warp());
 #pragma unroll 1
     for (int share = 0; share < least(kWarps, rounds); ++share) {
-      typename Stripe::Softmax running[kOctets];
+      typename Stripe::Softmax running[kHeadTiles];
 #pragma unroll 1
       for (int round = share; round < rounds; round += kWarps) {
         const uint32_t present = stripes_in(round);
         const int place = present >> warp() & 1 ? ptx::count_bits(present & ((1u << warp()) - 1)) : -1;
 #pragma unroll 1
-        for (int first = 0; first < ptx::count_bits(present); first += kBlocksPerPage) {
-          char* page = ring.take();
+        for (int first = 0; first < ptx::count_bits(present); first += kBlocksPerStage) {
+          char* stage = ring.take();
           ptx::sync_warp();
-          if (place >= first && place < first + kBlocksPerPage)
-            own.add_block(running, shared, page + (place - first) * kBlockBytes, round, score);
+          if (place >= first && place < first + kBlocksPerStage)
+            own.add_block(running, shared, stage + (place - first) * kBlockBytes, round, score);
           ring.release();
         }
       }
       if (stripes_in(share) >> warp() & 1) {
 #pragma unroll
-        for (int octet = 0; octet < kOctets; ++octet) running[octet].publish(shared.parts, octet * 8, share > 0);
+        for (int head_tile = 0; head_tile < kHeadTiles; ++head_tile)
+          running[head_tile].publish(shared.parts, head_tile * 8, share > 0);
       }
     }
     sync_compute_warps();

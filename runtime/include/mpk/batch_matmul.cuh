@@ -1,6 +1,6 @@
 // Matmul's products, bit for bit, for an x too large for registers: it is read in place, a chunk at a time.
 //
-// Each warp holds its slice of a chunk of x as A operands, and multiplies it with Group pages of weight rows
+// Each warp holds its slice of a chunk of x as A operands, and multiplies it with Group stages of weight rows
 // before it reads the next. Its running sums are in shared memory.
 #pragma once
 #include <mpk/matmul.cuh>
@@ -8,9 +8,9 @@
 
 namespace mpk {
 
-// Eight terms of this thread's row among the 8 from `first_row`.
-MPK_DEVICE uint4 read_eight(Strided<const bf16> x, int first_row, int term) {
-  return *reinterpret_cast<const uint4*>(x(first_row + lane() / 4) + term);
+// Eight elements of this thread's row among the 8 from `first_row`.
+MPK_DEVICE uint4 read_eight(Strided<const bf16> x, int first_row, int k) {
+  return *reinterpret_cast<const uint4*>(x(first_row + lane() / 4) + k);
 }
 
 template <int Rows, int Group, int Columns, int K, int Count, class Encoding = Plain>
@@ -23,16 +23,16 @@ class BatchMatmul {
 
   template <class Fetcher>
   MPK_DEVICE static void fetch(Fetcher& fetcher, const typename Format::Weight (&weights)[Count], int pitch_bytes, int width) {
-    constexpr int kInFlight = (kPagesInFlight * Format::kChunks * 2 * kChunk + Format::kRowBytes / 2) / Format::kRowBytes;
+    constexpr int kInFlight = (kStagesInFlight * Format::kChunks * 2 * kChunk + Format::kRowBytes / 2) / Format::kRowBytes;
 #pragma unroll 1
-    for (int group = 0; group < kOctets; group += Group)
+    for (int group = 0; group < kNTiles; group += Group)
 #pragma unroll 1
       for (int chunk = 0; chunk < Format::kChunks; ++chunk) {
         const int at = chunk * Format::kChunkBytes, inside = at % Format::kPieceBytes;
         const int piece_bytes = least(Format::kPieceBytes, Format::kRowBytes - (at - inside));
 #pragma unroll
         for (int weight = 0; weight < Count; ++weight) {
-          const int start = 8 * (group - weight * kOctetsPerWeight);
+          const int start = 8 * (group - weight * kNTilesPerWeight);
 #pragma unroll 1
           for (int first = start < 0 ? 0 : start; first < least(width, start + 8 * Group); first += 8)
             fetcher.template fetch<8>(
@@ -65,38 +65,39 @@ class BatchMatmul {
     auto& shared = scratch<Scratch>();
     if constexpr (kStaged) request(x, 0);
 #pragma unroll 1
-    for (int group = 0; group < kOctets; group += Group) {
+    for (int group = 0; group < kNTiles; group += Group) {
 #pragma unroll 1
       for (int chunk = 0; chunk < Format::kChunks; ++chunk) {
         if constexpr (kStaged) ptx::await_own_copies(), ptx::sync_warp();
-        const Terms terms(x, chunk);
+        const Fragment fragment(x, chunk);
         if constexpr (kStaged) {
           ptx::sync_warp();
-          if (chunk + 1 < Format::kChunks || group + Group < kOctets) request(x, chunk + 1 < Format::kChunks ? chunk + 1 : 0);
+          if (chunk + 1 < Format::kChunks || group + Group < kNTiles)
+            request(x, chunk + 1 < Format::kChunks ? chunk + 1 : 0);
         }
 #pragma unroll 1
-        for (int octet = group; octet < least(group + Group, kOctets); ++octet) {
-          const int left = width - octet % kOctetsPerWeight * 8;
+        for (int n_tile = group; n_tile < least(group + Group, kNTiles); ++n_tile) {
+          const int left = width - n_tile % kNTilesPerWeight * 8;
           if (left <= 0) continue;
           const auto slice = Format::read_slice(ring.take() + lane() / 4 * kWeightRowBytes, chunk, left);
           ring.release_after(slice.digest());
-          Sums& sums = shared.octets[octet - group];
-          if (Format::has_slice(chunk)) terms.multiply(encoding.decode(slice), sums, chunk == 0);
-          else if (chunk == 0) terms.multiply({}, sums, true);
+          Sums& sums = shared.n_tiles[n_tile - group];
+          if (Format::has_slice(chunk)) fragment.multiply(encoding.decode(slice), sums, chunk == 0);
+          else if (chunk == 0) fragment.multiply({}, sums, true);
         }
       }
       sync_compute_warps();
       collect(group);
-      if constexpr (kOctets > Group) sync_compute_warps();
+      if constexpr (kNTiles > Group) sync_compute_warps();
     }
   }
 
   MPK_DEVICE static bool is_summed(int group, int weight, int column) {
-    return unsigned(weight * kOctetsPerWeight + column / 8 - group) < Group;
+    return unsigned(weight * kNTilesPerWeight + column / 8 - group) < Group;
   }
 
   MPK_DEVICE static float4 sum_at(int group, int weight, int row, int column) {
-    const Sums& sums = scratch<Scratch>().octets[weight * kOctetsPerWeight + column / 8 - group];
+    const Sums& sums = scratch<Scratch>().n_tiles[weight * kNTilesPerWeight + column / 8 - group];
     float4 sum = {};
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) {
@@ -108,13 +109,13 @@ class BatchMatmul {
 
   struct alignas(16) Sums {
     float of_warp[kWarps][Rows][8];
-    float padding[8];  // neighbouring octets fall on different banks
+    float padding[8];  // neighbouring n-tiles fall on different banks
   };
-  struct Scratch { Sums octets[Group]; };
+  struct Scratch { Sums n_tiles[Group]; };
 
  private:
-  // An octet is 8 outputs. They are numbered through all of the weights.
-  static constexpr int kOctetsPerWeight = (Columns + 7) / 8, kOctets = Count * kOctetsPerWeight;
+  // An n-tile is 8 outputs, the N of one MMA. They are numbered through all of the weights.
+  static constexpr int kNTilesPerWeight = (Columns + 7) / 8, kNTiles = Count * kNTilesPerWeight;
   static constexpr int kSixteens = (Rows + 15) / 16;
 
   // Where there is room, each warp's next slice of x travels to shared memory while it multiplies.
@@ -128,25 +129,25 @@ class BatchMatmul {
   }
 
   MPK_DEVICE static void request(Strided<const bf16> x, int chunk) {
-    const int row = lane() / 16, term = chunk * kChunk + warp() * kSlice + lane() % 16 * 8;
-    if (K % kChunk && term >= K) return;
+    const int row = lane() / 16, k = chunk * kChunk + warp() * kSlice + lane() % 16 * 8;
+    if (K % kChunk && k >= K) return;
 #pragma unroll
     for (int pair = 0; pair < Rows; pair += 2)
       if (Rows % 2 == 0 || pair + row < Rows)
-        ptx::copy_async_through_l1(staged(row, lane() % 16) + pair * 16, x(row) + term + pair * x.pitch);
+        ptx::copy_async_through_l1(staged(row, lane() % 16) + pair * 16, x(row) + k + pair * x.pitch);
   }
 
-  struct Terms {
+  struct Fragment {
     uint4 even[kSixteens][4], odd[kSixteens][4];
 
     template <class Input>
-    MPK_DEVICE Terms(const Input& x, int chunk) {
+    MPK_DEVICE Fragment(const Input& x, int chunk) {
 #pragma unroll
       for (int m = 0; m < kSixteens; ++m)
 #pragma unroll
         for (int plane = 0; plane < 4; ++plane) {
-          const int term = chunk * kChunk + warp() * kSlice + plane * 32 + lane() % 4 * 8;
-          const uint4 upper = eight_terms(x, m * 16, term, plane), lower = eight_terms(x, m * 16 + 8, term, plane);
+          const int k = chunk * kChunk + warp() * kSlice + plane * 32 + lane() % 4 * 8;
+          const uint4 upper = eight_of_x(x, m * 16, k, plane), lower = eight_of_x(x, m * 16 + 8, k, plane);
           even[m][plane] = {upper.x, lower.x, upper.z, lower.z};
           odd[m][plane] = {upper.y, lower.y, upper.w, lower.w};
         }
@@ -179,15 +180,15 @@ class BatchMatmul {
 
   // Zeros stand for what lies past the ends: a row's padding may hold anything.
   template <class Input>
-  MPK_DEVICE static uint4 eight_terms(const Input& x, int first_row, int term, int plane) {
-    if (!has_row(first_row) || (K % kChunk && term >= K)) return {};
+  MPK_DEVICE static uint4 eight_of_x(const Input& x, int first_row, int k, int plane) {
+    if (!has_row(first_row) || (K % kChunk && k >= K)) return {};
     uint4 words;
     if constexpr (is_staged(static_cast<Input*>(nullptr)))
       words = staged(lane() / 4, plane % 2 * 4 + lane() % 4)[first_row * 16 + plane / 2 * 8];
     else
-      words = read_eight(x, first_row, term);
+      words = read_eight(x, first_row, k);
     if constexpr (K % 8 == 0) return words;
-    const auto keep = [&](int at) { return (term + at < K ? 0xffffu : 0) | (term + at + 1 < K ? 0xffff0000u : 0); };
+    const auto keep = [&](int at) { return (k + at < K ? 0xffffu : 0) | (k + at + 1 < K ? 0xffff0000u : 0); };
     return {words.x & keep(0), words.y & keep(2), words.z & keep(4), words.w & keep(6)};
   }
 };

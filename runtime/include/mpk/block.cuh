@@ -25,25 +25,25 @@ MPK_DEVICE void sync_compute_warps() { ptx::sync_threads<1, kThreads>(); }
 constexpr int kClaims = 2;
 
 struct Control {
-  uint64_t landed[kPages], released[kPages];
+  uint64_t landed[kStages], released[kStages];
   Launch launch;
   int stopping;  // once set, every wait in this block returns at once
-  int steps_begun, steps_fetched, tasks_ready, pages_requested;
+  int steps_begun, steps_fetched, tasks_ready, stages_requested;
   int claims[kClaims], claims_made, claims_taken, claimed;
   int token[kRows], position[kRows], slot[kRows];
 };
 static_assert(sizeof(Control) <= kControlBytes);
 
-MPK_DEVICE char* ring_page(int index) { return ptx::shared_memory() + index * kPageBytes; }
+MPK_DEVICE char* ring_stage(int index) { return ptx::shared_memory() + index * kStageBytes; }
 
 // Every task may use the scratch space from its start to its end.
 template <class Layout>
 MPK_DEVICE Layout& scratch() {
   static_assert(sizeof(Layout) <= kScratchBytes);
-  return *reinterpret_cast<Layout*>(ring_page(kPages));
+  return *reinterpret_cast<Layout*>(ring_stage(kStages));
 }
 
-MPK_DEVICE Control& control() { return *reinterpret_cast<Control*>(ring_page(kPages) + kScratchBytes); }
+MPK_DEVICE Control& control() { return *reinterpret_cast<Control*>(ring_stage(kStages) + kScratchBytes); }
 MPK_DEVICE bool stopping() { return ptx::load_shared_acquire(&control().stopping); }
 MPK_DEVICE void stop_block() { ptx::store_shared_release(&control().stopping, 1); }
 
@@ -58,14 +58,14 @@ MPK_DEVICE bool start_block(const Launch& launch) {
     return false;
   }
   Control& shared = control();
-  if (ptx::thread_index() < kPages) {
+  if (ptx::thread_index() < kStages) {
     ptx::barrier_init(&shared.landed[ptx::thread_index()], kBulkCopy ? 1 : 32);
     ptx::barrier_init(&shared.released[ptx::thread_index()], kWarps);
     if constexpr (kBulkCopy) ptx::fence_shared_before_bulk();
   }
   if (ptx::thread_index() == 0) {
     shared.launch = launch;
-    shared.stopping = shared.steps_begun = shared.steps_fetched = shared.tasks_ready = shared.pages_requested = 0;
+    shared.stopping = shared.steps_begun = shared.steps_fetched = shared.tasks_ready = shared.stages_requested = 0;
     shared.claims_made = shared.claims_taken = 0;
   }
   ptx::sync_threads<0, kBlockThreads>();

@@ -1,6 +1,6 @@
 // Decoders from stored weights to bfloat16. runtime/codecs.py defines the formats.
 //
-// A slice is 128 terms of one row, stored as planes of 32 16-bit cells. Term 32 j + n is in cell n of the
+// A slice is 128 elements of one row, stored as planes of 32 16-bit cells. Element 32 j + n is in cell n of the
 // planes, and decodes to cell n of plane j. Each of four lanes holds 8 cells of every plane.
 #pragma once
 #include <mpk/block.cuh>
@@ -94,16 +94,16 @@ struct Packed {
 
  private:
   MPK_DEVICE void mend(Slice<4>& result, uint32_t header) const {
-    const int term = header >> 16 & 127;
-    const bool own = (header & kEscaped) && term / 8 % 4 == lane() % 4;
-    const uint32_t escape = own ? (header & 0xffff) << term % 2 * 16 : 0;
+    const int k = header >> 16 & 127;
+    const bool own = (header & kEscaped) && k / 8 % 4 == lane() % 4;
+    const uint32_t escape = own ? (header & 0xffff) << k % 2 * 16 : 0;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const auto at = [&](int word) { return term / 32 * 4 + term / 2 % 4 == j * 4 + word ? escape : 0; };
+      const auto at = [&](int word) { return k / 32 * 4 + k / 2 % 4 == j * 4 + word ? escape : 0; };
       uint4& plane = result.planes[j];
       plane = {plane.x | at(0), plane.y | at(1), plane.z | at(2), plane.w | at(3)};
     }
-    // After a fault a page may hold anything, so its headers are no addresses.
+    // After a fault a stage may hold anything, so its headers are no addresses.
     if ((header & kSpilled) && !stopping()) {
       const uint4* whole = reinterpret_cast<const uint4*>(spills + int64_t(header & ~kSpilled) * 2 * kSlice);
 #pragma unroll

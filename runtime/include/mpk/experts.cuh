@@ -51,9 +51,9 @@ struct ChosenRows {
 };
 
 template <int Rows, int Parts>
-MPK_DEVICE uint4 read_eight(const ChosenRows<Rows, Parts>& x, int first_row, int term) {
+MPK_DEVICE uint4 read_eight(const ChosenRows<Rows, Parts>& x, int first_row, int k) {
   const bf16* row = x.own[least(first_row, Rows - 1) / 8];
-  return row ? *reinterpret_cast<const uint4*>(row + term * Parts) : uint4{};
+  return row ? *reinterpret_cast<const uint4*>(row + k * Parts) : uint4{};
 }
 
 template <int Rows, int Chosen, int Group, int AllExperts, int Columns, int K, int Count>

@@ -36,18 +36,18 @@ MPK_DEVICE Tile<Rows, Columns> numbers(Number at) {
   return tile;
 }
 
-// How many lanes share a sum: enough to occupy the threads, and to read long runs of terms side by side.
-MPK_DEVICE constexpr int lanes_for(int sums, int terms, int step) {
+// How many lanes share a sum: enough to occupy the threads, and to read long runs of K side by side.
+MPK_DEVICE constexpr int lanes_for(int sums, int k, int step) {
   int lanes = 32;
-  while (lanes > 1 && (lanes * step > terms || (lanes * sums > kThreads && (step == 1 || 8 * lanes * step > terms))))
+  while (lanes > 1 && (lanes * step > k || (lanes * sums > kThreads && (step == 1 || 8 * lanes * step > k))))
     lanes /= 2;
   return lanes;
 }
 
-// Sums of left(row, column, term) * right(row, column, term), in float32. With a Step of 4, terms lie in quads.
-template <int Rows, int Columns, int Terms, int Step, class Left, class Right>
+// Sums of left(row, column, k) * right(row, column, k), in float32. With a Step of 4, k goes in quads.
+template <int Rows, int Columns, int K, int Step, class Left, class Right>
 MPK_DEVICE Tile<Rows, Columns> dot(Left left, Right right) {
-  constexpr int kLanes = lanes_for(Rows * Columns, Terms, Step);
+  constexpr int kLanes = lanes_for(Rows * Columns, K, Step);
   struct alignas(16) Sums { float of[Rows][round_up(Columns, 4)]; };
   auto& sums = scratch<Sums>();
   const int part = ptx::thread_index() % kLanes;
@@ -58,12 +58,12 @@ MPK_DEVICE Tile<Rows, Columns> dot(Left left, Right right) {
     const int row = Step == 4 ? output % Rows : output / Columns, column = Step == 4 ? output / Rows : output % Columns;
     float sum = 0;
 #pragma unroll 8
-    for (int term = part * Step; term < Terms; term += kLanes * Step) {
+    for (int k = part * Step; k < K; k += kLanes * Step) {
       if constexpr (Step == 4) {
-        const float4 a = widen(read_quad(left(row, column, term))), b = widen(read_quad(right(row, column, term)));
+        const float4 a = widen(read_quad(left(row, column, k))), b = widen(read_quad(right(row, column, k)));
         sum += (a.x * b.x + a.y * b.y) + (a.z * b.z + a.w * b.w);
       } else {
-        sum += read_one(left(row, column, term)) * read_one(right(row, column, term));
+        sum += read_one(left(row, column, k)) * read_one(right(row, column, k));
       }
     }
 #pragma unroll

@@ -1,6 +1,6 @@
 // x[Rows, K] times the transposes of Count weights [Columns, K], streamed through the ring.
 //
-// A page holds 8 weight rows by as many chunks of terms as fit. Each warp decodes and multiplies its own
+// A stage holds 8 weight rows by as many chunks of K as fit. Each warp decodes and multiplies its own
 // slice of each chunk on the tensor cores, and the warps' sums meet in shared memory.
 //
 // A dot product may take its terms in any order, so 16 bytes of a weight row go into the A operand just
@@ -17,12 +17,12 @@ namespace mpk {
 
 // A chunk is one quad for each thread, so a warp multiplies just the part of x that it loaded.
 constexpr int kChunk = 4 * kThreads;
-constexpr int kWeightRowBytes = kPageBytes / 8;
+constexpr int kWeightRowBytes = kStageBytes / 8;
 static_assert(kChunk == kWarps * kSlice);
 static_assert(kWeightRowBytes >= 2 * kChunk && kWeightRowBytes % 128 == 64, "rows must fall on different banks");
 
-// Rows that fill more pages would reach the scout in too different an order from the loader's.
-constexpr int kShortRowPages = 3;
+// Rows that fill more stages would reach the scout in too different an order from the loader's.
+constexpr int kShortRowStages = 3;
 
 MPK_DEVICE constexpr bool is_scout(const Scout*) { return true; }
 MPK_DEVICE constexpr bool is_scout(const void*) { return false; }
@@ -38,10 +38,10 @@ struct Matmul {
   static constexpr int kHeadersBytes = kWarps * Encoding::kHeaderBytes;
   static constexpr int kChunkBytes = kHeadersBytes + kWarps * kSliceBytes;
   static constexpr int kRowBytes = kHeadersBytes ? kChunks * kHeadersBytes + kSlices * kSliceBytes : (K + 7) / 8 * 16;
-  static constexpr int kChunksPerPage = kChunks < Encoding::kChunksPerPiece ? kChunks : Encoding::kChunksPerPiece;
-  static constexpr int kPieceBytes = kChunksPerPage * kChunkBytes;
+  static constexpr int kChunksPerStage = kChunks < Encoding::kChunksPerPiece ? kChunks : Encoding::kChunksPerPiece;
+  static constexpr int kPieceBytes = kChunksPerStage * kChunkBytes;
   static_assert(kPieceBytes <= kWeightRowBytes);
-  static constexpr int kPagesPerRow = (kChunks + kChunksPerPage - 1) / kChunksPerPage;
+  static constexpr int kStagesPerRow = (kChunks + kChunksPerStage - 1) / kChunksPerStage;
 
   // The rows of a matrix from `row` on.
   struct Weight {
@@ -50,7 +50,7 @@ struct Matmul {
 
     // The `bytes` from `at` on of row first + n, where `first` is a multiple of 8.
     MPK_DEVICE const char* piece(int first, int n, int pitch_bytes, int at, int bytes) const {
-      // An encoding interleaves 8 rows' pieces: they are not whole cache lines, but a page of them is.
+      // An encoding interleaves 8 rows' pieces: they are not whole cache lines, but a stage of them is.
       const int inner = kHeadersBytes ? (row + n) & 7 : 0;
       const int64_t outer = int64_t(row + first) * pitch_bytes + (n - inner) * pitch_bytes;
       return static_cast<const char*>(matrix) + outer + (kHeadersBytes ? 8 * at + inner * bytes : at);
@@ -58,7 +58,7 @@ struct Matmul {
   };
 
   MPK_DEVICE static bool has_slice(int chunk) {
-    return K % (kChunk * kChunksPerPage) == 0 || chunk * kWarps + warp() < kSlices;
+    return K % (kChunk * kChunksPerStage) == 0 || chunk * kWarps + warp() < kSlices;
   }
 
   MPK_DEVICE static Slice<Encoding::kPlanes> read_slice(const char* stored, int chunk, int count) {
@@ -66,7 +66,7 @@ struct Matmul {
     const int offset = kHeadersBytes + warp() * kSliceBytes + lane() % 4 * 16;
 #pragma unroll
     for (int plane = 0; plane < Encoding::kPlanes; ++plane)
-      if (K % (kChunk * kChunksPerPage) == 0 || chunk * kChunkBytes + offset + plane * 64 < kRowBytes)
+      if (K % (kChunk * kChunksPerStage) == 0 || chunk * kChunkBytes + offset + plane * 64 < kRowBytes)
         slice.planes[plane] = *reinterpret_cast<const uint4*>(stored + offset + plane * 64);
     // A header may hold an address, so it must not come from a row that was not fetched.
     if constexpr (Encoding::kHeaderBytes == 4) {
@@ -79,8 +79,8 @@ struct Matmul {
 
   template <class Fetcher>
   MPK_DEVICE static void fetch(Fetcher& fetcher, const Weight (&weights)[Count], int pitch_bytes, int width) {
-    // The same bytes in flight if pages are not full.
-    constexpr int kInFlight = (kPagesInFlight * kPagesPerRow * 2 * kChunk + kRowBytes / 2) / kRowBytes;
+    // The same bytes in flight if stages are not full.
+    constexpr int kInFlight = (kStagesInFlight * kStagesPerRow * 2 * kChunk + kRowBytes / 2) / kRowBytes;
 #pragma unroll 1
     for (int group = 0; group < width; group += kGroup)
 #pragma unroll
@@ -92,7 +92,7 @@ struct Matmul {
             const int bytes = kRowBytes % kPieceBytes ? least(kPieceBytes, kRowBytes - at) : kPieceBytes;
             const int count = least(8, width - first);
             // Each request takes the copy engine a fixed time, so the scout asks for short rows in one piece.
-            if (is_scout(&fetcher) && kHeadersBytes == 0 && kPagesPerRow <= kShortRowPages && pitch_bytes == kRowBytes)
+            if (is_scout(&fetcher) && kHeadersBytes == 0 && kStagesPerRow <= kShortRowStages && pitch_bytes == kRowBytes)
               fetcher.template fetch<1>(1, count * bytes, 0, 0,
                                         [&](int) { return weight.piece(first, 0, pitch_bytes, count * at, bytes); });
             else
@@ -109,11 +109,11 @@ struct Matmul {
                                        Encoding encoding = {}) {
     static_assert(Rows <= 8);
     auto& shared = scratch<Scratch<Rows>>();
-    stage(x, shared);
-    Terms<Rows> terms[kResident ? kPagesPerRow * kChunksPerPage : 1] = {};
+    to_scratch(x, shared);
+    Fragment<Rows> fragments[kResident ? kStagesPerRow * kChunksPerStage : 1] = {};
     if constexpr (kResident) {
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) terms[chunk].load(shared, chunk);
+      for (int chunk = 0; chunk < kChunks; ++chunk) fragments[chunk].load(shared, chunk);
     }
 
     Products<Rows> products = {};
@@ -123,7 +123,7 @@ struct Matmul {
       for (int weight = 0; weight < Count; ++weight)
 #pragma unroll 1
         for (int first = 0; first < least(width - group, kGroup); first += 8)
-          multiply_rows(ring, encoding, shared, terms, weight, first, width - group - first);
+          multiply_rows(ring, encoding, shared, fragments, weight, first, width - group - first);
       sync_compute_warps();
       add_warps(shared, products, group, width);
       if constexpr (Columns > kGroup) sync_compute_warps();
@@ -143,7 +143,7 @@ struct Matmul {
 
   // The B operands for this warp's slice of one chunk, four rows of x in each.
   template <int Rows>
-  struct Terms {
+  struct Fragment {
     uint4 halves[(Rows + 3) / 4][2];
 
     MPK_DEVICE void load(const Scratch<Rows>& shared, int chunk) {
@@ -158,7 +158,7 @@ struct Matmul {
   };
 
   template <int Rows>
-  MPK_DEVICE static void stage(const Tile<Rows, K>& x, Scratch<Rows>& shared) {
+  MPK_DEVICE static void to_scratch(const Tile<Rows, K>& x, Scratch<Rows>& shared) {
     x.each_quad([&](int r, int q) {
       if (!x.holds(r, q, kSlices * kSlice)) return;
       auto& half = shared.x[x.row(r)][x.kNarrow ? q : q * kWarps + warp()][lane() / 16];
@@ -172,27 +172,27 @@ struct Matmul {
 
   // This warp's share of the products with the next 8 weight rows, of which the first `count` exist.
   template <int Rows>
-  MPK_DEVICE static void multiply_rows(RingReader& ring, Encoding encoding, Scratch<Rows>& shared, Terms<Rows>* terms,
+  MPK_DEVICE static void multiply_rows(RingReader& ring, Encoding encoding, Scratch<Rows>& shared, Fragment<Rows>* fragments,
                                        int weight, int first, int count) {
     constexpr int kFours = (Rows + 3) / 4;
     float totals[kFours] = {};
-#pragma unroll(kResident ? kPagesPerRow : 1)
-    for (int page = 0; page < kPagesPerRow; ++page) {
-      if constexpr (!kResident) terms->load(shared, page * kChunksPerPage);
+#pragma unroll(kResident ? kStagesPerRow : 1)
+    for (int stage = 0; stage < kStagesPerRow; ++stage) {
+      if constexpr (!kResident) fragments->load(shared, stage * kChunksPerStage);
       const char* row = ring.take() + lane() / 4 * kWeightRowBytes;
-      Slice<Encoding::kPlanes> slices[kChunksPerPage];
+      Slice<Encoding::kPlanes> slices[kChunksPerStage];
       uint32_t digest = 0;
 #pragma unroll
-      for (int n = 0; n < kChunksPerPage; ++n) {
-        slices[n] = read_slice(row + n * kChunkBytes, page * kChunksPerPage + n, count);
+      for (int n = 0; n < kChunksPerStage; ++n) {
+        slices[n] = read_slice(row + n * kChunkBytes, stage * kChunksPerStage + n, count);
         digest |= slices[n].digest();
       }
       ring.release_after(digest);
 #pragma unroll
-      for (int n = 0; n < kChunksPerPage; ++n) {
-        const int chunk = page * kChunksPerPage + n;
+      for (int n = 0; n < kChunksPerStage; ++n) {
+        const int chunk = stage * kChunksPerStage + n;
         if (!has_slice(chunk)) continue;
-        Terms<Rows>& b = terms[kResident ? chunk : 0];
+        Fragment<Rows>& b = fragments[kResident ? chunk : 0];
         if (!kResident && n > 0) b.load(shared, chunk);
         const Slice<4> a = encoding.decode(slices[n]);
 #pragma unroll

@@ -1,4 +1,4 @@
-// The ring of shared-memory pages. The loader fills pages in the order in which the compute warps
+// The ring of shared-memory stages. The loader fills stages in the order in which the compute warps
 // take them, and runs ahead of them across task boundaries: weights depend on no activation.
 #pragma once
 #include <mpk/block.cuh>
@@ -10,19 +10,19 @@ struct RingCursor {
   uint32_t parity = 0;
 
   MPK_DEVICE void advance() {
-    if (++index == kPages) index = 0, parity ^= 1;
+    if (++index == kStages) index = 0, parity ^= 1;
   }
 };
 
-// A compute warp's end of the ring. Every warp takes and releases every page.
+// A compute warp's end of the ring. Every warp takes and releases every stage.
 class RingReader {
  public:
   MPK_DEVICE char* take() {
     wait_until(kSiteLoader, [&] { return ptx::barrier_passed(&control().landed[next.index], next.parity); });
-    return ring_page(next.index);
+    return ring_stage(next.index);
   }
 
-  // A read of the page can be queued behind global loads, and the signal must not overtake it.
+  // A read of the stage can be queued behind global loads, and the signal must not overtake it.
   MPK_DEVICE void release() {
     if constexpr (kBulkCopy) ptx::fence_shared_before_bulk();
     release_after(0);
@@ -46,33 +46,33 @@ class Loader {
   int step = 0;
   uint32_t epoch = control().launch.epoch;
 
-  // Fills the next page with `count` pieces of `bytes` each, `pitch` apart. Piece n comes from `source(n)`.
-  // `in_flight` bounds the pages on their way: a longer queue only delays the hand-offs behind it.
+  // Fills the next stage with `count` pieces of `bytes` each, `pitch` apart. Piece n comes from `source(n)`.
+  // `in_flight` bounds the stages on their way: a longer queue only delays the hand-offs behind it.
   template <int MostPieces, class Source>
   MPK_DEVICE void fetch(int count, int bytes, int pitch, int in_flight, Source source) {
     const char* from[MostPieces];
 #pragma unroll
     for (int piece = 0; piece < MostPieces; ++piece) from[piece] = piece < count ? source(piece) : nullptr;
     if (!wait([&] { return ptx::barrier_passed(&control().released[next.index], next.parity ^ 1); })) return;
-    drain_to(least(in_flight + (unscouted ? kUnscoutedPages : 0), kPages) - 1);
-    char* page = ring_page(next.index);
+    drain_to(least(in_flight + (unscouted ? kUnscoutedStages : 0), kStages) - 1);
+    char* stage = ring_stage(next.index);
     uint64_t* landed = &control().landed[next.index];
     if constexpr (kBulkCopy) {
       ptx::barrier_arrive_expecting(landed, count * bytes);
 #pragma unroll
       for (int piece = 0; piece < MostPieces; ++piece)
-        if (piece < count) ptx::copy_bulk(page + piece * pitch, from[piece], bytes, landed);
+        if (piece < count) ptx::copy_bulk(stage + piece * pitch, from[piece], bytes, landed);
     } else {
 #pragma unroll 1
       for (int at = lane() * 16; at < bytes; at += 32 * 16)
 #pragma unroll
         for (int piece = 0; piece < MostPieces; ++piece)
-          if (piece < count) ptx::copy_async(page + piece * pitch + at, from[piece] + at);
+          if (piece < count) ptx::copy_async(stage + piece * pitch + at, from[piece] + at);
       ptx::barrier_arrive_after_copies(landed);
     }
     next.advance();
     ++pending, requested += !unscouted;
-    if constexpr (kScoutPages > 0) ptx::store_shared_relaxed(&control().pages_requested, requested);
+    if constexpr (kScoutStages > 0) ptx::store_shared_relaxed(&control().stages_requested, requested);
   }
 
   // Waits until the compute warps have begun `count` steps; false if they stop first.
@@ -102,14 +102,14 @@ class Loader {
     }
     if constexpr (!kBulkCopy) ptx::sync_warp();
     const int task = shared.claims[made & (kClaims - 1)];
-    unscouted = kScoutPages > 0 && task < count;
+    unscouted = kScoutStages > 0 && task < count;
     return task;
   }
 
-  // Runs `fetch(*this)` for pages that depend on what this step computes, and so are hidden from the scout.
+  // Runs `fetch(*this)` for stages that depend on what this step computes, and so are hidden from the scout.
   template <class Fetch>
   MPK_DEVICE void unforeseen(Fetch fetch) {
-    unscouted = kScoutPages > 0;
+    unscouted = kScoutStages > 0;
     fetch(*this);
     unscouted = false;
   }
@@ -146,8 +146,8 @@ class Loader {
       while (!ptx::barrier_passed(&control().landed[oldest.index], oldest.parity)) ptx::spin();
   }
 
-  // The scout cannot know what will be claimed or chosen, so such pages come from further away, and need a longer queue.
-  static constexpr int kUnscoutedPages = 2;
+  // The scout cannot know what will be claimed or chosen, so such stages come from further away, and need a longer queue.
+  static constexpr int kUnscoutedStages = 2;
 
   bool stopped = false, unscouted = false;
   RingCursor next, oldest;

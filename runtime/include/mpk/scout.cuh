@@ -1,4 +1,4 @@
-// The scout walks the same pages as the loader, further ahead, and asks for them to be brought into L2.
+// The scout walks the same stages as the loader, further ahead, and asks for them to be brought into L2.
 //
 // While the compute warps wait for a hand-off, the ring is full and the loader idle. The scout keeps
 // the memory busy meanwhile, and the loader then catches up at the speed of L2. It goes by the clock, just
@@ -22,10 +22,10 @@ class Scout {
     int lead;
     wait([&] {
       now = uint32_t(ptx::nanoseconds());
-      lead = int(page - ptx::load_shared_acquire(&control().pages_requested));
-      return lead < 1 || (lead < kScoutPages && due - now > kLongestPause);
+      lead = int(stage - ptx::load_shared_acquire(&control().stages_requested));
+      return lead < 1 || (lead < kScoutStages && due - now > kLongestPause);
     });
-    ++page;
+    ++stage;
     if (lead < 1) {  // the loader is as good as there
       due = now + duration / 2;
     } else if (!stopped) {
@@ -61,7 +61,7 @@ class Scout {
   }
 
   bool stopped = false;
-  uint32_t page = 0, due = 0;
+  uint32_t stage = 0, due = 0;
 };
 
 }  // namespace mpk

@@ -70,7 +70,7 @@ MPK_DEVICE bool run_fetchers(Program program) {
       program(loader);
       loader.finish();
     }
-  } else if constexpr (kScoutPages > 0) {
+  } else if constexpr (kScoutStages > 0) {
     if (Scout scout; ptx::elect()) program(scout);
   }
   return true;

@@ -14,7 +14,7 @@ from xdsl.passes import ModulePass
 
 from mpk.dialects import program, sched, task
 from mpk.dialects.target import Target
-from mpk.errors import UnsupportedError
+from mpk.errors import Error, UnsupportedError
 
 
 def level_of(function: func.FuncOp) -> str:
@@ -29,6 +29,8 @@ class FunctionPass(ModulePass):
     """Rewrites each of mpk's functions that is at `level`, so a pipeline can take up IR at any stage."""
 
     level: ClassVar[str]
+    refusal: ClassVar[str] = ""
+    """If given, a function at another level is an error, with this message about `{function}`."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in program.functions_in(op):
@@ -37,6 +39,8 @@ class FunctionPass(ModulePass):
                     self.run(function, Target.of(op))
                 if level_of(function) != self.level:  # a new level has new limits, and analysis past them is slow
                     program.verify(op)
+            elif self.refusal:
+                raise Error(self.refusal.format(function=function.sym_name.data))
 
     @abstractmethod
     def run(self, function: func.FuncOp, target: Target) -> None: ...

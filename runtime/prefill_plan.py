@@ -10,11 +10,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from xdsl.dialects import func
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from mpk.dialects import tensor
 from mpk.dialects.by_trip import as_on_trip
 from mpk.dialects.functions import FUNCTIONS
+from mpk.dialects.meaning import Evaluator
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.types import element_of, shape_of
 from mpk.errors import UnsupportedError
@@ -35,23 +36,24 @@ class _Call:
     joins: bool = False
 
 
-class Plan:
+class Plan(Evaluator):
     """Loops are unrolled, so that what all layers share is made once, and the last layer stops at its cache.
 
-    Values have the types that the IR gives them, and each is freed at its last use.
+    Values have the types that the IR gives them, and each is freed at its last use. To make the plan, the
+    function is evaluated with indices into the list of values in place of tensors.
     """
 
     CHUNK = 3
     """The index of the `Chunk`, after the function's arguments."""
 
     def __init__(self, function: func.FuncOp, state: State) -> None:
+        super().__init__(torch_kernels.TorchAlgebra(state.device))
         self.state = state
         self._values: list[Any] = [None] * (self.CHUNK + 1)
         self._calls: list[_Call] = []
-        self._index: dict[SSAValue, int] = {argument: n for n, argument in enumerate(function.args)}
         self._known: dict[object, int] = {}
         self._overwritable: set[SSAValue] = set()
-        self._trace(function.body.block, 0)
+        self.block(function.body.block, range(self.CHUNK))
         self._prune()
 
     def __call__(self, tokens: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, chunk: Chunk) -> None:
@@ -91,24 +93,14 @@ class Plan:
         self._calls.append(_Call(function, operands, self._constant(None)))
         return self._calls[-1].result
 
-    def _indices(self, values: Sequence[SSAValue]) -> list[int]:
-        return [self._index[value] for value in values]
-
-    def _trace(self, block: Block, trip: int) -> None:
-        for op in list(block.ops)[:-1]:
-            if isinstance(op, tensor.RegionOp):
-                carried = self._indices(op.operands)
-                for own_trip in range(op.trips.value.data) if isinstance(op, tensor.RepeatOp) else [trip]:
-                    self._index.update(zip(op.body.block.args, carried, strict=True))
-                    self._trace(op.body.block, own_trip)
-                    carried = self._indices(op.yielded)
-                self._index.update(zip(op.results, carried, strict=True))
-            elif isinstance(op, SymbolOp):
-                self._index[op.results[0]] = self._symbol(op, trip if op.layered else 0)
-            elif isinstance(op, tensor.ValueOp):
-                self._index[op.result] = self._value(op, trip)
-            else:
-                raise UnsupportedError(f"{op.name} is not an mpk op, so mpk cannot run it")
+    def step(self, op: Operation, *operands: int) -> Sequence[int]:
+        if isinstance(op, SymbolOp):
+            return [self._symbol(op, self.trip if op.layered else 0)]
+        if isinstance(op, tensor.ValueOp):
+            return [self._value(op, *operands)]
+        if not isinstance(op, tensor.RegionOp):
+            raise UnsupportedError(f"{op.name} is not an mpk op, so mpk cannot run it")
+        return super().step(op, *operands)
 
     def _symbol(self, op: SymbolOp, layer: int) -> int:
         if op.recipe.encoding:  # decoded when it is needed, and dropped after
@@ -117,20 +109,19 @@ class Plan:
             self._known[op, layer] = self._constant(self.state[op][layer])
         return self._known[op, layer]
 
-    def _value(self, op: tensor.ValueOp, trip: int) -> int:
-        operands = self._indices(op.operands)
+    def _value(self, op: tensor.ValueOp, *operands: int) -> int:
         source = op.operands[0].owner if operands else None
         match op:
             case tensor.AttentionOp():
                 entries = self._constant(paged_cache.by_position(self._values[operands[3]]))
                 stored = self._call(Chunk.store, self.CHUNK, entries, *operands[1:3])
-                own = self._constant(as_on_trip(op, trip))
+                own = self._constant(as_on_trip(op, self.trip))
                 averages = self._call(Chunk.attend, self.CHUNK, own, entries, operands[0], stored)
                 return self._call(partial(torch_kernels.cast, dtype=_dtype(op.result)), averages)
             case tensor.ConstantOp():
-                op = as_on_trip(op, trip)
+                op = as_on_trip(op, self.trip)
             case tensor.MapOp() if op.function.data == "where" and isinstance(source, tensor.ConstantOp):
-                taken = 1 if as_on_trip(source, trip).value.value.data else 2
+                taken = 1 if as_on_trip(source, self.trip).value.value.data else 2
                 if op.inputs[taken].type == op.result.type:
                     return operands[taken]
             case tensor.CollectiveOp():
@@ -155,7 +146,7 @@ class Plan:
         return self._known[key]
 
     def _linear(self, op: tensor.LinearOp, result: SSAValue, start: int) -> int:
-        x, *parameters = self._indices(op.operands)
+        x, *parameters = (self.values[operand] for operand in op.operands)
         columns = slice(start, start + shape_of(result)[1])
         parts = [
             self._call(lambda whole: whole[columns], index)
@@ -170,11 +161,11 @@ class Plan:
     def _norm_with_gain(self, op: tensor.MapOp) -> int | None:
         for normed, gain in (op.inputs, op.inputs[::-1]) if op.function.data == "mul" else ():
             norm, width = normed.owner, shape_of(normed)[-1:]
-            if isinstance(norm, tensor.NormOp) and shape_of(gain) == width:
+            if isinstance(norm, tensor.RmsNormOp | tensor.LayerNormOp) and shape_of(gain) == width:
                 if len({_dtype(value) for value in (norm.input, gain, op.result)}) > 1:
                     return None
                 function = torch.rms_norm if isinstance(norm, tensor.RmsNormOp) else torch.layer_norm
-                operands = self._index[norm.input], self._constant(width), self._index[gain]
+                operands = self.values[norm.input], self._constant(width), self.values[gain]
                 return self._call(partial(function, eps=norm.eps.value.data), *operands)
         return None
 
@@ -187,7 +178,7 @@ class Plan:
             own = first in self._overwritable and first.has_one_use() and first.owner.parent is op.parent
             if function and own and first.type == op.result.type:
                 self._overwritable.add(op.result)
-                return self._call(function, *self._indices([first, *others]))
+                return self._call(function, *(self.values[operand] for operand in (first, *others)))
         return None
 
 

@@ -59,13 +59,11 @@ class TaskInterpreter:
             yield from tasks
             return
         needs: list[list[int]] = [[] for _ in tasks]
-        for family in task.events_in(self.function):
-            for run in self.graph.runs_of[family.ends[1]]:
-                if producer := self.graph.latest(family.ends[0], run):
-                    for event in family.events:
-                        sources = producer.first + producer.on_each_rank(event.producers.tasks)
-                        for (rank, _), consumer in np.ndenumerate(run.first + run.on_each_rank(event.consumers.tasks)):
-                            needs[consumer] += (sources.ravel() if family.remote else sources[rank]).tolist()
+        for family, producer, run in self.graph.waits():
+            for event in family.events:
+                sources = producer.first + producer.on_each_rank(event.producers.tasks)
+                for (rank, _), consumer in np.ndenumerate(run.first + run.on_each_rank(event.consumers.tasks)):
+                    needs[consumer] += (sources.ravel() if family.remote else sources[rank]).tolist()
         # Depth first from random tasks, so that late tasks run as early as their events let them.
         done: set[int] = set()
         stack = self.random.sample(range(len(tasks)), len(tasks))

@@ -15,8 +15,7 @@ from xdsl.ir import Attribute
 from mpk.dialects import tensor
 from mpk.dialects.functions import FUNCTIONS, ROUNDINGS
 from mpk.dialects.meaning import Algebra, Evaluator
-from mpk.dialects.traits import View, has
-from mpk.dialects.types import element_of
+from mpk.dialects.types import element_of, shape_of
 from mpk.dialects.worker import MAX_ROWS
 from mpk.runtime import torch_experts
 from mpk.runtime.state import dtype_of
@@ -109,6 +108,12 @@ def torch_kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.
             function = torch_function(op.function.data)
             narrow = dtype == torch.bfloat16 and i1 not in map(element_of, op.inputs)
             return function if narrow else lambda *inputs: function(*(cast(x, torch.float32) for x in inputs))
+        case tensor.ReshapeOp():
+            row = shape_of(op.result)[1:]
+            return lambda x: x.reshape(-1, *row)
+        case tensor.SliceOp():
+            columns = slice(op.start.value.data, op.start.value.data + shape_of(op.result)[-1])
+            return lambda x: x[..., columns]
         case tensor.LinearOp():
             # Logits leave as float32. Rounded on the way, the best few would often tie.
             group = parent if isinstance(parent := op.parent_op(), tensor.FusedOp) else op
@@ -120,7 +125,7 @@ def torch_kernel(op: tensor.ValueOp, dtype: torch.dtype) -> Callable[..., torch.
             return partial(_rope, op.turned)
         case tensor.ArgmaxOp():
             return lambda x: x.argmax(-1)
-    return partial(op.compute, TorchAlgebra(torch.device("cpu"))) if has(op, View) else partial(by_meaning, op)
+    return partial(by_meaning, op)
 
 
 def _rope(width: int, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Ops on single elements."""
 
-from __future__ import annotations
+from typing import Self
 
 from xdsl.dialects.builtin import DenseArrayBase, FloatAttr, StringAttr, TensorType, f32
 from xdsl.ir import Attribute, SSAValue
@@ -28,7 +28,7 @@ class ConstantOp(ValueOp):
         super().__init__((), (), f32, value=value)
 
     @classmethod
-    def scalar(cls, value: float) -> ConstantOp:
+    def scalar(cls, value: float) -> Self:
         return cls(value)
 
     def verify_(self) -> None:

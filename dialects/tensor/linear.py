@@ -1,7 +1,5 @@
 """Matrix products, and the ops that join the parts which ranks compute of them."""
 
-from __future__ import annotations
-
 import math
 
 from xdsl.dialects.builtin import TensorType
@@ -9,11 +7,11 @@ from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import operand_def, opt_operand_def, traits_def
 from xdsl.traits import Pure
 
-from mpk.dialects import tile
 from mpk.dialects.meaning import Algebra, Value
 from mpk.dialects.ranks import SHARE_ALIGNMENT, ranks_of, spans_ranks
 from mpk.dialects.syntax import define
 from mpk.dialects.tensor.base import ValueOp
+from mpk.dialects.tile import INTERLEAVE, MAX_EXPERTS
 from mpk.dialects.traits import Picks, Streams, TakesEpilogue
 from mpk.dialects.types import Shape, element_of, shape_of, shape_text
 
@@ -106,20 +104,14 @@ class ExpertsOp(ProjectionOp):
     def verify_(self) -> None:
         x, weight, choices = map(self.expect_rows, (self.input, self.weight, self.choices))
         self.require(
-            len(weight) == 3
-            and len(choices) == 2
-            and choices[0] == x[0]
-            and choices[1] <= weight[0] <= tile.MAX_EXPERTS,
-            f"needs up to {tile.MAX_EXPERTS} experts as [experts, N, K] and choices as [rows, k], "
+            len(weight) == 3 and len(choices) == 2 and choices[0] == x[0] and choices[1] <= weight[0] <= MAX_EXPERTS,
+            f"needs up to {MAX_EXPERTS} experts as [experts, N, K] and choices as [rows, k], "
             f"but got {shape_text(weight)} and {shape_text(choices)}",
         )
         _, outputs, k = weight
         part, width = (k, k * self.chosen) if self.sums else (outputs, k)
         self.require(x[1:] == (width,), f"the input must have {width} columns, but is {shape_text(x)}")
-        self.require(
-            part % tile.INTERLEAVE == 0,
-            f"an expert's width must be a multiple of {tile.INTERLEAVE}, not {part}",
-        )
+        self.require(part % INTERLEAVE == 0, f"an expert's width must be a multiple of {INTERLEAVE}, not {part}")
         shares = choices if self.shares is None else self.expect_rows(self.shares)
         self.require(
             shares == choices, f"needs a share for each choice: {shape_text(choices)}, not {shape_text(shares)}"

@@ -1,7 +1,5 @@
 """Ops that work along a row."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

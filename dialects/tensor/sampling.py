@@ -1,7 +1,5 @@
 """Ops that choose among the columns of a row: tokens, or experts."""
 
-from __future__ import annotations
-
 from typing import Self
 
 import numpy as np

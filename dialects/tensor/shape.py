@@ -1,7 +1,5 @@
 """Ops that only move elements."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

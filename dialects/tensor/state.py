@@ -1,7 +1,5 @@
 """What outlives a call: weights, KV caches, and attention over those."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

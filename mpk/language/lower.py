@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from xdsl.ir import Block, SSAValue
+from xdsl.rewriter import Rewriter
 
 from mpk.dialects import tensor, tile
 from mpk.dialects.syntax import Op
@@ -32,17 +32,6 @@ def build(source: str, operands: list[SSAValue]) -> list[Op]:
     return _Builder(parse(source), operands).finish()
 
 
-@dataclass(frozen=True, eq=False)
-class _Row:
-    """A tile op, or with no `kind` an operand. Its type has to wait until the result's width is known."""
-
-    width: int
-    """1 if all columns are equal, as after a reduction."""
-    kind: type[tile.TileOp] | None = None
-    inputs: tuple[_Row, ...] = ()
-    properties: dict[str, Any] = field(default_factory=dict)
-
-
 class _Builder:
     def __init__(self, definition: Definition, operands: list[SSAValue]) -> None:
         self.definition = definition
@@ -54,9 +43,12 @@ class _Builder:
             if element_of(operand) not in FLOATS:
                 raise definition.error(step.token, f"'{step.token}' must hold floats, not {element_of(operand)}")
         self.slices: dict[tuple[Step, int, int], Op] = {}
-        self.inputs: dict[SSAValue, _Row] = {}
-        self.work: list[_Row] = []
-        self.values: dict[Step, _Row | float] = {}
+        self.inputs: dict[SSAValue, SSAValue] = {}
+        self.body = Block()
+        """Its values get their type once the result's width is known."""
+        self.widths: dict[SSAValue, int] = {}
+        """1 if all columns are equal, as after a reduction."""
+        self.values: dict[Step, SSAValue | float] = {}
         self.step = definition.result
         for self.step in definition.steps:
             self.values[self.step] = self.evaluate(self.step)
@@ -69,24 +61,22 @@ class _Builder:
         shape = broadcast(*map(shape_of, self.inputs)) or ()
         if len(shape) < 2:
             raise self.definition.error(self.definition.name, "needs an operand with rows and columns")
-        row_type = tile.tile_type(1, shape[-1])
-        body = Block(arg_types=[row_type] * len(self.inputs))
-        tiles: dict[_Row, SSAValue] = dict(zip(self.inputs.values(), body.args, strict=True))
-        for row in self.work:
-            assert row.kind is not None
-            body.add_op(op := row.kind.of([tiles[x] for x in row.inputs], [row_type], **row.properties))
-            tiles[row] = op.results[0]
-        body.add_op(tensor.YieldOp([tiles[result]]))
+        self.body.add_op(tensor.YieldOp([result]))
+        for row in self.widths:
+            Rewriter.replace_value_with_new_type(row, tile.tile_type(1, shape[-1]))
         element = element_of(self.operands[self.definition.operands[0]])
-        return [*self.slices.values(), tensor.CustomOp(str(self.definition.name), list(self.inputs), body, element)]
+        return [
+            *self.slices.values(),
+            tensor.CustomOp(str(self.definition.name), list(self.inputs), self.body, element),
+        ]
 
-    def evaluate(self, step: Step) -> _Row | float:
+    def evaluate(self, step: Step) -> SSAValue | float:
         known = [self.values.get(argument) for argument in step.arguments]
         match step.kind, step.arguments:
             case "number", _:
                 return self.checked(step.number)
             case "width", [x]:
-                return float(_width(self.operands[x]) if x in self.operands else self.row(x).width)
+                return float(_width(self.operands[x]) if x in self.operands else self.widths[self.row(x)])
             case "slice", [operand, start, stop]:
                 return self.slice(operand, self.whole(start), self.whole(stop))
             case kind, _ if kind in FOLDED and all(isinstance(value, float) for value in known):
@@ -97,13 +87,12 @@ class _Builder:
             case "sum" | "mean" | "max", [x]:
                 return self.reduce(step.kind, self.row(x))
             case "rotate_half", [x]:
-                row = self.row(x)
-                if row.width % 2:
-                    raise self.error(f"rotate_half needs an even width, not {row.width}")
-                return self.emit(row.width, tile.RotateHalfOp, row)
+                if (width := self.widths[row := self.row(x)]) % 2:
+                    raise self.error(f"rotate_half needs an even width, not {width}")
+                return self.emit(width, tile.RotateHalfOp, row)
         return self.map(step.kind, *map(self.row, step.arguments))
 
-    def slice(self, operand: Step, start: int, stop: int) -> _Row:
+    def slice(self, operand: Step, start: int, stop: int) -> SSAValue:
         value = self.operands[operand]
         width = _width(value)
         first, last = (bound + width * (bound < 0) for bound in (start, stop))
@@ -117,32 +106,35 @@ class _Builder:
             self.slices[operand, first, last] = tensor.SliceOp(value, first, last - first)
         return self.read(operand, self.slices[operand, first, last].results[0])
 
-    def power(self, base: _Row, exponent: int) -> _Row:
+    def power(self, base: SSAValue, exponent: int) -> SSAValue:
         if not 1 <= exponent <= MAX_EXPONENT:
             problem = f"the exponent must be from 1 to {MAX_EXPONENT}, not {exponent}; use pow for others"
             raise self.error(problem)
         return base if exponent == 1 else self.map("mul", self.power(base, exponent - 1), base)
 
-    def reduce(self, kind: str, row: _Row) -> _Row:
-        if row.width == 0 and kind != "sum":
+    def reduce(self, kind: str, row: SSAValue) -> SSAValue:
+        if (width := self.widths[row]) == 0 and kind != "sum":
             raise self.error(f"{kind} needs a column, but these rows have none")
-        if row.width == 1:
+        if width == 1:
             return row
         reduced = self.emit(1, tile.MaxOp if kind == "max" else tile.SumOp, row)
-        return self.map("mul", reduced, self.constant(1 / row.width)) if kind == "mean" else reduced
+        return self.map("mul", reduced, self.constant(1 / width)) if kind == "mean" else reduced
 
-    def read(self, step: Step, value: SSAValue) -> _Row:
+    def read(self, step: Step, value: SSAValue) -> SSAValue:
         shapes = [shape_of(other) for other in self.inputs]
         if broadcast(shape_of(value), *shapes) is None:
             problem = f"'{step.token}' has shape {shape_text(shape_of(value))} here, which does not broadcast with"
             raise self.error(f"{problem} {shape_text(broadcast(*shapes) or ())}")
-        return self.inputs.setdefault(value, _Row(_width(value)))
+        if value not in self.inputs:
+            self.inputs[value] = self.body.insert_arg(tile.tile_type(1, 1), len(self.inputs))
+            self.widths[self.inputs[value]] = _width(value)
+        return self.inputs[value]
 
-    def row(self, step: Step) -> _Row:
+    def row(self, step: Step) -> SSAValue:
         if step in self.operands:
             return self.read(step, self.operands[step])
         value = self.values[step]
-        return value if isinstance(value, _Row) else self.constant(value)
+        return value if isinstance(value, SSAValue) else self.constant(value)
 
     def whole(self, step: Step) -> int:
         value = self.values.get(step)
@@ -157,15 +149,16 @@ class _Builder:
             raise self.error(f"this gives {number}, which is outside float32's range")
         return number
 
-    def constant(self, number: float) -> _Row:
+    def constant(self, number: float) -> SSAValue:
         return self.emit(1, tile.ConstantOp, value=number)
 
-    def map(self, function: str, *inputs: _Row) -> _Row:
-        return self.emit(max(row.width for row in inputs), tile.MapOp, *inputs, function=function)
+    def map(self, function: str, *inputs: SSAValue) -> SSAValue:
+        return self.emit(max(self.widths[row] for row in inputs), tile.MapOp, *inputs, function=function)
 
-    def emit(self, width: int, kind: type[tile.TileOp], *inputs: _Row, **properties: Any) -> _Row:
-        self.work.append(_Row(width, kind, inputs, properties))
-        return self.work[-1]
+    def emit(self, width: int, kind: type[tile.TileOp], *inputs: SSAValue, **properties: Any) -> SSAValue:
+        self.body.add_op(op := kind.of(inputs, [tile.tile_type(1, 1)], **properties))
+        self.widths[op.results[0]] = width
+        return op.results[0]
 
 
 def _width(value: SSAValue) -> int:

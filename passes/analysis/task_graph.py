@@ -121,7 +121,7 @@ class Conflict:
 
 class TaskGraph:
     def __init__(self, function: func.FuncOp, max_trips: int | None = None, ranks: int = 1) -> None:
-        grids = list(task.grids_in(function))
+        self.function, grids = function, list(task.grids_in(function))
         total = sum(grid.count * grid.trips for grid in grids)
         if total > MAX_TASKS:
             raise UnsupportedError(f"one step has {total} tasks; the limit is {MAX_TASKS}")
@@ -145,6 +145,13 @@ class TaskGraph:
     def latest(self, grid: str, before: Run) -> Run | None:
         """The run of `grid` that `before` waits for, if it waits for that grid."""
         return next((run for run in reversed(self.runs_of[grid]) if run.first < before.first), None)
+
+    def waits(self) -> Iterator[tuple[task.EventsOp, Run, Run]]:
+        """Each family of events, with each run that signals it and the run that then waits."""
+        for family in task.events_in(self.function):
+            for run in self.runs_of[family.ends[1]]:
+                if producer := self.latest(family.ends[0], run):
+                    yield family, producer, run
 
     def run_of(self, task_number: int) -> Run:
         return next(run for run in self.runs if task_number < run.first + run.count)

@@ -3,18 +3,17 @@
 from dataclasses import dataclass
 
 import numpy as np
-from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import AffineMapAttr, ModuleOp
+from xdsl.dialects.builtin import AffineMapAttr
 from xdsl.ir import Operation
 from xdsl.ir.affine import AffineExpr, AffineMap
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mpk.dialects import program, task
+from mpk.dialects import task
 from mpk.dialects.target import Target
-from mpk.errors import Error, UnsupportedError
+from mpk.errors import UnsupportedError
 from mpk.passes.analysis.task_graph import Run, TaskGraph
-from mpk.passes.base import FunctionPass, level_of
+from mpk.passes.base import FunctionPass
 
 MAX_TASKS = 256
 MAX_WAITS = 2048
@@ -29,21 +28,14 @@ class Expand(FunctionPass):
 
     name = "mpk-expand"
     level = "task"
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in program.functions_in(op):
-            if level_of(function) != self.level:
-                raise Error(f"{self.name} works on tasks: run it after mpk-tile and before mpk-schedule")
-        super().apply(ctx, op)
+    refusal = "mpk-expand works on tasks: run it after mpk-tile and before mpk-schedule"
 
     def run(self, function: func.FuncOp, target: Target) -> None:
         _expect_few(sum(grid.count * grid.trips for grid in task.grids_in(function)), MAX_TASKS, "tasks")
         graph = TaskGraph(function)
         waits = {
             (_label(producer, first), _label(run, second)): family.remote is not None
-            for family in task.events_in(function)
-            for run in graph.runs_of[family.ends[1]]
-            if (producer := graph.latest(family.ends[0], run))
+            for family, producer, run in graph.waits()
             for event in family.events
             for second in event.consumers.tasks
             for first in event.producers.tasks

@@ -3,20 +3,18 @@
 from dataclasses import dataclass
 
 import numpy as np
-from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
-from mpk.dialects import program, sched, task, tile, worker
+from mpk.dialects import sched, task, tile, worker
 from mpk.dialects.ranks import ranks_of
 from mpk.dialects.target import Target
 from mpk.dialects.types import DYNAMIC, shape_of
-from mpk.errors import Error, ScheduleError
+from mpk.errors import ScheduleError
 from mpk.passes.analysis import shared_memory
 from mpk.passes.analysis.ordering import Ordering
 from mpk.passes.analysis.task_graph import Access, Conflict, Integers, Mask, TaskGraph, mark
-from mpk.passes.base import FunctionPass, level_of
+from mpk.passes.base import FunctionPass
 
 TAG_VALUES = 2**16
 
@@ -27,12 +25,7 @@ class VerifySchedule(FunctionPass):
 
     name = "mpk-verify-schedule"
     level = "sched"
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in program.functions_in(op):
-            if level_of(function) != self.level:
-                raise Error(f"@{function.sym_name.data} has no schedule yet; run mpk-pipeline on it first")
-        super().apply(ctx, op)
+    refusal = "@{function} has no schedule yet; run mpk-pipeline on it first"
 
     def run(self, function: func.FuncOp, target: Target) -> None:
         schedule = sched.schedule_of(function)

@@ -1,6 +1,6 @@
 """Rolls repeated layers into a loop, so that the IR, the CUDA and the compile time are flat in depth."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,7 +52,6 @@ class _Loop:
 
     def find_carried(self) -> bool:
         results = [_results(trip) for trip in self.trips]
-        defined = {value for values in results for value in values}
         fixed = set()
         for uses in zip(*map(_outer_operands, self.trips), strict=True):
             first = uses[0]
@@ -67,6 +66,7 @@ class _Loop:
                 expected = [first] * len(uses)
             if list(uses) != expected:
                 return False
+        defined = {value for values in results for value in values}
         return bool(self.carried) and fixed.isdisjoint(defined | self.carried.keys())
 
     def find_numbering(self) -> bool:
@@ -187,11 +187,12 @@ def _symbols(ops: Sequence[Operation]) -> list[SymbolOp]:
     return [inner for op in ops for inner in op.walk() if isinstance(inner, SymbolOp)]
 
 
-def _outer_operands(ops: Sequence[Operation]) -> list[SSAValue]:
-    return [
+def _outer_operands(ops: Sequence[Operation]) -> Iterator[SSAValue]:
+    """Lazy, since most candidate loops fail at their first operands."""
+    return (
         value
         for op in ops
         for inner in op.regions[0].ops
         for value in inner.operands
         if value.owner.parent is not inner.parent
-    ]
+    )

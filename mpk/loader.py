@@ -13,8 +13,9 @@ from xdsl.dialects.builtin import ModuleOp
 
 from mpk.dialects import program, target
 from mpk.dialects.ranks import ranks_of
-from mpk.errors import Error, expect_integer
+from mpk.errors import Error, UnsupportedError, expect_integer
 from mpk.importer.checkpoint import LazyWeights, read_safetensors
+from mpk.lowering.layout import MAX_BUFFERS
 from mpk.passes import pipeline
 from mpk.passes.base import level_of
 from mpk.passes.schedule.verify import VerifySchedule
@@ -42,6 +43,11 @@ class Program:
         self._signature = Signature(function, state, by_tasks)
         self._run: Callable[..., list[torch.Tensor]]
         if device != "cpu":
+            if (count := sum(bool(argument.uses) for argument in function.args)) >= MAX_BUFFERS:  # before the passes
+                raise UnsupportedError(
+                    f"the kernel takes {count} tensors, but its limit is {MAX_BUFFERS} with its results and its own "
+                    "buffers; compile it in parts"
+                )
             compiled = module.clone()
             if device == "cuda" and target.ATTRIBUTE not in compiled.attributes:
                 gpu.target_of(state.device).shared_by(ranks.count).attach(compiled)

@@ -29,7 +29,7 @@ from mpk.language import lower
 from mpk.runtime.state import DTYPES
 
 ELEMENTS = {dtype: element for element, dtype in DTYPES.items()}
-ROUND = {element: function for function, element in ROUNDINGS.items()}
+ROUND: dict[Attribute, str] = {element: function for function, element in ROUNDINGS.items()}
 MAX_REDUCED = 2**16
 """A task holds the whole of a row that it reduces."""
 

@@ -10,6 +10,7 @@ from torch import nn
 
 import mpk
 from mpk.errors import KernelError
+from mpk.passes import pipeline
 from mpk.runtime.emulator import EmulatorLauncher
 from mpk.runtime.kernel import Kernel
 from support import FEW_SMS
@@ -254,6 +255,12 @@ def test_results_have_eagers_strides_and_aliases():
     assert (row.data_ptr(), first.data_ptr()) == (y[1].data_ptr(), x.data_ptr())
     ones += 1
     torch.testing.assert_close(fast(x), function(x))
+
+
+def test_too_many_tensors_are_refused_before_any_pass(monkeypatch):
+    monkeypatch.setattr(pipeline, "run_passes", lambda *_: pytest.fail("the passes ran"))
+    with pytest.raises(mpk.Error, match="takes 481 tensors, but its limit is 480"):
+        mpk.compile(nn.Sequential(*(nn.Linear(8, 8) for _ in range(240))), torch.ones(8), "emulator")
 
 
 def test_an_unsupported_op_is_refused_by_name_and_line():

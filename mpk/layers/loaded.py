@@ -30,7 +30,7 @@ class Loaded:
     ) -> None:
         """`built` is fused already, and `length` bounds the sequences."""
         function = program.entry_of(built.module)
-        self.built = built
+        self.built, self.weights = built, graph.weights
         self.vocabulary = graph.vocabulary
         self.rows = program.rows_of(function)
         self.loops = program.DECODE in function.attributes
@@ -56,6 +56,7 @@ class Loaded:
         self.caches = Caches(function, state, attached)
 
     def __call__(self, step: torch.Tensor, tokens: torch.Tensor, stop_tokens: Sequence[int]) -> None:
+        self.weights.refresh()
         if self.vocabulary is None and not self.caches.blocks:
             return self._run_once([Row(0, 0, slot, 1) for slot in range(self.rows)])
         rows = self._rows_at(step.flatten().expand(self.rows).tolist(), tokens)

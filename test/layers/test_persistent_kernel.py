@@ -15,6 +15,7 @@ from mpk.dialects.target import Target
 from support import FEW_SMS, ROOT, assert_follows, in_bfloat16, random_model, reference_logits, tiny_config
 
 LAYERS, PROMPT, LENGTH = 3, 18, 24
+META = [torch.zeros(1, dtype=torch.int32), torch.zeros(1, 4, dtype=torch.long)]
 HINTS = {"grid_dim": (96, 1, 1), "block_dim": (128, 1, 1)}
 
 
@@ -60,16 +61,19 @@ def qwen3(exact, device="cpu", requests=1, logits=None, names=lambda n: f"layer_
         kernel.silu_mul_linear_with_residual_layer(input=mid, weight=w.down_proj, residual=summed, output=x, **HINTS)
     norm = attach(model.model.norm.weight, "norm")
     chosen = torch.zeros(1, requests, dtype=torch.long)
+    # The padding would win at every step, if it could.
+    padded = torch.cat([model.lm_head.weight, 9 * model.lm_head.weight]).detach()
     if logits is None:
-        # The padding would win at every step, if it could.
-        head = attach(torch.cat([model.lm_head.weight, 9 * model.lm_head.weight]), "lm_head")
+        head = attach(padded, "lm_head")
         scores, pair = new("scores", head.dim(0)), (new("values", 96), new("indices", 96, dtype=mpk.int64))
         kernel.rmsnorm_linear_layer(x, norm, head, scores)
         kernel.argmax_partial_layer(input=scores, output=pair, **HINTS)
         kernel.argmax_reduce_layer(input=pair, output=attach(chosen, "chosen"), **HINTS)
     else:
         kernel.rmsnorm_linear_layer(x, norm, attach(model.lm_head.weight, "lm_head"), attach(logits, "logits"))
-    return SimpleNamespace(kernel=kernel, model=model, step=step, tokens=tokens, caches=caches, chosen=chosen)
+    return SimpleNamespace(
+        kernel=kernel, model=model, step=step, tokens=tokens, caches=caches, chosen=chosen, head=padded
+    )
 
 
 def caches_of(model, tokens):
@@ -186,6 +190,45 @@ def test_a_layer_on_attached_tensors_fills_the_profiler_tensor_and_writes_a_trac
     events = json.loads((tmp_path / "mpk_trace.json").read_text())["traceEvents"]
     assert sum(event["name"] == "projection" for event in events) == 2
     assert times.view(torch.int64).count_nonzero() == 2 * 3
+
+
+def linear_kernel(weight, device):
+    """A function that calls a compiled kernel, and gives ones @ weight.T."""
+    kernel, x, y = mpk.PersistentKernel(1, 0, 2, 0, 0, META, device=device), torch.ones(1, 16), torch.zeros(1, 8)
+    kernel.linear_with_residual_layer(*map(kernel.attach_input, (x, weight, y.clone(), y)))
+    kernel.compile()
+    return lambda: (kernel(), y)[1]
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("attach", [lambda w: w, lambda w: w.data, lambda w: w[:8]], ids=["itself", "alias", "view"])
+def test_every_kernel_sees_a_weight_change(attach, device):
+    weight = torch.ones(8, 16, dtype=torch.bfloat16, device="cuda" if device == "cuda" else "cpu")
+    kernels = [linear_kernel(attach(weight), device) for _ in range(2)]
+    for factor in (2, -3):
+        weight.data.mul_(factor)
+        for run in kernels:
+            assert torch.equal(run(), torch.ones(1, 16) @ weight.float().cpu().T)
+
+
+def test_a_weight_that_is_given_other_memory_is_followed():
+    weight = torch.ones(8, 16, dtype=torch.bfloat16)
+    address, run = weight.data_ptr(), linear_kernel(weight, "cpu")
+    assert weight.data_ptr() != address
+    weight.data = torch.full((8, 16), 2.0)
+    assert torch.equal(run(), torch.ones(1, 16) @ weight.T)
+    weight.data = weight[:1]
+    with pytest.raises(mpk.Error, match=r"attached with shape \[8, 16\], but now has \[1, 16\]"):
+        run()
+
+
+def test_a_padded_head_is_followed(exact):
+    run = qwen3(exact)
+    first = ran(run).tokens.clone()
+    run.head.neg_()
+    run.step.fill_(PROMPT)
+    run.kernel()
+    assert not torch.equal(run.tokens, first)
 
 
 def test_attention_takes_an_attached_input_with_no_norms_or_rope():

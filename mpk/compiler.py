@@ -18,7 +18,8 @@ from mpk.executable import assemble, choose_device
 from mpk.importer.arithmetic import Refusal
 from mpk.importer.module import type_of
 from mpk.importer.partition import Part, Partition, build
-from mpk.importer.stand_ins import is_same, standing_in
+from mpk.importer.snapshot import Snapshot, is_same
+from mpk.importer.stand_ins import standing_in
 from mpk.importer.tracing import describe, reads_values, trace
 from mpk.module_state import ModuleState
 
@@ -26,7 +27,7 @@ SEE_DOCS = "docs/modules.md lists what mpk compiles"
 _traits = operator.attrgetter("shape", "dtype", "device")
 
 
-class _Traced:
+class Traced:
     """A module or function, traced as one of its inputs' tensors and then its parameters and buffers."""
 
     def __init__(self, function: Callable[..., Any], example_inputs: object) -> None:
@@ -44,16 +45,24 @@ class _Traced:
         self.state: dict[str, torch.Tensor] = dict((*module.named_parameters(), *module.named_buffers()))
         self.tensors = [*(leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)), *self.state.values()]
 
+        assigned: list[str] = []
+
         def run(*tensors: torch.Tensor) -> list[Any]:
             given = iter(tensors)
             leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
             arguments = pytree.tree_unflatten(leaves, self.structure)
-            with standing_in(module, dict(zip(map(id, self.state.values()), given, strict=True))) as self.assigned:
+            with standing_in(module, dict(zip(map(id, self.state.values()), given, strict=True))) as own:
                 result = function(*arguments)
+            assigned.extend(own)
             outputs, self.result_structure = pytree.tree_flatten(result)
             return outputs
 
-        self.trace = trace(run, self.tensors, self.name)
+        self.roots = {"": function} | {f"arguments{pytree.keystr(path)}": leaf for path, leaf in paths}
+        before = Snapshot(self.roots)
+        try:
+            self.trace = trace(run, self.tensors, self.name)
+        finally:
+            assigned += before.restore()
         self.placeholders = self.trace.module.graph.find_nodes(op="placeholder")
         for node, name in zip(self.placeholders, (*self.inputs, *self.state), strict=True):
             node.meta["name"] = name
@@ -68,11 +77,14 @@ class _Traced:
                 f"cannot compile {self.name}: {'; '.join(list(reasons)[:8])}. {SEE_DOCS}, and "
                 "torch.compile(backend='mpk') leaves the rest to PyTorch"
             )
-        if self.assigned:
+        if assigned:
             raise UnsupportedError(
-                f"cannot compile {self.name}: it assigns to its '{self.assigned[0]}', which a kernel would not do. "
+                f"cannot compile {self.name}: it assigns to its '{assigned[0]}', which a kernel would not do. "
                 "If that is a cache, call the module once first; if not, use torch.compile(backend='mpk')"
             )
+
+    def watch(self) -> ModuleState:
+        return ModuleState(self.roots, self.module, list(self.state))
 
     def captured(self) -> dict[Node, torch.Tensor]:
         """The tensors that the code reaches by other ways, such as a closure."""
@@ -110,7 +122,7 @@ class Compiled:
     """Called like the module, with arguments like the examples."""
 
     def __init__(self, function: Callable[..., Any], example_inputs: object, device: str | None) -> None:
-        traced = _Traced(function, example_inputs)
+        traced = Traced(function, example_inputs)
         self._captured = list(traced.captured().values())
         self._run = assemble(traced.partition, choose_device(device, [*traced.tensors, *self._captured]))
         self._names = [*traced.inputs, *traced.state, *["a captured tensor"] * len(self._captured)]
@@ -119,7 +131,7 @@ class Compiled:
         self._others = [None if isinstance(leaf, torch.Tensor) else (leaf,) for leaf in traced.leaves]
         self._flat = self._structure == pytree.tree_structure((0,) * len(traced.inputs)) and not any(self._others)
         self._single = self._result_structure.is_leaf()
-        self._state = ModuleState(traced.module, list(traced.state))
+        self._state = traced.watch()
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:
         if keywords:
@@ -174,7 +186,10 @@ def import_module(
 
     `weights` receives a tensor for each name in the IR, also for constants such as a causal mask.
     """
-    traced = _Traced(module, example_inputs)
+    return to_ir(Traced(module, example_inputs), weights)
+
+
+def to_ir(traced: Traced, weights: MutableMapping[str, torch.Tensor] | None) -> ModuleOp:
     graph, constants = traced.trace.module.graph, traced.trace.constants
     arguments = dict(zip(traced.placeholders, traced.inputs, strict=False))
     tensors = dict(zip(traced.placeholders[len(arguments) :], traced.state.values(), strict=True))

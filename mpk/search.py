@@ -16,12 +16,13 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr
 
 from mpk.checker.compare import Verdict, compare
-from mpk.compiler import import_module
+from mpk.compiler import Traced, import_module, to_ir
 from mpk.dialects import program, target, tensor
 from mpk.errors import Error, UnsupportedError, expect_integer
 from mpk.executable import choose_device
 from mpk.loader import DEFAULT_CONTEXT, Program, load
 from mpk.lowering.cuda import emit_cuda
+from mpk.module_state import changed
 from mpk.passes.pipeline import Pipeline, run_passes
 from mpk.runtime import compile_cache, devices, gpu, nvcc, stopwatch
 from mpk.runtime.kernel import Kernel
@@ -71,17 +72,41 @@ def _name_by_value(modules: Sequence[tuple[ModuleOp, Weights]]) -> None:
             op.sources = ArrayAttr([StringAttr(f"weight{first}")])
 
 
+class _Original:
+    """The module whose weights a result has copied."""
+
+    def __init__(self, traced: Traced) -> None:
+        self._state, self._captured = traced.watch(), list(traced.captured().values())
+        self._names = [*traced.state, *["a captured tensor"] * len(self._captured)]
+        self._tensors = [x.detach() for x in self._current()]  # so that no new one can get the same address
+        self._versions = list(map(_version, self._current()))
+
+    def check(self) -> None:
+        for name, now, then in zip(self._names, self._current(), self._versions, strict=True):
+            if now is None or _version(now) != then:
+                raise changed(name)
+
+    def _current(self) -> list[Any]:
+        return self._state.current() + self._captured
+
+
+def _version(weight: torch.Tensor) -> tuple[int, int]:
+    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+
+
 class Superoptimized:
     """Called like a loaded program, with tensors like the examples. Printing it shows what the search found."""
 
-    def __init__(self, found: Sequence[Candidate], run: Program) -> None:
+    def __init__(self, found: Sequence[Candidate], run: Program, original: _Original | None) -> None:
         self.candidates = list(found)
         """The best first."""
         self.steps = found[0].steps
         self.ir = program.parse(found[0].tiled)
-        self._run = run
+        self._run, self._original = run, original
 
     def __call__(self, *arguments: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        if self._original:
+            self._original.check()
         return self._run(*arguments)
 
     def __str__(self) -> str:
@@ -104,12 +129,17 @@ def superoptimize(
 ) -> Superoptimized:
     """Looks for `budget` seconds for the fastest kernel that computes what `module` does, and loads it.
 
-    `weights` and `max_context` are for IR, as in `mpk.load`. A module's own weights are copied.
+    `weights` and `max_context` are for IR, as in `mpk.load`. A module's own weights are copied, and must not change.
     """
     examples: Any = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
     if not isinstance(examples, tuple | list) or not all(isinstance(x, torch.Tensor) for x in examples):
         raise Error("example_inputs must be a tuple of tensors; fix any other argument with functools.partial")
-    ir, own = _imported(module, examples)
+    own: Weights | None
+    if callable(module):
+        traced, own = Traced(module, examples), {}
+        ir, original = to_ir(traced, own), _Original(traced)
+    else:
+        (ir, own), original = _imported(module, examples), None
     if own is not None and weights is not None:
         raise Error("weights are for IR; a module or a function brings its own")
     device = devices.choose(device) if own is None else choose_device(device, [*examples, *own.values()])
@@ -121,7 +151,7 @@ def superoptimize(
         found = _timed(found, loaded, examples)
     run = loaded(program.parse(found[0].fused if device == "cpu" else found[0].tiled))
     run._signature.check(examples)
-    return Superoptimized(found, run)
+    return Superoptimized(found, run, original)
 
 
 def _context_of(function: func.FuncOp, examples: Sequence[torch.Tensor]) -> int:

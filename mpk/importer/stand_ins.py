@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from mpk.importer.snapshot import is_same
+
 
 @contextmanager
 def standing_in(module: torch.nn.Module, tensors: Mapping[int, torch.Tensor]) -> Iterator[list[str]]:
@@ -31,8 +33,3 @@ def standing_in(module: torch.nn.Module, tensors: Mapping[int, torch.Tensor]) ->
             if home.keys() != own.keys():
                 home.clear()
             home.update(own)
-
-
-def is_same(now: object, then: object) -> bool:
-    """Whether an attribute is as it was. A number or a string may be an equal one, but -0.0 is not 0.0."""
-    return now is then or (isinstance(then, int | float | str) and type(now) is type(then) and repr(now) == repr(then))

@@ -20,6 +20,6 @@ config.test_exec_root = os.environ.get("MPK_LIT_OUTPUT") or os.path.join(root, "
 config.substitutions += [
     ("%roundtrip", "mpk-opt %s | mpk-opt --print-op-generic | mpk-opt | filecheck %s"),
     ("%diagnose", "mpk-opt %s --split-input-file --verify-diagnostics --parsing-diagnostics"),
-    (r"(?<![\w/.-])mpk-opt(?= )", f"env PYTHONPATH={shlex.quote(root)} {python} -m mpk.opt"),
+    (r"(?<![\w/.-])mpk-opt(?= )", f"env PYTHONPATH={shlex.quote(root)} {python} -m mpk.cli.opt"),
     (r"(?<![\w/.-])filecheck(?= )", f"{python} -m filecheck"),
 ]

@@ -11,10 +11,10 @@ import torch
 
 from mpk.bench.measure import measure
 from mpk.bench.random_weights import random_weights
-from mpk.engine import Engine, EngineOptions
-from mpk.importer.checkpoint import Checkpoint
+from mpk.checkpoint.checkpoint import Checkpoint
+from mpk.engine.engine import Engine, EngineOptions
 from mpk.passes.schedule.assign import Schedule
-from mpk.runtime import devices
+from mpk.runtime.launch import devices
 
 TOKENS = 32
 RAGGED = [4096, 2048, 1024, 1024, *[512] * 4, *[256] * 8, *[128] * 8, *[32] * 8]

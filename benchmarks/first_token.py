@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from mpk.bench.measure import measure
 from mpk.bench.random_weights import random_weights
 from mpk.dialects import program
-from mpk.engine import Engine, EngineOptions
-from mpk.runtime.state import cache_bytes_per_position, weight_bytes
-from mpk.sizing import GB
+from mpk.engine.building.memory_budget import GB
+from mpk.engine.engine import Engine, EngineOptions
+from mpk.runtime.state.storage import cache_bytes_per_position, weight_bytes
 
 SECONDS = 0.5
 

@@ -16,8 +16,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import mpk
 from mpk.bench.random_weights import random_weights
-from mpk.engine import Engine, EngineOptions
-from mpk.runtime import devices
+from mpk.engine.engine import Engine, EngineOptions
+from mpk.runtime.launch import devices
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "qwen3_layers.py"
 

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mpk.backend import backend
+from mpk.modules.backend import backend
 
 ROUNDS, CALLS = 9, 200
 ERROR_RATIO = 1.5

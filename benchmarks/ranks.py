@@ -59,9 +59,9 @@ def build(case):
     from transformers import AutoConfig
 
     from mpk.bench.random_weights import random_weights
-    from mpk.engine import Engine
-    from mpk.runtime import devices
-    from mpk.runtime.ranks import Ranks
+    from mpk.engine.engine import Engine, EngineOptions
+    from mpk.runtime.distributed.ranks import Ranks
+    from mpk.runtime.launch import devices
 
     config = AutoConfig.from_pretrained(options.model)
     config.num_hidden_layers = LAYERS
@@ -111,7 +111,7 @@ def step_time(timeline):
 
 
 def exchanges(layout):
-    from mpk.runtime.state import words_in
+    from mpk.runtime.state.storage import words_in
 
     sizes = []
     for grid in layout.grids.values():

@@ -10,10 +10,10 @@ import torch
 
 from mpk.bench.measure import measure
 from mpk.bench.random_weights import random_weights
-from mpk.engine import Engine, EngineOptions
-from mpk.importer.checkpoint import Checkpoint
-from mpk.runtime import devices
-from mpk.runtime.sampling import Sampling
+from mpk.checkpoint.checkpoint import Checkpoint
+from mpk.engine.engine import Engine, EngineOptions
+from mpk.runtime.interpret.sampling import Sampling
+from mpk.runtime.launch import devices
 
 PROMPT, TOKENS = 512, 128
 SETTINGS = [

@@ -19,10 +19,10 @@ from search_cases import KV_HEADS, LINEARS, Case, random_weight
 from mpk.bench import floor
 from mpk.dialects import program, tensor
 from mpk.dialects.types import shape_of, with_rows
-from mpk.runtime import gpu, stopwatch
-from mpk.runtime.kernel import Kernel
-from mpk.runtime.state import State
-from mpk.runtime.token_loop import DecodeKernel
+from mpk.runtime.launch import gpu, stopwatch
+from mpk.runtime.launch.kernel import Kernel
+from mpk.runtime.launch.token_loop import DecodeKernel
+from mpk.runtime.state.storage import State
 
 
 class Timings(NamedTuple):

@@ -17,7 +17,7 @@ from mpk.passes import pipeline
 from mpk.passes.tensor.fuse import Fuse
 from mpk.passes.tensor.recognize import Recognize
 from mpk.passes.tensor.roll import Roll
-from mpk.superoptimizer.candidates import find
+from mpk.search.superoptimizer.candidates import find
 
 BYTES_IN_A_CHAIN = 8e8
 WIDTH, HEADS, HEAD_SIZE, CONTEXT, PROMPT = 4096, 32, 128, 4096, 512
@@ -72,7 +72,7 @@ def random_weight(*shape: int) -> torch.Tensor:
 def decode_step(model: str) -> ModuleOp:
     from transformers import AutoConfig
 
-    from mpk.importer.decode_step import import_decode_step
+    from mpk.frontend.causal_lm.decode_step import import_decode_step
 
     return import_decode_step(AutoConfig.from_pretrained(MODELS / model), 1)[0]
 

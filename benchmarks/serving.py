@@ -19,13 +19,13 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from mpk.batching.service import Service
 from mpk.bench.random_weights import random_weights
-from mpk.engine import Engine, EngineOptions
-from mpk.importer.checkpoint import Checkpoint
-from mpk.runtime import devices
-from mpk.runtime.decoding import Row
-from mpk.runtime.sampling import Sampling
+from mpk.checkpoint.checkpoint import Checkpoint
+from mpk.engine.engine import Engine, EngineOptions
+from mpk.engine.service import Service
+from mpk.runtime.interpret.decoding import Row
+from mpk.runtime.interpret.sampling import Sampling
+from mpk.runtime.launch import devices
 from mpk.server.app import create_app
 from mpk.server.process import bind, server_for
 

@@ -9,12 +9,12 @@ from pydoc_data.topics import topics
 import torch
 import torch.nn.functional as F
 
+from mpk.checkpoint.checkpoint import Checkpoint
 from mpk.dialects import program
 from mpk.dialects.encodings import FORMATS
-from mpk.engine import Engine, EngineOptions
-from mpk.importer.checkpoint import Checkpoint
+from mpk.engine.engine import Engine, EngineOptions
 from mpk.passes.tensor.encode_weights import EncodeWeights
-from mpk.runtime.tensor_interpreter import TensorInterpreter
+from mpk.runtime.interpret.tensor_interpreter import TensorInterpreter
 
 TOPICS = ("types", "execmodel", "compound", "customization")
 LENGTH = 512

@@ -1,4 +1,4 @@
-"""The sizes of the formats that a weight can be stored in. runtime/codecs.py defines their bits."""
+"""The sizes of the formats that a weight can be stored in. runtime/weights/codecs.py defines their bits."""
 
 from typing import NamedTuple
 

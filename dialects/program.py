@@ -14,7 +14,8 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
-from mpk import files
+from mpk.common import files
+from mpk.common.errors import Error, first_line
 from mpk.dialects.ranks import ranks_of
 from mpk.dialects.sched import MPK_SCHED, ScheduleOp
 from mpk.dialects.syntax import Op
@@ -22,7 +23,6 @@ from mpk.dialects.task import MPK_TASK, ROWS, ResultOp, grids_in
 from mpk.dialects.tensor import MPK
 from mpk.dialects.tile import MPK_TILE
 from mpk.dialects.types import DYNAMIC, FLOATS, element_of, shape_of, tensor_type
-from mpk.errors import Error, first_line
 
 DIALECTS = (MPK, MPK_TILE, MPK_TASK, MPK_SCHED)
 

@@ -12,7 +12,7 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
-from mpk.errors import Error
+from mpk.common.errors import Error
 
 RANKS = "mpk.ranks"
 """On a function: how many ranks run it together."""

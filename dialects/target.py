@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from xdsl.dialects.builtin import DictionaryAttr, IntegerAttr, ModuleOp, StringAttr, i64
 from xdsl.ir import Operation
 
-from mpk.errors import Error
+from mpk.common.errors import Error
 
 ATTRIBUTE = "mpk.target"
 

@@ -13,7 +13,7 @@ from xdsl.ir import TypeAttribute
 from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.syntax import Op
 from mpk.dialects.tensor import CompositeOp, ValueOp
-from mpk.universe import DIALECTS, UNIVERSE
+from mpk.interop.universe import DIALECTS, UNIVERSE
 
 
 def described(*kinds: type) -> Iterator[str]:

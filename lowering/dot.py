@@ -2,8 +2,8 @@
 
 from xdsl.dialects.builtin import ModuleOp
 
+from mpk.common.errors import Error, UnsupportedError
 from mpk.dialects import program, sched, task
-from mpk.errors import Error, UnsupportedError
 
 MAX_TASKS = 256
 

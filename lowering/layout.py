@@ -11,12 +11,12 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, bf16, f16, f32, i1, i32, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
+from mpk.common.errors import Error, UnsupportedError
 from mpk.dialects import program, sched, task, worker
 from mpk.dialects.encodings import ENCODINGS, INTERLEAVED_ROWS
 from mpk.dialects.ranks import ranks_of, spans_ranks
 from mpk.dialects.target import Target
 from mpk.dialects.types import Shape, element_of, round_up, shape_of
-from mpk.errors import Error, UnsupportedError
 from mpk.passes.analysis import shared_memory
 
 Key = TypeVar("Key")

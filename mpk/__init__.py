@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from mpk.errors import Error
+from mpk.common.errors import Error
 
 __all__ = [
     "LLM",
@@ -22,23 +22,23 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from mpk.compiler import compile, import_module
-    from mpk.embedding import emit_cuda, run_pipeline
-    from mpk.language.op import custom_op
+    from mpk.engine.llm import LLM
+    from mpk.frontend.language.op import custom_op
+    from mpk.interop.api import emit_cuda, run_pipeline
     from mpk.layers import PersistentKernel, bfloat16, int64
-    from mpk.llm import LLM
-    from mpk.loader import load
-    from mpk.search import equivalent, superoptimize
+    from mpk.modules.compile import compile, import_module
+    from mpk.modules.load import load
+    from mpk.search.api import equivalent, superoptimize
 else:
     # These need torch, which takes seconds to import, and which the compiler proper never loads.
     _HOMES = {
-        "LLM": "mpk.llm",
-        "load": "mpk.loader",
-        **dict.fromkeys(("compile", "import_module"), "mpk.compiler"),
-        **dict.fromkeys(("run_pipeline", "emit_cuda"), "mpk.embedding"),
+        "LLM": "mpk.engine.llm",
+        "load": "mpk.modules.load",
+        **dict.fromkeys(("compile", "import_module"), "mpk.modules.compile"),
+        **dict.fromkeys(("run_pipeline", "emit_cuda"), "mpk.interop.api"),
         **dict.fromkeys(("PersistentKernel", "bfloat16", "int64"), "mpk.layers"),
-        **dict.fromkeys(("equivalent", "superoptimize"), "mpk.search"),
-        "custom_op": "mpk.language.op",
+        **dict.fromkeys(("equivalent", "superoptimize"), "mpk.search.api"),
+        "custom_op": "mpk.frontend.language.op",
     }
 
     def __getattr__(name: str) -> object:

@@ -2,7 +2,7 @@
 
 import sys
 
-from mpk.cli import main
+from mpk.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

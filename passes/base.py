@@ -12,9 +12,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
+from mpk.common.errors import Error, UnsupportedError
 from mpk.dialects import program, sched, task
 from mpk.dialects.target import Target
-from mpk.errors import Error, UnsupportedError
 
 
 def level_of(function: func.FuncOp) -> str:

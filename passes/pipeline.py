@@ -9,8 +9,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass, PassPipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
+from mpk.common.errors import Error
 from mpk.dialects import program
-from mpk.errors import Error
 from mpk.passes.schedule.assign import Schedule
 from mpk.passes.schedule.events import Events
 from mpk.passes.schedule.plan_buffers import PlanBuffers

@@ -9,7 +9,7 @@ def pytest_configure(config):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") or item.get_closest_marker("soak"):
-        from mpk.runtime import gpu
+        from mpk.runtime.launch import gpu
 
         if obstacle := gpu.obstacle():
             pytest.skip(obstacle)

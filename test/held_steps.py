@@ -2,7 +2,7 @@
 
 import threading
 
-from mpk.runtime.decoding import InterpretedDecoder
+from mpk.runtime.interpret.decoding import InterpretedDecoder
 
 
 def held_steps(monkeypatch, first):

@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from mpk import cli
+from mpk.cli.main import main
 from mpk.dialects.target import TARGETS
-from mpk.runtime import nvcc
+from mpk.runtime.launch import nvcc
 from support import FEW_SMS
 
 
 def compile_to(path, model, *options):
-    return cli.main(["compile", "--model", str(model), "-o", str(path), *options])
+    return main(["compile", "--model", str(model), "-o", str(path), *options])
 
 
 def save_program(path, model, *options):

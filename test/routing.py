@@ -8,7 +8,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 import mpk
 from mpk.dialects import program, tensor
 from mpk.dialects.types import shape_of, tensor_type
-from mpk.importer.decode_step import import_decode_step
+from mpk.frontend.causal_lm.decode_step import import_decode_step
 from support import ERROR_RATIO, FEW_SMS, in_bfloat16, reference_logits, relative_error
 
 NEAR_TIE = 0.05

@@ -10,11 +10,11 @@ from mpk.dialects.types import element_of, shape_of, with_rows
 from mpk.passes import pipeline
 from mpk.passes.base import level_of
 from mpk.passes.tiling.tile import Tile
-from mpk.runtime.kernel import Kernel
-from mpk.runtime.state import State, dtype_of, is_cache, layer_shape, symbols_in
-from mpk.runtime.task_interpreter import TaskInterpreter
-from mpk.runtime.tensor_interpreter import TensorInterpreter
-from mpk.runtime.token_loop import DecodeKernel
+from mpk.runtime.interpret.task_interpreter import TaskInterpreter
+from mpk.runtime.interpret.tensor_interpreter import TensorInterpreter
+from mpk.runtime.launch.kernel import Kernel
+from mpk.runtime.launch.token_loop import DecodeKernel
+from mpk.runtime.state.storage import State, dtype_of, is_cache, layer_shape, symbols_in
 
 FOLDER = Path(__file__).parent / "programs"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.mlir"))

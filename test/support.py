@@ -8,14 +8,14 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast
 
+from mpk.checkpoint.checkpoint import Checkpoint
 from mpk.dialects import program, sched
 from mpk.dialects.target import Target
-from mpk.engine import Engine, EngineOptions
-from mpk.importer.checkpoint import Checkpoint
+from mpk.engine.engine import Engine, EngineOptions
 from mpk.lowering.cuda import KernelPrinter
 from mpk.lowering.layout import KernelLayout
 from mpk.passes import pipeline
-from mpk.runtime.kernel import Kernel
+from mpk.runtime.launch.kernel import Kernel
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples" / "rmsnorm_linear.mlir"

@@ -16,8 +16,8 @@ import sys
 import pytest
 import torch
 
-from mpk.backend import backend
 from mpk.dialects.program import DIALECTS
+from mpk.modules.backend import backend
 from support import ROOT
 
 PAGES = [ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,7 +25,7 @@ BLOCK = re.compile(r"^```([^\n]*)\n(.*?)^```\n+(?=(```)?)", re.MULTILINE | re.DO
 PYTHON = shlex.quote(sys.executable)
 PRELUDE = f"""set -eo pipefail
 mpk() {{ {PYTHON} -m mpk "$@"; }}
-mpk-opt() {{ {PYTHON} -m mpk.opt "$@"; }}
+mpk-opt() {{ {PYTHON} -m mpk.cli.opt "$@"; }}
 python() {{ {PYTHON} "$@"; }}
 """
 

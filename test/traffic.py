@@ -2,9 +2,9 @@
 
 import queue
 
-from mpk.batching.request import Request
-from mpk.batching.scheduler import Scheduler
-from mpk.runtime.sampling import GREEDY, Sampling
+from mpk.engine.batching.request import Request
+from mpk.engine.batching.scheduler import Scheduler
+from mpk.runtime.interpret.sampling import GREEDY, Sampling
 
 
 def run(scheduler: Scheduler, requests, on_launch=lambda rows: None):

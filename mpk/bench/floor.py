@@ -9,7 +9,7 @@ from xdsl.dialects import func
 from mpk.dialects import program, tensor
 from mpk.dialects.by_trip import as_on_trip
 from mpk.dialects.types import shape_of
-from mpk.runtime import gpu, nvcc, stopwatch
+from mpk.runtime.launch import gpu, nvcc, stopwatch
 
 STREAM_BYTES = 4 * 2**30
 STREAM_SOURCE = """

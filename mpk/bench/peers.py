@@ -17,10 +17,10 @@ from mpk.bench.measure import Measurement, measure
 from mpk.dialects import program, tensor
 from mpk.dialects.by_trip import as_on_trip, excepted_trips
 from mpk.dialects.types import element_of, round_up, shape_of
-from mpk.runtime.state import State, dtype_of
-from mpk.runtime.torch_attention import capped, visible
-from mpk.runtime.torch_experts import joined, parts_of
-from mpk.runtime.torch_kernels import torch_kernel
+from mpk.runtime.interpret.torch_attention import capped, visible
+from mpk.runtime.interpret.torch_experts import joined, parts_of
+from mpk.runtime.interpret.torch_kernels import torch_kernel
+from mpk.runtime.state.storage import State, dtype_of
 
 Values = dict[SSAValue, torch.Tensor]
 

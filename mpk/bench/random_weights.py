@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from transformers import PreTrainedConfig
 
-from mpk.importer.checkpoint import LazyWeights
-from mpk.importer.skeleton import skeleton_of
+from mpk.checkpoint.checkpoint import LazyWeights
+from mpk.frontend.causal_lm.skeleton import skeleton_of
 
 ROW_STEP = 37
 """Each row of a matrix is a window on one run of random numbers, so that making it takes no memory."""

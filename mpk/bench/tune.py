@@ -6,9 +6,9 @@ from typing import Any
 
 from xdsl.passes import ModulePass
 
+from mpk.common.errors import UnsupportedError
+from mpk.common.notices import notice
 from mpk.dialects.target import Target
-from mpk.errors import UnsupportedError
-from mpk.notices import notice
 from mpk.passes.schedule.assign import Schedule
 from mpk.passes.tiling.tile import Tile
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from xdsl.ir import SSAValue
 
+from mpk.common.errors import Error, UnsupportedError, expect_integer, is_integer
 from mpk.dialects import tensor
 from mpk.dialects.ranks import SHARE_ALIGNMENT
 from mpk.dialects.types import DYNAMIC, shape_of
 from mpk.dialects.worker import MAX_ROWS
-from mpk.errors import Error, UnsupportedError, expect_integer, is_integer
 from mpk.layers.graph import Choice, Graph, Projection
 from mpk.layers.tensors import Attached, Tensor, expect_floats, expect_handle, expect_integers, interleave, rows_of
 

@@ -8,7 +8,7 @@ import torch
 from xdsl.dialects import func
 
 from mpk.dialects.worker import BLOCK_POSITIONS
-from mpk.runtime.state import State, is_cache, symbols_in
+from mpk.runtime.state.storage import State, is_cache, symbols_in
 
 CHUNK_POSITIONS = 1024
 """Bounds the memory that a copy takes on its way."""

@@ -13,11 +13,11 @@ from xdsl.dialects.builtin import IntAttr, IntegerAttr, ModuleOp, UnitAttr, bf16
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.transforms.dead_code_elimination import region_dce
 
+from mpk.common.errors import Error, UnsupportedError
 from mpk.dialects import program, task, tensor
 from mpk.dialects.ranks import RANKS
 from mpk.dialects.syntax import Op
 from mpk.dialects.types import DYNAMIC, Shape, shape_of, tensor_type
-from mpk.errors import Error, UnsupportedError
 from mpk.layers.tensors import Attached, Fused, Order, Tensor, rows_of
 from mpk.layers.weights import Weights
 

@@ -14,24 +14,24 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import torch
 from xdsl.passes import ModulePass
 
-from mpk import stages, tuning
 from mpk.bench import trace
 from mpk.bench.timeline import Timeline
+from mpk.common.errors import Error, UnsupportedError, expect_integer, is_integer
+from mpk.common.files import write_file
+from mpk.common.notices import notice
 from mpk.dialects import program
 from mpk.dialects.ranks import MAX_RANKS
 from mpk.dialects.target import Target
 from mpk.dialects.types import ceil_div
-from mpk.errors import Error, UnsupportedError, expect_integer, is_integer
-from mpk.files import write_file
+from mpk.engine.building import cached_ir, tuning
 from mpk.layers.builder import Builder
 from mpk.layers.graph import Graph, Program
 from mpk.layers.loaded import Loaded
-from mpk.notices import notice
 from mpk.passes import pipeline
 from mpk.passes.schedule.assign import Schedule
-from mpk.runtime import devices, gpu
-from mpk.runtime.kernel import Kernel
-from mpk.runtime.ranks import Processes, Ranks
+from mpk.runtime.distributed.ranks import Processes, Ranks
+from mpk.runtime.launch import devices, gpu
+from mpk.runtime.launch.kernel import Kernel
 
 SCHEDULERS_PER_SM = 4
 TRACE = "mpk_trace.json"
@@ -169,7 +169,7 @@ class PersistentKernel(Builder):
         return self._built
 
     def _texts(self) -> tuple[str, str]:
-        module, source = stages.scheduled(self._finish()[1].module, self._options())
+        module, source = cached_ir.scheduled(self._finish()[1].module, self._options())
         return f"{module!s}\n", source
 
     def _options(self) -> list[ModulePass]:

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 import torch
 from xdsl.passes import ModulePass
 
-from mpk import stages
+from mpk.common.errors import Error
 from mpk.dialects import program
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.target import Target
-from mpk.errors import Error
+from mpk.engine.building import cached_ir
 from mpk.layers.caches import Caches
 from mpk.layers.graph import Graph, Program
-from mpk.runtime import devices
-from mpk.runtime.decoding import InterpretedDecoder, Row
-from mpk.runtime.kernel import Kernel
-from mpk.runtime.ranks import Ranks
-from mpk.runtime.state import State
-from mpk.runtime.token_loop import DecodeKernel
+from mpk.runtime.distributed.ranks import Ranks
+from mpk.runtime.interpret.decoding import InterpretedDecoder, Row
+from mpk.runtime.launch import devices
+from mpk.runtime.launch.kernel import Kernel
+from mpk.runtime.launch.token_loop import DecodeKernel
+from mpk.runtime.state.storage import State
 
 DIFFERENT_LAYERS = "have different layers, sizes or options; build the same kernel in every rank"
 
@@ -46,7 +46,7 @@ class Loaded:
         self.state = state = State(graph.weights, memory, self.rows, max(self.context, 1), None, ranks)
         self.executor: InterpretedDecoder | Kernel
         # The schedule comes first: if it is refused, no attached tensor has moved.
-        scheduled = None if device == "cpu" else stages.scheduled(built.module, options)
+        scheduled = None if device == "cpu" else cached_ir.scheduled(built.module, options)
         graph.weights.load(function, state)
         if scheduled is None:
             self.executor = InterpretedDecoder(function, state)

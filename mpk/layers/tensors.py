@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mpk.errors import Error
+from mpk.common.errors import Error
 
 Order = NDArray[np.int64]
 """Which rows or columns to take, in turn."""

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from xdsl.dialects import func
 
+from mpk.common.errors import Error
 from mpk.dialects import program
-from mpk.errors import Error
 from mpk.layers.tensors import Attached, Order
-from mpk.runtime.state import State, is_cache, symbols_in
+from mpk.runtime.state.storage import State, is_cache, symbols_in
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from mpk.batching.request import Completion, Request
+from mpk.engine.batching.request import Completion, Request
 
 Json = dict[str, Any]
 

@@ -17,9 +17,9 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mpk import text
-from mpk.batching.service import Service
-from mpk.errors import Error
+from mpk.common.errors import Error
+from mpk.engine.service import Service
+from mpk.generation import text
 from mpk.server.answers import Answer, ChatAnswer, Json
 from mpk.server.bodies import Body, ChatBody, CompletionBody
 from mpk.server.exchange import Exchange

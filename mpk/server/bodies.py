@@ -10,10 +10,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
-from mpk import text
-from mpk.batching.request import Request
-from mpk.batching.service import Service, Settings
-from mpk.errors import Error, first_line
+from mpk.common.errors import Error, first_line
+from mpk.engine.batching.request import Request
+from mpk.engine.service import Service, Settings
+from mpk.generation import text
 from mpk.server.refusals import Refusal
 
 MAX_PROMPTS = 128

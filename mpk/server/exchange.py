@@ -11,9 +11,9 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from mpk.batching.request import Completion, Update
-from mpk.batching.scheduler import Scheduler
-from mpk.errors import Error
+from mpk.common.errors import Error
+from mpk.engine.batching.request import Completion, Update
+from mpk.engine.batching.scheduler import Scheduler
 from mpk.server.answers import Answer, Json
 from mpk.server.metrics import Metrics
 from mpk.server.refusals import Refusal

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from mpk.batching.request import Request
-from mpk.batching.scheduler import Scheduler
+from mpk.engine.batching.request import Request
+from mpk.engine.batching.scheduler import Scheduler
 
 OUTCOMES = ("finished", "cancelled", "refused", "failed")
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)

@@ -7,16 +7,17 @@ import signal
 import socket
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import closing
 from ipaddress import ip_address
 
 import uvicorn
 from fastapi import FastAPI
 
-from mpk.batching.team import Team
-from mpk.commands import loading_for
-from mpk.errors import Error, expect_integer, first_line
-from mpk.notices import notice
+from mpk.common.errors import Error, expect_integer, first_line
+from mpk.common.notices import notice
+from mpk.engine.batching.team import Team
+from mpk.engine.loading import Loading
 from mpk.server.app import create_app
 
 KEEP_ALIVE_SECONDS = 75
@@ -25,7 +26,7 @@ STALLED_MS = 60_000
 """A client that takes no bytes for this long is cut off. It would keep its place in the queue, and hold up a drain."""
 
 
-def run(options: Namespace, team: Team | None) -> None:
+def run(loading_for: Callable[[Namespace], Loading], options: Namespace, team: Team | None) -> None:
     max_queue = expect_integer("--max-queue", options.max_queue, 0)
     api_keys = options.api_key
     if api_keys is None and "MPK_API_KEY" in os.environ:

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import Response
 
-from mpk.errors import Error
+from mpk.common.errors import Error
 
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mpk.common.errors import ScheduleError
 from mpk.dialects import sched, task
-from mpk.errors import ScheduleError
 from mpk.passes.analysis.task_graph import Conflict, Integers, Mask, Run, TaskGraph, equal_rows
 
 

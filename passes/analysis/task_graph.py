@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
+from mpk.common.errors import UnsupportedError
 from mpk.dialects import task
 from mpk.dialects.types import DYNAMIC, Shape, shape_of
-from mpk.errors import UnsupportedError
 
 Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]

@@ -9,10 +9,10 @@ from xdsl.dialects.builtin import bf16
 from xdsl.ir import Block, Operation, Region
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mpk.common.errors import Error, UnsupportedError
 from mpk.dialects import sched, task, tile, worker
 from mpk.dialects.target import Target
 from mpk.dialects.types import shape_of
-from mpk.errors import Error, UnsupportedError
 from mpk.passes.analysis import shared_memory
 from mpk.passes.base import FunctionPass
 

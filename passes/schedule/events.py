@@ -7,11 +7,11 @@ import numpy as np
 from xdsl.dialects import func
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mpk.common.errors import ScheduleError
 from mpk.dialects import task, tile
 from mpk.dialects.ranks import ranks_of
 from mpk.dialects.target import Target
 from mpk.dialects.types import ceil_div
-from mpk.errors import ScheduleError
 from mpk.passes.analysis.task_graph import Mask, Run, TaskGraph, by_distance, equal_rows
 from mpk.passes.base import FunctionPass
 

@@ -9,9 +9,9 @@ from xdsl.ir import Operation
 from xdsl.ir.affine import AffineExpr, AffineMap
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mpk.common.errors import UnsupportedError
 from mpk.dialects import task
 from mpk.dialects.target import Target
-from mpk.errors import UnsupportedError
 from mpk.passes.analysis.task_graph import Run, TaskGraph
 from mpk.passes.base import FunctionPass
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from xdsl.dialects import func
 
+from mpk.common.errors import UnsupportedError
 from mpk.dialects import task, tile
 from mpk.dialects.target import Target
 from mpk.dialects.types import Shape, round_up, shape_of, shape_text
 from mpk.dialects.worker import ROW_ALIGNMENT
-from mpk.errors import UnsupportedError
 from mpk.passes.base import FunctionPass
 
 

@@ -10,11 +10,11 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mpk.common.notices import notice
 from mpk.dialects import program, sched, task, tile
 from mpk.dialects.ranks import ranks_of
 from mpk.dialects.target import Target
 from mpk.dialects.types import element_of, shape_of
-from mpk.notices import notice
 from mpk.passes.analysis.task_graph import Access, Mask, TaskGraph, by_distance, mark
 from mpk.passes.base import FunctionPass
 from mpk.passes.schedule.events import TRIPS_THAT_SHOW_ALL

@@ -6,11 +6,11 @@ import numpy as np
 from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
+from mpk.common.errors import ScheduleError
 from mpk.dialects import sched, task, tile, worker
 from mpk.dialects.ranks import ranks_of
 from mpk.dialects.target import Target
 from mpk.dialects.types import DYNAMIC, shape_of
-from mpk.errors import ScheduleError
 from mpk.passes.analysis import shared_memory
 from mpk.passes.analysis.ordering import Ordering
 from mpk.passes.analysis.task_graph import Access, Conflict, Integers, Mask, TaskGraph, mark

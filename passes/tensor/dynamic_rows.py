@@ -9,12 +9,12 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import FunctionType
 from xdsl.ir import Block, Operation, SSAValue
 
+from mpk.common.errors import UnsupportedError
 from mpk.dialects import tensor
 from mpk.dialects.layouts import Layout
 from mpk.dialects.syntax import Op
 from mpk.dialects.target import Target
 from mpk.dialects.types import DYNAMIC, Shape, broadcast, element_of, shape_of, tensor_type
-from mpk.errors import UnsupportedError
 from mpk.passes.base import FunctionPass
 
 MIXES = "it mixes the values of different tokens"

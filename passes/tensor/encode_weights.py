@@ -6,11 +6,11 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import bf16
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mpk.common.errors import Error
 from mpk.dialects import tensor
 from mpk.dialects.encodings import FORMATS
 from mpk.dialects.target import Target
 from mpk.dialects.types import element_of
-from mpk.errors import Error
 from mpk.passes.base import FunctionPass
 
 

@@ -9,13 +9,13 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.transforms.dead_code_elimination import region_dce
 
+from mpk.common.errors import Error, expect_integer
 from mpk.dialects import program, tensor
 from mpk.dialects.ranks import MAX_RANKS, RANKS, SHARE_ALIGNMENT, Stretch, spans_ranks
 from mpk.dialects.ranks import Shard as Part
 from mpk.dialects.target import Target
 from mpk.dialects.traits import AlongLastAxis, has, is_elementwise
 from mpk.dialects.types import DYNAMIC, ceil_div, element_of, round_up, shape_of, tensor_type
-from mpk.errors import Error, expect_integer
 from mpk.passes.base import FunctionPass, users_of
 
 

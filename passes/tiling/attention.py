@@ -3,10 +3,10 @@
 from xdsl.dialects.builtin import bf16, f32
 from xdsl.ir import SSAValue
 
+from mpk.common.errors import UnsupportedError
 from mpk.dialects import tensor, tile
 from mpk.dialects.types import ceil_div, shape_of
 from mpk.dialects.worker import NARROW_COLUMNS, WARPS
-from mpk.errors import UnsupportedError
 from mpk.passes.tiling.grid_builder import GridBuilder
 from mpk.passes.tiling.task_builder import Span, TaskBuilder, Window
 

@@ -8,13 +8,13 @@ from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.ir.affine import AffineExpr
 
+from mpk.common.errors import UnsupportedError
 from mpk.dialects import program, task, tensor, tile
 from mpk.dialects.ranks import ranks_of
 from mpk.dialects.symbols import LAYER_MARK, SymbolOp
 from mpk.dialects.traits import WholeRows, holds
 from mpk.dialects.types import DYNAMIC, Shape, ceil_div, element_of, round_up, shape_of, shape_text, with_rows
 from mpk.dialects.worker import NARROW_COLUMNS, WARPS
-from mpk.errors import UnsupportedError
 from mpk.passes.tiling.task_builder import ONE, Span, TaskBuilder, Window, row_size
 
 ELEMENTWISE_COLUMNS = 4096

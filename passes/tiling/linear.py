@@ -5,12 +5,12 @@ from xdsl.dialects.builtin import bf16, f32
 from xdsl.ir import Attribute, SSAValue
 from xdsl.ir.affine import AffineExpr
 
+from mpk.common.errors import UnsupportedError
 from mpk.dialects import program, task, tensor, tile
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.tile import QUAD
 from mpk.dialects.types import Shape, ceil_div, element_of, round_up, shape_of, with_rows
 from mpk.dialects.worker import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, ROW_ALIGNMENT, STAGE_ROWS
-from mpk.errors import UnsupportedError
 from mpk.passes.base import users_of
 from mpk.passes.tiling.grid_builder import GridBuilder, path_of
 from mpk.passes.tiling.task_builder import ONE, Span, TaskBuilder, Window, parts_of, shifted

@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import bf16
 from xdsl.ir import Block, BlockArgument, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
+from mpk.common.errors import UnsupportedError
 from mpk.dialects import task, tensor, tile
 from mpk.dialects.layouts import Layout
 from mpk.dialects.meaning import RowAlgebra
@@ -19,7 +20,6 @@ from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.traits import WholeRows, has, holds
 from mpk.dialects.types import Shape, element_of, shape_of, shape_text
 from mpk.dialects.worker import NARROW_COLUMNS, ROW_ALIGNMENT
-from mpk.errors import UnsupportedError
 
 ZERO = AffineExpr.constant(0)
 LAYER = AffineExpr.symbol(0)

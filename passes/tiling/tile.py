@@ -6,11 +6,11 @@ from xdsl.dialects import func
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mpk.common.errors import Error, UnsupportedError
 from mpk.dialects import task, tensor
 from mpk.dialects.target import Target
 from mpk.dialects.types import shape_of
 from mpk.dialects.worker import ROW_ALIGNMENT
-from mpk.errors import Error, UnsupportedError
 from mpk.passes.base import FunctionPass, users_of
 from mpk.passes.tensor.fuse import Fuse
 from mpk.passes.tiling.attention import lower_attention

@@ -5,15 +5,16 @@ import json
 import pytest
 import torch
 
-from mpk import cli, stages
 from mpk.bench import floor
 from mpk.bench.peers import TorchDecoder
 from mpk.bench.random_weights import random_weights
+from mpk.cli.main import main
 from mpk.dialects import program
 from mpk.dialects.target import Target
-from mpk.engine import Engine, EngineOptions
+from mpk.engine.building import cached_ir
+from mpk.engine.engine import Engine, EngineOptions
 from mpk.passes.pipeline import parse_options
-from mpk.runtime import gpu
+from mpk.runtime.launch import gpu
 from support import (
     FEW_SMS,
     assert_correct,
@@ -33,13 +34,13 @@ SWITCHES = [
 
 
 def test_the_floor_counts_linears_and_the_cache_but_not_an_untied_embedding():
-    module, _ = stages.fused(tiny_config("llama", tie_word_embeddings=False), 1, FEW_SMS, [])
+    module, _ = cached_ir.fused(tiny_config("llama", tie_word_embeddings=False), 1, FEW_SMS, [])
     layer = 64 * (128 + 64 + 64) + 128 * 64 + 3 * 64 * 104
     assert floor.floor_bytes(program.entry_of(module), 10) == 2 * (2 * layer + 203 * 64) + 10 * 2 * 2 * 64 * 2
 
 
 def test_the_floor_counts_only_the_window():
-    function = program.entry_of(stages.fused(tiny_config("mistral", sliding_window=12), 3, FEW_SMS, [])[0])
+    function = program.entry_of(cached_ir.fused(tiny_config("mistral", sliding_window=12), 3, FEW_SMS, [])[0])
     assert [floor.cache_bytes(function, positions) for positions in (10, 100)] == [3 * 512 * 10, 3 * 512 * 12]
 
 
@@ -94,16 +95,16 @@ def test_a_model_is_still_right_with_an_optimisation_switched_off(switches):
 )
 def test_bad_input_gets_one_message(arguments, message, tiny_folder, capsys, monkeypatch):
     monkeypatch.setattr(gpu, "obstacle", lambda: "there is none")
-    assert cli.main(["bench", "--model", str(tiny_folder), "--context", "8", "--max-new-tokens", "64", *arguments]) == 1
+    assert main(["bench", "--model", str(tiny_folder), "--context", "8", "--max-new-tokens", "64", *arguments]) == 1
     assert message in capsys.readouterr().err
 
 
 @pytest.mark.gpu
 def test_bench_and_profile_run(tiny_folder, tmp_path, capsys):
     workload = ["--model", str(tiny_folder), "--context", "20", "--max-new-tokens", "8"]
-    assert cli.main(["bench", *workload, "--no-peers", "--json"]) == 0
+    assert main(["bench", *workload, "--no-peers", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["card"] == torch.cuda.get_device_name() and list(report["results"]) == ["mpk"]
-    assert cli.main(["profile", *workload, "-o", str(tmp_path / "step.html")]) == 0
+    assert main(["profile", *workload, "-o", str(tmp_path / "step.html")]) == 0
     assert "hand-off" in capsys.readouterr().out
     assert "attention" in (tmp_path / "step.html").read_text() and json.loads((tmp_path / "step.json").read_text())

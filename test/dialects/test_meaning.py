@@ -13,7 +13,7 @@ import mpk
 from mpk.dialects import program, tensor
 from mpk.dialects.layouts import Layout
 from mpk.dialects.types import shape_of, tensor_type
-from mpk.runtime.torch_kernels import by_meaning, torch_kernel
+from mpk.runtime.interpret.torch_kernels import by_meaning, torch_kernel
 from support import ROOT
 
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 from traffic import alone, requests_for, run
 
-from mpk.batching.request import Request
-from mpk.batching.scheduler import Scheduler
 from mpk.bench.random_weights import random_weights
-from mpk.builds import BATCH_SIZES
-from mpk.engine import Engine, EngineOptions
+from mpk.engine.batching.request import Request
+from mpk.engine.batching.scheduler import Scheduler
+from mpk.engine.building.kernels import BATCH_SIZES
+from mpk.engine.engine import Engine, EngineOptions
 from support import engine_for, published_config, random_model, random_tokens, tiny_config
 
 pytestmark = pytest.mark.gpu

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import mpk
+from mpk.common.errors import KernelError
 from mpk.dialects.target import Target
-from mpk.errors import KernelError
 from support import (
     EXAMPLE,
     assert_correct,

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import mpk
-from mpk import stages
 from mpk.dialects import program
 from mpk.dialects.target import Target
+from mpk.engine.building import cached_ir
 from support import FEW_SMS, ROOT, assert_follows, in_bfloat16, random_model, reference_logits, tiny_config
 
 LAYERS, PROMPT, LENGTH = 3, 18, 24
@@ -157,7 +157,7 @@ def test_the_example_has_the_imported_models_cuda(exact):
     tokens, caches = torch.zeros(1, 128, dtype=torch.long), torch.zeros(LAYERS, 2, 1, 128, 2, 32)
     kernel = mpk.PersistentKernel(meta_tensors=[torch.tensor([0]), tokens], device="cpu")
     runpy.run_path(ROOT / "examples" / "qwen3_layers.py")["build"](kernel, exact, tokens, caches)
-    _, imported = stages.scheduled(stages.fused(exact.config, 1, Target.named("h100"), [])[0], [])
+    _, imported = cached_ir.scheduled(cached_ir.fused(exact.config, 1, Target.named("h100"), [])[0], [])
     assert without_names(kernel.generate_task_graph()["cuda_code"]) == without_names(imported)
 
 

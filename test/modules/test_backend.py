@@ -7,8 +7,8 @@ import torch
 from random_graphs import assert_agrees
 from torch import nn
 
-from mpk.backend import backend
-from mpk.loader import Program
+from mpk.modules.backend import backend
+from mpk.modules.load import Program
 from support import ROOT
 
 

@@ -9,10 +9,10 @@ from random_graphs import assert_agrees
 from torch import nn
 
 import mpk
-from mpk.errors import KernelError
+from mpk.common.errors import KernelError
 from mpk.passes import pipeline
-from mpk.runtime.emulator import EmulatorLauncher
-from mpk.runtime.kernel import Kernel
+from mpk.runtime.launch.emulator import EmulatorLauncher
+from mpk.runtime.launch.kernel import Kernel
 from support import FEW_SMS
 
 GATE = mpk.custom_op(

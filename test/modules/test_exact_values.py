@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mpk
-from mpk.backend import backend
+from mpk.modules.backend import backend
 
 DEVICES = ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -4,8 +4,8 @@ from random_graphs import RandomGraph, assert_agrees, in_type
 
 import mpk
 from mpk.dialects import program
-from mpk.runtime.state import State
-from mpk.runtime.task_interpreter import TaskInterpreter
+from mpk.runtime.interpret.task_interpreter import TaskInterpreter
+from mpk.runtime.state.storage import State
 from support import FEW_SMS
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

@@ -15,7 +15,7 @@ import transformers
 from torch import nn
 
 import mpk
-from mpk.importer.tracing import trace
+from mpk.frontend.aten.tracing import trace
 from support import tiny_config
 
 X = torch.linspace(-2, 2, 32).view(4, 8)

@@ -4,12 +4,12 @@ import os
 import sys
 from datetime import timedelta
 
-from mpk import cli
-from mpk.batching import team
+from mpk.cli.main import main
+from mpk.engine.batching import team
 
 
 def run_rank(environment, log, arguments):
     os.environ.update(environment)
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), sys.stderr.fileno())
     team.SILENCE = timedelta(seconds=8)
-    sys.exit(cli.main(arguments))
+    sys.exit(main(arguments))

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import mpk
-from mpk import cli
-from mpk.runtime.decoding import Row
-from mpk.runtime.ranks import Processes
-from mpk.runtime.sampling import Sampling
+from mpk.cli.main import main
+from mpk.runtime.distributed.ranks import Processes
+from mpk.runtime.interpret.decoding import Row
+from mpk.runtime.interpret.sampling import Sampling
 from support import assert_follows, engine_for, generate_and_replay, random_model, relative_error, tiny_config
 
 
@@ -60,4 +60,4 @@ if __name__ == "__main__":
         torch.cuda.set_device(ranks.rank)
     check_engine(ranks, device)
     check_layers(ranks, device)
-    sys.exit(cli.main([*command, "--device", device]))
+    sys.exit(main([*command, "--device", device]))

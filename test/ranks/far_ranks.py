@@ -5,8 +5,8 @@ import sys
 
 import torch
 
-from mpk.runtime.nvshmem import NvshmemLauncher
-from mpk.runtime.ranks import FAR, Processes, Ranks
+from mpk.runtime.distributed.nvshmem import NvshmemLauncher
+from mpk.runtime.distributed.ranks import FAR, Processes, Ranks
 from support import assert_follows, engine_for, generate_and_replay, random_model, tiny_config
 
 

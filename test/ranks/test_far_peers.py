@@ -9,10 +9,10 @@ import torch
 from ranks.far_ranks import Machines
 from ranks.starting import child_environment, torchrun
 
+from mpk.common.errors import Error
 from mpk.dialects.target import Target
-from mpk.errors import Error
-from mpk.runtime import nvshmem
-from mpk.runtime.ranks import FAR, Processes
+from mpk.runtime.distributed import nvshmem
+from mpk.runtime.distributed.ranks import FAR, Processes
 from support import ROOT, assert_follows, engine_for, generate_and_replay, random_model, tiny_config
 
 

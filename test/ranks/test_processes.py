@@ -45,7 +45,7 @@ def test_torchrun_gives_the_one_rank_logits_and_text(tiny_folder, device, ranks)
 def start(tmp_path):
     """Starts a rank for each command. Gives the processes, and a function that reads what each has said."""
     context, processes, logs = multiprocessing.get_context("forkserver"), [], []
-    context.set_forkserver_preload(["mpk.commands", "transformers.models.qwen3.modeling_qwen3"])
+    context.set_forkserver_preload(["mpk.cli.generate", "transformers.models.qwen3.modeling_qwen3"])
 
     def start(*commands):
         with socket.create_server(("127.0.0.1", 0)) as free:

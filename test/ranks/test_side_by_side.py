@@ -7,19 +7,19 @@ from small_programs import stack_of_mlps
 from xdsl.dialects.builtin import IntegerAttr, i64
 
 import mpk
+from mpk.common.errors import KernelError
 from mpk.dialects import program, sched, tensor
 from mpk.dialects.target import Target
-from mpk.errors import KernelError
 from mpk.lowering.layout import COUNTER_PITCH
 from mpk.passes import pipeline
 from mpk.passes.schedule.assign import Schedule
 from mpk.passes.tensor.encode_weights import EncodeWeights
 from mpk.passes.tensor.shard import Shard
-from mpk.runtime.ranks import Ranks
-from mpk.runtime.sampling import Sampling
-from mpk.runtime.stacked import Stacked
-from mpk.runtime.state import State
-from mpk.runtime.task_interpreter import TaskInterpreter
+from mpk.runtime.distributed.ranks import Ranks
+from mpk.runtime.interpret.sampling import Sampling
+from mpk.runtime.interpret.task_interpreter import TaskInterpreter
+from mpk.runtime.state.storage import State
+from mpk.runtime.weights.stacked import Stacked
 from support import assert_correct, engine_for, generate_and_replay, random_model, relative_error, tiny_config
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)

@@ -4,19 +4,19 @@ import pytest
 import torch
 from xdsl.dialects.builtin import IntegerAttr, i64
 
+from mpk.checkpoint.checkpoint import Checkpoint
+from mpk.common.errors import KernelError
 from mpk.dialects import program, sched, task, tile
 from mpk.dialects.target import Target
-from mpk.errors import KernelError
-from mpk.importer.checkpoint import Checkpoint
-from mpk.importer.decode_step import import_decode_step
+from mpk.frontend.causal_lm.decode_step import import_decode_step
 from mpk.passes import pipeline
 from mpk.passes.schedule.assign import Schedule
 from mpk.passes.tensor.encode_weights import EncodeWeights
 from mpk.passes.tiling.tile import Tile
-from mpk.runtime.decoding import Row
-from mpk.runtime.state import State, is_cache, symbols_in
-from mpk.runtime.task_interpreter import TaskInterpreter
-from mpk.runtime.token_loop import DecodeKernel
+from mpk.runtime.interpret.decoding import Row
+from mpk.runtime.interpret.task_interpreter import TaskInterpreter
+from mpk.runtime.launch.token_loop import DecodeKernel
+from mpk.runtime.state.storage import State, is_cache, symbols_in
 from support import FEW_SMS, random_model, relative_error, tiny_config
 
 CONTEXT = 640

@@ -11,11 +11,11 @@ import mpk
 from mpk.dialects import program
 from mpk.dialects.target import Target
 from mpk.passes import pipeline
-from mpk.runtime import devices, gpu
-from mpk.runtime.decoding import InterpretedDecoder, Row
-from mpk.runtime.sampling import GREEDY, Sampling, sample
-from mpk.runtime.state import State
-from mpk.runtime.token_loop import DecodeKernel
+from mpk.runtime.interpret.decoding import InterpretedDecoder, Row
+from mpk.runtime.interpret.sampling import GREEDY, Sampling, sample
+from mpk.runtime.launch import devices, gpu
+from mpk.runtime.launch.token_loop import DecodeKernel
+from mpk.runtime.state.storage import State
 
 SMALL, REAL = 4203, 151936
 PROGRAM = """
@@ -81,7 +81,7 @@ def test_on_the_cpu_logits_do_not_depend_on_the_batch(monkeypatch):
     state = State(weights, devices.memory_of("cpu"), 8, 16)
     state.load(function)
     seen, rows = [], [Row(slot, 0, slot, 1) for slot in range(8)]
-    monkeypatch.setattr("mpk.runtime.decoding.sample", lambda logits, *_: seen.append(logits.tolist()) or 0)
+    monkeypatch.setattr("mpk.runtime.interpret.decoding.sample", lambda logits, *_: seen.append(logits.tolist()) or 0)
     for batch in [rows, *([row] for row in rows)]:
         InterpretedDecoder(function, state).generate(batch, ())
     assert seen[:8] == seen[8:]

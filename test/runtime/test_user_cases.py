@@ -9,7 +9,7 @@ from mpk.dialects import program
 from mpk.dialects.target import Target
 from mpk.passes.schedule.assign import Schedule
 from mpk.passes.tiling.tile import Tile
-from mpk.runtime import prefill
+from mpk.runtime.prefill import prefiller
 from support import (
     ERROR_RATIO,
     FEW_SMS,
@@ -105,7 +105,7 @@ def test_nothing_is_left_over_from_the_last_request(model, engine):
     assert torch.equal(engine.logits(short, 3), first)
 
 
-@pytest.mark.parametrize("prefilled", [15, 16, 17, *(prefill.CHUNK + more for more in (-1, 0, 1, 2))])
+@pytest.mark.parametrize("prefilled", [15, 16, 17, *(prefiller.CHUNK + more for more in (-1, 0, 1, 2))])
 def test_prompts_that_end_near_a_page_or_a_chunk(model, engine, prefilled):
     sequences = random_tokens(model, 1, prefilled + 4)
     assert_follows(model, sequences, engine.logits(sequences, prefilled))
@@ -116,9 +116,9 @@ def test_a_long_prompt_takes_no_decode_steps_and_can_be_cancelled(model, engine,
     monkeypatch.setattr(engine.prefiller, "run_chunk", lambda tokens, *_: chunks.append(len(tokens)))
     assert engine.start(random_tokens(model, 1, 1000), [1])[0].position == 999 and chunks == [999]
     assert engine.generate(random_tokens(model, 1, 2000), [1], listener=lambda _: len(chunks) < 2) == [[]]
-    assert chunks == [999, prefill.CHUNK]
-    monkeypatch.setattr(prefill, "WIDEST_FOR_FULL_CHUNK", 1)
-    assert prefill.Prefiller(program.entry_of(engine.fused), engine.state).chunk == 512
+    assert chunks == [999, prefiller.CHUNK]
+    monkeypatch.setattr(prefiller, "WIDEST_FOR_FULL_CHUNK", 1)
+    assert prefiller.Prefiller(program.entry_of(engine.fused), engine.state).chunk == 512
 
 
 ORIGINAL = {"original_max_position_embeddings": 64}

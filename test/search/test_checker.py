@@ -11,19 +11,19 @@ from small_programs import NAMES, Example, load, passes
 from torch import nn
 
 import mpk
-from mpk.checker.compare import WANTED_BOUND, compare
-from mpk.checker.fields import K_AT_ONCE, Field, safe_prime
-from mpk.checker.floats import Floats
 from mpk.dialects import program
 from mpk.dialects.functions import FUNCTIONS
-from mpk.importer.decode_step import import_decode_step
+from mpk.frontend.causal_lm.decode_step import import_decode_step
 from mpk.passes.pipeline import run_passes
 from mpk.passes.schedule.expand import Expand
 from mpk.passes.tensor.encode_weights import EncodeWeights
 from mpk.passes.tensor.fuse import Fuse
 from mpk.passes.tensor.shard import Shard
 from mpk.passes.tiling.tile import Tile
-from mpk.runtime.torch_kernels import torch_function
+from mpk.runtime.interpret.torch_kernels import torch_function
+from mpk.search.checker.compare import WANTED_BOUND, compare
+from mpk.search.checker.fields import K_AT_ONCE, Field, safe_prime
+from mpk.search.checker.floats import Floats
 from support import tiny_config
 
 X, Y, Z = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0))

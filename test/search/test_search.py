@@ -15,11 +15,11 @@ import support
 from mpk.dialects import program, sched, task, tensor, tile
 from mpk.dialects.target import Target
 from mpk.dialects.types import shape_of
-from mpk.importer.decode_step import import_decode_step
+from mpk.frontend.causal_lm.decode_step import import_decode_step
 from mpk.passes import pipeline
-from mpk.superoptimizer import axioms, candidates, forms
-from mpk.superoptimizer.candidates import find
-from mpk.superoptimizer.superoptimize import Superoptimize
+from mpk.search.superoptimizer import axioms, candidates, forms
+from mpk.search.superoptimizer.candidates import find
+from mpk.search.superoptimizer.superoptimize import Superoptimize
 
 AMPLE = 600
 """Seconds. These searches run out of forms long before."""
@@ -228,7 +228,7 @@ def test_bad_arguments(bad):
 
 
 def test_the_pass_needs_no_torch():
-    code = "import sys, mpk.opt; status = mpk.opt.main(); sys.exit(status or 'torch' in sys.modules)"
+    code = "import sys, mpk.cli.opt; status = mpk.cli.opt.main(); sys.exit(status or 'torch' in sys.modules)"
     command = [
         sys.executable,
         "-c",

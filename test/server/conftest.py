@@ -8,9 +8,9 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from mpk.batching.service import Service
-from mpk.engine import Engine, EngineOptions
-from mpk.importer.checkpoint import Checkpoint
+from mpk.checkpoint.checkpoint import Checkpoint
+from mpk.engine.engine import Engine, EngineOptions
+from mpk.engine.service import Service
 from mpk.server.app import create_app
 from mpk.server.process import bind, server_for
 

@@ -19,9 +19,9 @@ import pytest
 from held_steps import held_steps
 
 import mpk
-from mpk import cli
-from mpk.errors import KernelError
-from mpk.runtime.decoding import InterpretedDecoder
+from mpk.cli.main import main
+from mpk.common.errors import KernelError
+from mpk.runtime.interpret.decoding import InterpretedDecoder
 from mpk.server import app, bodies
 from support import ROOT
 
@@ -154,7 +154,7 @@ def test_sigterm_drains(tiny_folder):
 
 def test_what_stops_the_server_from_starting(tiny_folder, capsys, monkeypatch):
     def error_of(*flags):
-        assert cli.main(["serve", "--model", str(tiny_folder), "--port", "0", *flags]) == 1
+        assert main(["serve", "--model", str(tiny_folder), "--port", "0", *flags]) == 1
         (line,) = capsys.readouterr().err.splitlines()
         return line
 

@@ -1,4 +1,4 @@
-// Decoders from stored weights to bfloat16. runtime/codecs.py defines the formats.
+// Decoders from stored weights to bfloat16. runtime/weights/codecs.py defines the formats.
 //
 // A slice is 128 elements of one row, stored as planes of 32 16-bit cells. Element 32 j + n is in cell n of the
 // planes, and decodes to cell n of plane j. Each of four lanes holds 8 cells of every plane.

@@ -12,8 +12,8 @@ from xdsl.ir import Block, Region
 from xdsl.ir.affine import AffineMap
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mpk.common.errors import Error, ScheduleError
 from mpk.dialects import program, sched, task
-from mpk.errors import Error, ScheduleError
 from mpk.passes.pipeline import passes_up_to, run_passes, with_options
 from mpk.passes.schedule.assign import Schedule
 from mpk.passes.schedule.events import Events

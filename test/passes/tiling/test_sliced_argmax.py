@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import mpk
+from mpk.common.errors import UnsupportedError
 from mpk.dialects import program
-from mpk.errors import UnsupportedError
 from mpk.passes import pipeline
 
 SLICED = """

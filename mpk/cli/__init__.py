@@ -1,0 +1,1 @@
+"""The `mpk` and `mpk-opt` commands."""

@@ -1,0 +1,188 @@
+"""The `mpk` command's options, and how it ends. Nothing slow is imported until a sub-command runs."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from mpk.common.errors import Error
+
+STAGES = ("tensor", "fused", "task", "sched", "cuda")
+SERVING_BATCH = 8
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mpk", description="Compiles a language model into one persistent CUDA kernel, and runs it."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, function: str, summary: str) -> argparse.ArgumentParser:
+        """`function` is "module:name", and is called with the parsed options."""
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.set_defaults(function=function)
+        return sub
+
+    sub = command("generate", "mpk.cli.generate:generate", "continue a prompt, or answer it if the model can chat")
+    add_model_options(sub)
+    prompts = sub.add_mutually_exclusive_group(required=True)
+    prompts.add_argument("prompt", nargs="?", help="the text to continue or answer")
+    prompts.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="UTF-8 text with one prompt a line; prints a line of JSON for each"
+    )
+    sub.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
+    sub.add_argument("--raw", action="store_true", help="skip the model's chat template")
+    sub.add_argument(
+        "--chat-template-kwargs",
+        metavar="JSON",
+        help="the template's variables, such as '{\"enable_thinking\": false}'",
+    )
+    add_sampling(sub)
+
+    sub = command("serve", "mpk.cli.serve:serve", "serve a model over HTTP, with OpenAI's API")
+    add_model_options(sub, max_batch=SERVING_BATCH)
+    sub.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    sub.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    sub.add_argument(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help="what clients must send; may be repeated (default: $MPK_API_KEY, or none)",
+    )
+    sub.add_argument("--served-model-name", metavar="NAME", help="what clients call the model (default: MODEL)")
+    sub.add_argument(
+        "--max-queue", type=int, default=256, metavar="N", help="requests beyond --max-batch that wait (default: 256)"
+    )
+
+    summary = "save a model's kernels, or print its IR or CUDA; needs only its config.json"
+    sub = command("compile", "mpk.cli.compile:compile_model", summary)
+    add_model(sub)
+    add_sources(sub)
+    sub.add_argument("--emit", choices=STAGES, help="print this stage, and save no program")
+    sub.add_argument(
+        "--target", default="h100", metavar="GPU", help="such as a100, or native for this GPU (default: %(default)s)"
+    )
+    add_max_batch(sub, SERVING_BATCH, "1 with --emit")
+    sub.add_argument(
+        "-o", "--output", type=Path, metavar="PATH", help="the folder to save in; with --emit, a file to print to"
+    )
+
+    sub = command("run", "mpk.cli.run:run", "run IR of any level on the tensors in a file")
+    sub.add_argument("file", type=Path, metavar="FILE.mlir")
+    sub.add_argument("--inputs", required=True, type=Path, metavar="IN.safetensors", help="inputs and weights by name")
+    sub.add_argument("-o", "--output", required=True, type=Path, metavar="OUT.safetensors", help="results by name")
+    add_device(sub)
+
+    sub = command("bench", "mpk.cli.bench:bench", "time a model on the GPU, beside its floor and PyTorch")
+    add_workload(sub)
+    sub.add_argument(
+        "--no-peers", action="store_true", help="skip PyTorch and transformers, which take a minute or two"
+    )
+    sub.add_argument("--json", action="store_true", help="print one line of JSON")
+
+    sub = command("profile", "mpk.cli.bench:profile", "show every task of a step, and where its time goes")
+    add_workload(sub)
+    sub.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help="writes FILE.html, and FILE.json for Perfetto"
+    )
+
+    add_workload(command("tune", "mpk.cli.bench:tune", "find and record the fastest schedule for this GPU"))
+    command("doctor", "mpk.cli.doctor:doctor", "check the driver, the GPU, nvcc, PyCUDA and the cache")
+    return parser
+
+
+def add_sampling(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling and stopping")
+    group.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    group.add_argument("--top-k", type=int, default=0, metavar="K", help="keep the K likeliest tokens (default: all)")
+    group.add_argument("--top-p", type=float, default=1.0, metavar="P", help="keep the likeliest that add up to P")
+    group.add_argument("--seed", type=int, metavar="S", help="repeats a sampled text (default: a fresh one)")
+    group.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    group.add_argument(
+        "--stop-token-id", type=int, action="append", metavar="ID", help="also end at this token; may be repeated"
+    )
+
+
+def add_workload(parser: argparse.ArgumentParser) -> None:
+    """The options of every sub-command that times a model."""
+    add_model(parser)
+    add_sources(parser)
+    parser.add_argument("--random-weights", action="store_true", help="needs only the model's config.json")
+    parser.add_argument("--batch", type=int, default=1, metavar="B", help="default: %(default)s")
+    parser.add_argument("--context", type=int, default=512, metavar="N", help="the prompt's tokens (default: 512)")
+    parser.add_argument("--max-new-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
+    parser.add_argument("--passes", default="", metavar="PASSES", help="passes' options, such as 'mpk-tile{stripes=8}'")
+    add_gpu_memory(parser)
+
+
+def add_model_options(parser: argparse.ArgumentParser, max_batch: int = 1) -> None:
+    """The options of every sub-command that loads a model."""
+    add_model(parser, "a Hugging Face Hub id, a folder, or a program saved by mpk compile")
+    add_sources(parser)
+    parser.set_defaults(weights=None)  # a saved program has its own
+    parser.add_argument(
+        "--checkpoint", metavar="MODEL", help="a saved program's weights (default: the model it was compiled from)"
+    )
+    add_device(parser)
+    parser.add_argument(
+        "--max-context",
+        type=int,
+        metavar="N",
+        help="tokens in a prompt and its continuation together (default: the model's limit, up to 8192, if it fits)",
+    )
+    add_max_batch(parser, max_batch, "a saved program's own")
+    add_gpu_memory(parser)
+
+
+def add_gpu_memory(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gpu-memory", type=float, metavar="GB", help="the most to use (default: all that is free)")
+
+
+def add_model(parser: argparse.ArgumentParser, meaning: str = "a Hugging Face Hub id, or a folder") -> None:
+    parser.add_argument("--model", required=True, help=meaning)
+    parser.add_argument(
+        "--weights", default="bf16", metavar="FORMAT", help="bf16 (the default), packed (also exact), fp8 or int4"
+    )
+
+
+def add_sources(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tokenizer", metavar="MODEL", help="a Hub id or a folder (default: the model's own)")
+    parser.add_argument("--revision", metavar="NAME", help="the model's branch, tag or commit on the Hub")
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=("cuda", "cpu", "emulator"), help="default: cuda if it can run, else cpu")
+
+
+def add_max_batch(parser: argparse.ArgumentParser, default: int, otherwise: str) -> None:
+    parser.set_defaults(default_batch=default)
+    parser.add_argument(
+        "--max-batch", type=int, metavar="N", help=f"prompts that run at once (default: {default}, or {otherwise})"
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write characters that the terminal lacks
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        pkgutil.resolve_name(options.function)(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it ends
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 128 + signal.SIGINT
+    except (Error, OSError) as error:
+        print(f"mpk: error: {error}", file=sys.stderr)
+        return 1
+    return 0

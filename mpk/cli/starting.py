@@ -1,0 +1,22 @@
+"""How the commands that take requests start a model, alone or under torchrun."""
+
+from argparse import Namespace
+from collections.abc import Callable
+
+from mpk.engine.batching.team import Team, follow, joined
+from mpk.engine.loading import Loading
+
+
+def lead_or_follow(command: Callable[[Namespace, Team | None], None], options: Namespace) -> None:
+    """Under torchrun, only rank 0 runs the command. The others load their shards and follow it."""
+    with joined(options.device) as team:
+        if team and team.rank:
+            follow(team, loading_for(options).engine(team))
+        else:
+            command(options, team)
+
+
+def loading_for(options: Namespace) -> Loading:
+    sizes = options.max_context, options.max_batch, options.gpu_memory
+    rest = options.weights, options.checkpoint, options.default_batch
+    return Loading(options.model, options.device, *sizes, *rest, tokenizer=options.tokenizer, revision=options.revision)

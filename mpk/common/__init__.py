@@ -1,0 +1,1 @@
+"""What every part uses: errors, notices, and the files that users name."""

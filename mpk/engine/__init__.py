@@ -1,0 +1,1 @@
+"""A language model, compiled and loaded, and the requests that it serves."""

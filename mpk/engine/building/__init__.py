@@ -1,0 +1,1 @@
+"""From a model to its kernels, within a budget of memory."""

@@ -1,0 +1,80 @@
+"""A model's fused IR, schedule and CUDA, kept in the compile cache so that a second start skips the compiler."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from transformers import PreTrainedConfig
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from mpk import dialects, frontend, lowering, passes
+from mpk.common.notices import notice
+from mpk.dialects import program
+from mpk.dialects.target import Target
+from mpk.frontend.causal_lm.decode_step import import_trace
+from mpk.frontend.causal_lm.rope import RopeTables
+from mpk.frontend.causal_lm.skeleton import Architecture
+from mpk.frontend.causal_lm.trace import DecodeStep
+from mpk.lowering.cuda import emit_cuda
+from mpk.passes import pipeline
+from mpk.runtime.launch import compile_cache
+
+QUICK_LAYERS = 4
+"""A model with no more layers than this is traced in a second or two."""
+
+
+def traced(step: DecodeStep, rows: int, target: Target) -> ModuleOp:
+    if (layers := getattr(step.model.config, "num_hidden_layers", 0)) > QUICK_LAYERS:
+        notice("tracing the model's %d layers", layers)
+    module = import_trace(step.trace(), rows)
+    target.attach(module)
+    return module
+
+
+def settings_of(config: PreTrainedConfig) -> str:
+    """As JSON, which is the same wherever the model lies."""
+    return json.dumps(config.to_dict() | {"_name_or_path": None}, sort_keys=True, default=str)
+
+
+def fused(
+    architecture: Architecture, rows: int, target: Target, options: Sequence[ModulePass]
+) -> tuple[ModuleOp, RopeTables]:
+    """A patch or a hook changes what a model computes under the same config, so the key is every op that it runs."""
+    step, chosen = DecodeStep(architecture), pipeline.with_options(pipeline.STAGES["fused"], options)
+    (text,) = _cached(
+        [step.digest(), repr((rows, target, chosen))],
+        lambda: [str(pipeline.run_passes(traced(step, rows, target), chosen))],
+    )
+    return program.parse(text), step.rope
+
+
+def scheduled(module: ModuleOp, options: Sequence[ModulePass]) -> tuple[ModuleOp, str]:
+    """The verified schedule of fused IR, and its CUDA."""
+    chosen = pipeline.with_options([*pipeline.STAGES["task"], *pipeline.STAGES["sched"]], options)
+
+    def build() -> list[str]:
+        notice("scheduling a kernel for batch %d", program.rows_of(program.entry_of(module)))
+        result = pipeline.run_passes(module.clone(), chosen)
+        return [str(result), emit_cuda(result)]
+
+    text, source = _cached([str(module), repr(chosen)], build)
+    return program.parse(text), source
+
+
+def _cached(key: list[str], build: Callable[[], list[str]]) -> list[str]:
+    path = compile_cache.cached([*key, _compiler()], ".ir", lambda: json.dumps(build()).encode())
+    texts: list[str] = json.loads(compile_cache.contents_of(path))
+    return texts
+
+
+@cache
+def _compiler() -> str:
+    files = [
+        path for part in (frontend, dialects, passes, lowering) for path in sorted(Path(*part.__path__).rglob("*.py"))
+    ]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    return " ".join([digest, *map(version, ("torch", "transformers", "xdsl"))])

@@ -1,0 +1,279 @@
+"""A model compiled and loaded on one device, in terms of token ids."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from mpk.checkpoint.checkpoint import experts_apart
+from mpk.common.errors import Error, expect_integer
+from mpk.common.notices import notice
+from mpk.dialects import program, tensor
+from mpk.dialects.target import Target
+from mpk.dialects.types import ceil_div, shape_of
+from mpk.dialects.worker import BLOCK_POSITIONS, MAX_ROWS
+from mpk.engine.building import cached_ir, kernels, tuning
+from mpk.engine.building.memory_budget import GB, cache_room, fitting_context
+from mpk.engine.saved.program import SavedProgram
+from mpk.frontend.causal_lm.rope import RopeTables, context_limit
+from mpk.frontend.causal_lm.skeleton import Architecture, config_of, skeleton_of
+from mpk.passes.tensor.shard import Shard
+from mpk.passes.tiling.grid_builder import path_of
+from mpk.runtime.distributed.ranks import Ranks
+from mpk.runtime.interpret.decoding import Decoder, InterpretedDecoder, Listener, Row
+from mpk.runtime.launch import devices, gpu
+from mpk.runtime.launch.token_loop import DecodeKernel
+from mpk.runtime.prefill.prefiller import Prefiller
+from mpk.runtime.state.storage import State, cache_bytes_per_position, weight_bytes
+from mpk.runtime.weights.stacked import Stacked
+
+DEFAULT_CONTEXT = 8192
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    context: int | None = None
+    """By default the model's limit, up to DEFAULT_CONTEXT, or what fits."""
+    rows: int = 1
+    gpu_memory: float | None = None
+    target: Target | None = None
+    """By default the GPU that is present, or else an H100."""
+    passes: Sequence[ModulePass] = ()
+    """Each takes the place of the pipeline's own of the same kind, and of a tuning record's."""
+    tuned: bool = True
+    batching: bool = False
+    """Without it there is one kernel, and each slot has a whole context. With it there are smaller kernels too, and
+    a pool of pages."""
+    cache_tokens: int | None = None
+    """What that pool holds; by default as many as fit."""
+    chunk: int | None = None
+    """The tokens in one pass of prefill."""
+
+    def check(self, device: str, context_limit: int) -> None:
+        if self.context is not None:
+            expect_integer("for this model, max_context", self.context, 1, context_limit)
+        expect_integer("max_batch", self.rows, 1, MAX_ROWS)
+        if self.gpu_memory is not None:
+            if not (isinstance(self.gpu_memory, int | float) and 0 < self.gpu_memory < math.inf):
+                raise Error(f"gpu_memory must be a positive number of GB, not {self.gpu_memory!r}")
+            if device != "cuda":
+                notice("gpu_memory has no effect on the %s", device)
+
+
+class Engine:
+    def __init__(
+        self,
+        architecture: Architecture,
+        weights: Mapping[str, torch.Tensor],
+        device: str,
+        options: EngineOptions,
+        ranks: Ranks | None = None,
+        saved: SavedProgram | None = None,
+    ) -> None:
+        """With `ranks`, the model is split between them, and every process among them must make the same calls.
+
+        A `saved` program, which the caller has checked, takes the place of the compiler and its options.
+        """
+        limit = context_limit(config_of(architecture))
+        options.check(device, limit)
+        self.device, self.rows = device, int(options.rows)
+        self.passes = [Shard(ranks.count), *options.passes] if ranks else list(options.passes)
+        self.fused, self.rope = self._import(architecture, options, ranks, saved)
+        self.function = program.entry_of(self.fused)
+        self.vocabulary = shape_of(program.returned_by(self.function)[0])[1]
+        self.context, self.pool = self._plan_cache(options, limit, ranks or Ranks())
+        self._announce_sizes(options, limit, ranks)
+        if options.tuned and device == "cuda" and not (ranks or saved):
+            self.passes[:0] = tuning.load(self.tuning_record, self.context)
+        self.tables = self.rope.compute(self.context)
+        self.state, self.loading_seconds = self._load_weights(weights, ranks)
+        batches = kernels.batch_sizes(self.rows) if options.batching and device != "cpu" else [self.rows]
+        *smaller, self.decoder = self._decoders(batches, self.passes, saved)
+        self._smaller = dict(zip(batches[:-1], smaller, strict=True))
+        self.prefiller = Prefiller(self.function, self.state, options.chunk)
+        if options.batching:
+            Engine.set_page_table(self, [self.pool[: self.state.page_table.shape[1]]])
+            self.prefiller.warm_up(0)
+
+    def _import(
+        self, architecture: Architecture, options: EngineOptions, ranks: Ranks | None, saved: SavedProgram | None
+    ) -> tuple[ModuleOp, RopeTables]:
+        if saved:
+            return kernels.with_rows(saved.fused, self.rows), RopeTables(skeleton_of(architecture))
+        present = gpu.target_of(devices.memory_of("cuda")) if self.device == "cuda" else Target.named("h100")
+        target = options.target or present
+        if not ranks:
+            return cached_ir.fused(architecture, self.rows, target, self.passes)
+        different_models = "have different models; give all the same --model"
+        ranks.agree(cached_ir.settings_of(config_of(architecture)), different_models)
+        given = self.device, target, replace(options, gpu_memory=None)
+        ranks.agree(given, "have different options or kinds of GPU; give all the same")
+        fused, rope = cached_ir.fused(architecture, self.rows, target.shared_by(len(ranks.own)), self.passes)
+        ranks.agree(str(fused), different_models)
+        return fused, rope
+
+    def _plan_cache(self, options: EngineOptions, limit: int, ranks: Ranks) -> tuple[int, range]:
+        """The context, and the pages that requests may use."""
+        context = int(options.context or min(limit, DEFAULT_CONTEXT))
+        if self.device == "cuda":
+            contexts, required = 1 if options.batching else self.rows, options.context is not None
+            context = fitting_context(self.function, contexts, context, required, options.gpu_memory)
+        context = min(ranks.numbers(context))
+        pages = self.rows * ceil_div(context, BLOCK_POSITIONS)
+        if not options.batching:
+            return context, range(pages)
+        tokens = options.cache_tokens or max(context, cache_room(self.function, self.device, options.gpu_memory))
+        pages = min(pages, *ranks.numbers(ceil_div(tokens, BLOCK_POSITIONS)))
+        # An idle row still writes a key and a value, so each row has a page of its own before the pool.
+        return context, range(self.rows, self.rows + pages)
+
+    def _announce_sizes(self, options: EngineOptions, limit: int, ranks: Ranks | None) -> None:
+        tokens = len(self.pool) * BLOCK_POSITIONS
+        sizes = weight_bytes(self.function) / GB, cache_bytes_per_position(self.function) * tokens / GB, tokens
+        notice(
+            "context %d, batch %d: %.2f GB of weights, %.2f GB of KV cache for %d tokens",
+            self.context,
+            self.rows,
+            *sizes,
+        )
+        if options.context is None and self.context < limit:
+            notice("the model allows a context of %d; --max-context, or max_context= in Python, raises ours", limit)
+        if ranks:
+            notice("those sizes are for each of %d ranks%s", ranks.count, _left_whole(self.function))
+
+    def _load_weights(self, weights: Mapping[str, torch.Tensor], ranks: Ranks | None) -> tuple[State, float]:
+        if weight_bytes(self.function) > GB:
+            notice("loading the weights")
+        began = time.perf_counter()
+        apart = experts_apart(weights) if ranks else {}
+        sources = ChainMap[str, torch.Tensor | Stacked](self.tables, apart, weights)  # type: ignore[arg-type]
+        state = State(sources, devices.memory_of(self.device), self.rows, self.context, self.pool.stop, ranks)
+        state.load(self.function)
+        marks = [(name, mark) for name, mark in sorted(state.marks.items()) if name not in self.tables]
+        state.ranks.agree(marks, "have different weights; give all the same --model")
+        state.sources = {}
+        return state, time.perf_counter() - began
+
+    @property
+    def tuning_record(self) -> Path:
+        return tuning.record_path(self.function, torch.cuda.get_device_name())
+
+    def compile(self, options: Sequence[ModulePass] = ()) -> Decoder:
+        """Another decoder on the same weights and cache."""
+        return self._decoders([self.rows], options)[0]
+
+    def in_use(self) -> AbstractContextManager[object]:
+        """Makes the engine's GPU the calling thread's, if it has one."""
+        return torch.cuda.device(self.state.device if self.device == "cuda" else -1)
+
+    def set_page_table(self, pages: Sequence[Sequence[int]]) -> None:
+        """Gives the first slots these pages. All other entries lead to their row's own page, never to a request's."""
+        table = np.empty(self.state.page_table.shape, np.int32)
+        table[:] = np.arange(self.rows)[:, None]
+        for entries, own in zip(table, pages, strict=False):
+            entries[: len(own)] = own
+        self.state.page_table.copy_(torch.from_numpy(table))
+
+    def prefill(self, tokens: Sequence[int], start: int, length: int) -> None:
+        """One chunk of a prompt of `length`, into the first slot."""
+        with self._in_one_pass(start, start + len(tokens), length):
+            self.prefiller.run_chunk(tokens, start, 0)
+
+    def decode(
+        self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
+    ) -> list[list[int]]:
+        """One launch of the smallest kernel that holds `rows`, which are in the first slots."""
+        size, decoder = self._smallest(len(rows))
+        idle = [Row(0, 0, slot, 0) for slot in range(len(rows), size)]
+        return decoder.generate([*rows, *idle], stop_tokens, listener)
+
+    def start(
+        self, prompts: Sequence[Sequence[int]], wanted: Sequence[int], goes_on: Callable[[], bool] = lambda: True
+    ) -> list[Row]:
+        """Prefills all but each prompt's last token, which the decode step takes. Spare and cancelled rows idle."""
+        rows = [Row(0, 0, slot, 0) for slot in range(self.rows)]
+        for slot, (prompt, count) in enumerate(zip(prompts, wanted, strict=True)):
+            with self._in_one_pass(0, len(prompt), len(prompt)):
+                if count and self.prefiller.run(prompt[:-1], slot, goes_on):
+                    rows[slot] = Row(prompt[-1], len(prompt) - 1, slot, count)
+        return rows
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        wanted: Sequence[int],
+        stop_tokens: Sequence[int] = (),
+        listener: Listener | None = None,
+    ) -> list[list[int]]:
+        rows = self.start(prompts, wanted, lambda: listener is None or listener([[] for _ in range(self.rows)]))
+        if not any(row.wanted for row in rows):
+            return [[] for _ in prompts]
+        return self.decoder.generate(rows, stop_tokens, listener)[: len(prompts)]
+
+    def logits(self, sequences: Sequence[Sequence[int]], prefilled: int = 0) -> torch.Tensor:
+        """[sequence, position, vocabulary] from position `prefilled` on, for sequences of one length."""
+        size, decoder = self._smallest(count := len(sequences))
+        slots, length = torch.arange(size, dtype=torch.int32), len(sequences[0])
+        # One block, filled in place: the allocator could not give back the gaps between many small results.
+        logits = torch.empty(count, length - prefilled, self.vocabulary, device="cpu", dtype=torch.float32)
+        with self._in_one_pass(0, length, length):
+            for slot, sequence in enumerate(sequences):
+                self.prefiller.run(sequence[:prefilled], slot)
+            for position in range(prefilled, length):
+                spare = [0] * (size - count)
+                columns = [*(sequence[position] for sequence in sequences), *spare], [*[position] * count, *spare]
+                logits[:, position - prefilled] = decoder(*torch.tensor(columns, dtype=torch.int32), slots)[0][:count]
+        return logits
+
+    def release(self) -> None:
+        """Drops the weights and the cache now, though a traceback may keep this object for long."""
+        for name in ("decoder", "_smaller", "prefiller"):
+            vars(self).pop(name, None)
+        self.state.tensors.clear()
+
+    @contextmanager
+    def _in_one_pass(self, start: int, stop: int, length: int) -> Iterator[None]:
+        """Meanwhile RoPE turns those positions as in one pass over `length` tokens, not as in decode steps."""
+
+        def write(tables: Mapping[str, torch.Tensor]) -> None:
+            for name, rows in tables.items():
+                for memory in self.state.copies_of(name):
+                    memory[start:stop] = rows
+
+        tables = self.rope.in_one_pass(start, stop, length) if self.rope.regime(length) else {}
+        try:
+            write(tables)
+            yield
+        finally:
+            write({name: self.tables[name][start:stop] for name in tables})
+
+    def _smallest(self, rows: int) -> tuple[int, Decoder]:
+        return next((entry for entry in self._smaller.items() if entry[0] >= rows), (self.rows, self.decoder))
+
+    def _decoders(
+        self, sizes: Sequence[int], options: Sequence[ModulePass], saved: SavedProgram | None = None
+    ) -> list[Decoder]:
+        if self.device == "cpu":
+            return [InterpretedDecoder(self.function, self.state)]
+        made = (
+            saved.builds(sizes, self.device) if saved else kernels.build_each(self.fused, sizes, options, self.device)
+        )
+        return [DecodeKernel(schedule, self.state, source, cubin) for schedule, source, cubin in made]
+
+
+def _left_whole(function: func.FuncOp) -> str:
+    weights = [op.weight.owner for op in function.walk() if isinstance(op, tensor.ProjectionOp)]
+    whole = [name for op in weights if isinstance(op, tensor.WeightOp) and not op.shard for name in op.names]
+    names = dict.fromkeys(path_of(name.removesuffix(".weight"))[-1] for name in whole)
+    return f"; each has the whole of {', '.join(names)}" if names else ""

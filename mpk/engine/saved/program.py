@@ -1,0 +1,183 @@
+"""What a saved program holds, and the checks that stand between it and a start."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from mpk.checkpoint import adapters, tokenizer
+from mpk.checkpoint.checkpoint import Checkpoint
+from mpk.common.errors import Error
+from mpk.common.notices import notice
+from mpk.dialects import program
+from mpk.dialects.target import Target
+from mpk.engine.building import cached_ir, kernels
+from mpk.engine.building.kernels import Build
+from mpk.engine.saved import configs, folder
+from mpk.frontend.causal_lm.skeleton import Architecture
+from mpk.frontend.causal_lm.trace import DecodeStep
+from mpk.lowering.cuda import KernelPrinter
+from mpk.lowering.layout import KernelLayout
+from mpk.passes import pipeline
+from mpk.runtime.launch import compile_cache
+
+SAME_BANDWIDTH = 0.05
+"""A card's own figure differs by less than this share from the one that is published for it."""
+
+
+class Origin(NamedTuple):
+    """What the user named as the program was compiled."""
+
+    model: str
+    tokenizer: str | None
+    revision: str | None
+
+
+def save(
+    path: Path,
+    origin: Origin,
+    checkpoint: Checkpoint,
+    fused: ModuleOp,
+    weights: str,
+    options: list[ModulePass],
+) -> None:
+    """`fused` is the IR of `checkpoint`, and `options` are for scheduling it."""
+    sizes = kernels.batch_sizes(program.rows_of(program.entry_of(fused)))
+    files = {"fused.mlir": str(fused).encode()}
+    for rows, (schedule, source, cubin) in zip(
+        sizes, kernels.build_each(fused, sizes, options, kernels.SAVING), strict=True
+    ):
+        assert cubin is not None
+        files[f"batch{rows}.mlir"] = str(schedule).encode()
+        files[f"batch{rows}.cu"] = source.encode()
+        files[f"batch{rows}.cubin"] = cubin
+    facts = {
+        "model": _place(origin.model, path),
+        "tokenizer": origin.tokenizer and _place(origin.tokenizer, path),
+        "revision": origin.revision,
+        "weights": weights,
+        "batch_sizes": sizes,
+        "passes": pipeline.spell_options(options),
+        "headers": _headers_digest(),
+        "config": json.loads(cached_ir.settings_of(checkpoint.config)),
+    }
+    folder.write(path, facts, files)
+
+
+def _place(name: str, path: Path) -> dict[str, object]:
+    own = os.path.expanduser(name)
+    places = [os.path.abspath(own), os.path.relpath(os.path.realpath(own), path.resolve())]
+    return {"folder": places} if os.path.isdir(own) else {"hub": name}
+
+
+class SavedProgram:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.title = f"the saved program {path}"
+        self._facts, self._files = folder.read(path)
+        self.weights: str = self._facts["weights"]
+        self.sizes: list[int] = self._facts["batch_sizes"]
+        self.revision: str | None = self._facts.get("revision")
+        self.fused = self._module("fused.mlir")
+
+    def model(self) -> str:
+        return self._find(self._facts["model"], ("config.json", adapters.CONFIG), "weights", "checkpoint")
+
+    def tokenizer(self) -> str | None:
+        """None if it is the model's own."""
+        named = self._facts.get("tokenizer")
+        return self._find(named, tokenizer.FILES, "tokenizer", "tokenizer") if named else None
+
+    def _find(self, named: dict[str, Any], files: Sequence[str], what: str, option: str) -> str:
+        """On the Hub, as far from the program as it was, or else where it was."""
+        if "hub" in named:
+            return str(named["hub"])
+        for place in reversed(named["folder"]):
+            if any(os.path.isfile(self.path / place / name) for name in files):
+                return str((self.path / place).resolve())
+        raise Error(
+            f"{self.title} takes its {what} from {named['folder'][0]}, which is not there; "
+            f"name the new place with --{option}, or {option}= in Python"
+        )
+
+    def check_options(self, rows: int, weights: str) -> None:
+        if weights != self.weights:
+            raise Error(
+                f"{self.title} is for {self.weights} weights, not {weights}; "
+                f"leave the option out, or save it again with mpk compile --weights {weights}"
+            )
+        if rows not in self.sizes:
+            raise Error(
+                f"{self.title} has kernels for a max_batch of {', '.join(map(str, self.sizes))}, not {rows}; "
+                f"use one of those, or save it again with mpk compile --max-batch {rows}"
+            )
+
+    def check_model(self, checkpoint: Checkpoint) -> None:
+        if difference := configs.first_difference(self._facts["config"], checkpoint.config):
+            raise Error(
+                f"{checkpoint.title} does not match {self.title}: its {difference}; "
+                "take the weights from the model that was compiled, or run mpk compile on one with this setting"
+            )
+        loaded = checkpoint.architecture is not checkpoint.config
+        if loaded and _ops_of(checkpoint.architecture) != _ops_of(checkpoint.config):
+            raise Error(
+                f"{checkpoint.title} has replaced modules, hooks or other changes, which {self.title} lacks; "
+                "give mpk.LLM just the model"
+            )
+
+    def check_ties(self, checkpoint: Checkpoint) -> None:
+        """Once its weights are read, which may untie its config."""
+        if configs.first_difference(self._facts["config"], checkpoint.config):
+            raise Error(
+                f"{checkpoint.title} has an output head of its own, but {self.title} ties it to the embedding; "
+                "set tie_word_embeddings to false in the model's config.json, and save the program again"
+            )
+
+    def check_card(self, card: Target) -> None:
+        target = Target.of(self.fused)
+        remedy = "save it again with mpk compile and this GPU's --target, or --target native"
+        if card.arch != target.arch or card.sms < target.sms or card.shared_bytes < target.shared_bytes:
+            raise Error(f"{self.title} is for {_describe(target)}, but this GPU is {_describe(card)}; {remedy}")
+        if card.sms > target.sms or abs(card.bandwidth - target.bandwidth) > SAME_BANDWIDTH * target.bandwidth:
+            notice("%s was made for other SMs or memory than this GPU's; for full speed, %s", self.title, remedy)
+
+    def builds(self, sizes: Sequence[int], device: str) -> list[Build]:
+        """The stored kernels if this release can launch them, or else new ones from the stored IR."""
+        stored = [build for rows in sizes if (build := self._launchable(rows))]
+        if len(stored) == len(sizes):
+            return stored
+        notice(
+            "%s holds the kernels of another release, so they are built again from its IR; "
+            "save it again with mpk compile to skip this",
+            self.title,
+        )
+        return kernels.build_each(self.fused, sizes, pipeline.parse_options(self._facts["passes"]), device)
+
+    def _launchable(self, rows: int) -> Build | None:
+        """The headers and the printed CUDA spell out all that host and kernel agree on, so both must be today's."""
+        if self._facts["headers"] != _headers_digest():
+            return None
+        schedule, source = self._module(f"batch{rows}.mlir"), self._files[f"batch{rows}.cu"].decode()
+        current = KernelPrinter(KernelLayout(schedule)).source() == source
+        return Build(schedule, source, self._files[f"batch{rows}.cubin"]) if current else None
+
+    def _module(self, role: str) -> ModuleOp:
+        return program.parse(self._files[role].decode(), str(self.path / self._facts["files"][role]))
+
+
+def _ops_of(architecture: Architecture) -> str:
+    step = DecodeStep(architecture)
+    step.model.bfloat16()  # loading may have rounded its buffers
+    return step.digest()
+
+
+def _headers_digest() -> str:
+    return compile_cache.digest(compile_cache.header_texts(compile_cache.INCLUDE))
+
+
+def _describe(target: Target) -> str:
+    return f"an sm_{target.arch} with {target.sms} SMs and {target.shared_bytes // 1024} KB of shared memory"

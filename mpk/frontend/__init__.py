@@ -1,0 +1,1 @@
+"""From torch, transformers and the tile language to the tensor dialect."""

@@ -1,0 +1,1 @@
+"""Traces a function of tensors into ATen ops, and imports those."""

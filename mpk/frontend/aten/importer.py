@@ -1,0 +1,452 @@
+"""Translates the ATen ops of an ordinary module into the tensor dialect.
+
+Every value that is computed is a matrix: the last axis gives its columns, and all others its rows.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+from xdsl.dialects.builtin import bf16, f32, i1
+from xdsl.ir import Attribute, Block, BlockArgument, SSAValue
+
+from mpk.dialects import tensor
+from mpk.dialects.functions import ROUNDINGS
+from mpk.dialects.syntax import Op
+from mpk.dialects.task import MAX_ELEMENTS_IN_ALLOC
+from mpk.dialects.types import FLOATS, NUMBERS, Shape, broadcast, element_of, shape_of, tensor_type
+from mpk.dialects.worker import ROW_ALIGNMENT
+from mpk.frontend.aten.arithmetic import Arithmetic, Operand, Refusal, dtype_at, mutates, shape_at
+from mpk.frontend.aten.tracing import READS_VALUES, is_written_cast, reads_values
+from mpk.frontend.aten.views import View, Views, aliases, as_matrix, why_no_type
+from mpk.frontend.language import lower
+from mpk.runtime.state.storage import DTYPES
+
+ELEMENTS = {dtype: element for element, dtype in DTYPES.items()}
+ROUND: dict[Attribute, str] = {element: function for function, element in ROUNDINGS.items()}
+MAX_REDUCED = 2**16
+"""A task holds the whole of a row that it reduces."""
+
+
+def type_of(value: object) -> Attribute | None:
+    """The IR's type for a tensor, if it has one. A single number gets an axis."""
+    if not isinstance(value, torch.Tensor) or value.dtype not in ELEMENTS or value.layout != torch.strided:
+        return None
+    known = all(isinstance(size, int) for size in value.shape) and 0 < value.numel() < 2**31
+    return tensor_type(value.shape or (1,), ELEMENTS[value.dtype]) if known else None
+
+
+class ModuleImporter(Views, Arithmetic):
+    def __init__(self, block: Block, constants: dict[Node, Any]) -> None:
+        super().__init__(block)
+        self.constants = constants
+
+    def define(self, node: Node, value: SSAValue) -> None:
+        self.values[node] = View.of(value, shape_at(node))
+
+    def number(self, node: Node) -> float | None:
+        """The node's value, if it is a constant that needs no memory."""
+        value = self.constants.get(node)
+        return float(value) if isinstance(value, torch.Tensor) and value.ndim == 0 and not value.isnan() else None
+
+    def translate(self, node: Node) -> None:
+        self.node = node
+        if node.target is operator.getitem:
+            self.values[node] = self.values[node.all_input_nodes[0]][node.args[1]]
+            return
+        if reads_values(node):
+            raise Refusal(READS_VALUES)
+        handler = None
+        if isinstance(node.target, torch._ops.OpOverload) and not mutates(node):
+            handler = self.handler_for(node, node.target.overloadpacket.__name__)
+        if handler is None:
+            raise Refusal("it changes an input in place" if mutates(node) else "mpk has no such op")
+        for result in torch.utils._pytree.tree_leaves(node.meta.get("val")):
+            if type_of(result) is None and not (aliases(node) and 0 in result.shape):
+                raise Refusal(why_no_type(result))
+        if not aliases(node) and ELEMENTS[self.example.dtype] not in NUMBERS:
+            raise Refusal("mpk does no arithmetic on integers")
+        result = handler(*node.args, **node.kwargs)
+        self.values[node] = self.spread(result, self.shape) if isinstance(result, SSAValue) else result
+
+    def result(self, node: Node, order: Sequence[int]) -> SSAValue:
+        """The node's value with its own type and shape, and its axes in `order`."""
+        self.node, view = node, self.view(node).permuted(order)
+        if view.factor != 1 or element_of(view.value) != self.element:
+            view = View.of(self.apply("cast", [self.matrix(view)]), view.shape)
+        computed = isinstance(view.value.owner, tensor.ValueOp)
+        padded = view.shape[-1] % ROW_ALIGNMENT and view.shape[0] > 1 if view.shape else False
+        if computed and not padded and view.is_whole and shape_of(view.value) == view.shape:
+            return view.value
+        return self.strided(view, view.shape or (1,))
+
+    # Building
+
+    @property
+    def example(self) -> torch.Tensor:
+        """The first result of the node in hand."""
+        example: torch.Tensor = torch.utils._pytree.tree_leaves(self.node.meta["val"])[0]
+        return example
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.example.shape)
+
+    @property
+    def element(self) -> Attribute:
+        return ELEMENTS[self.example.dtype]
+
+    def emit(
+        self,
+        kind: type[Op],
+        operands: Sequence[SSAValue],
+        shape: Shape,
+        element: Attribute | None = None,
+        **properties: Any,
+    ) -> SSAValue:
+        if not 0 < math.prod(shape) <= MAX_ELEMENTS_IN_ALLOC:
+            raise Refusal(f"a result must have from 1 to {MAX_ELEMENTS_IN_ALLOC} elements")
+        return self.add(kind.of(operands, [tensor_type(shape, element or self.element)], **properties))
+
+    def apply(self, function: str, operands: Sequence[SSAValue | float], element: Attribute | None = None) -> SSAValue:
+        if any(isinstance(x, complex) or (isinstance(x, float) and math.isnan(x)) for x in operands):
+            raise Refusal("its constants must be real numbers")
+        if function == "add" and (element or self.element) == i1:
+            raise Refusal("mpk does not add truth values")
+        values = [x if isinstance(x, SSAValue) else self.add(tensor.ConstantOp.scalar(float(x))) for x in operands]
+        return self.emit(tensor.MapOp, values, broadcast(*map(shape_of, values)) or (), element, function=function)
+
+    def matrix(self, view: View, shape: Shape | None = None) -> SSAValue:
+        """The view as rows and columns: by default, along its last axis."""
+        shape, value = shape or as_matrix(view.shape), view.value
+        # A kernel reads whole rows only if they are padded, and the caller's are not.
+        ragged = isinstance(value, BlockArgument) and shape[1] % ROW_ALIGNMENT
+        if ragged or not view.is_whole or shape_of(value) != shape or element_of(value) not in NUMBERS:
+            value = self.strided(view, shape)
+        return value if view.factor == 1 else self.apply("mul", [value, view.factor], f32)
+
+    def lined_up(self, view: View, shape: Shape) -> SSAValue:
+        """The view as a matrix that broadcasts to that of `shape`. It has one row or one column if it can."""
+        full = view.expanded(shape or (1,))
+        *rows, columns = full.layout.collapsed().shape
+        short = (*(full.shape[:-1] if math.prod(rows) > 1 else rows), columns)
+        return self.matrix(replace(view, layout=full.layout.collapsed().expanded(short)))
+
+    def spread(self, value: SSAValue, shape: Shape) -> View:
+        """The inverse of `lined_up`."""
+        return self.reshaped(View.of(value, shape_of(value)).expanded(as_matrix(shape)), shape)
+
+    def map(self, function: str, *operands: Operand) -> SSAValue:
+        def line_up(x: Operand) -> SSAValue | float:
+            if not isinstance(x, Node):
+                return x
+            number = self.number(x)
+            return self.lined_up(self.view(x), self.shape) if number is None else number
+
+        return self.apply(function, list(map(line_up, operands)))
+
+    def along(self, x: Node, axes: Sequence[int] | int | None) -> tuple[SSAValue, list[int]]:
+        """A matrix whose columns run over `axes`, by default all, and the order in which it takes x's axes."""
+        shape = shape_at(x)
+        chosen = [axes] if isinstance(axes, int) else axes or range(len(shape))
+        inner = sorted(axis % len(shape) for axis in chosen) if shape else []
+        order = [*(axis for axis in range(len(shape)) if axis not in inner), *inner]
+        width = math.prod(shape[axis] for axis in inner)
+        if width > MAX_REDUCED:
+            raise Refusal(f"it reduces {width} elements to one; the limit is {MAX_REDUCED}")
+        view = self.view(x).permuted(order)
+        return self.matrix(view, (math.prod(shape) // width, width)), order
+
+    def reduce(self, kind: type[Op], rows: SSAValue) -> SSAValue:
+        return self.emit(kind, [rows], (shape_of(rows)[0], 1), f32)
+
+    def finished(self, value: SSAValue, order: Sequence[int] | None = None) -> View:
+        """All of the node's elements, from a matrix that has its axes in `order`."""
+        order = range(len(self.shape)) if order is None else order
+        value = value if element_of(value) == self.element else self.apply("cast", [value])
+        view = View.of(value, tuple(self.shape[axis] for axis in order))
+        return view.permuted([order.index(axis) for axis in range(len(order))])
+
+    # Elementwise
+
+    def aten__to_copy(self, x: Node, **options: Any) -> View | SSAValue:
+        if x.meta["val"].device != self.example.device:
+            raise Refusal("it moves a tensor to another device")
+        view = self.view(x)
+        if self.element == i1:
+            return self.aten_ne(x, 0.0)
+        narrows = self.element in ROUND and self.example.dtype != dtype_at(x)
+        if narrows and is_written_cast(self.node) and not view.is_exact_in(self.element):
+            return self.map(ROUND[self.element], x)
+        exact = element_of(view.value) in FLOATS and self.element in (f32, element_of(view.value))
+        return view if exact else self.map("cast", x)
+
+    def aten_copy(self, _: Node, source: Node, non_blocking: bool = False) -> SSAValue:
+        value = self.lined_up(self.view(source), self.shape)  # even a number, since a map needs a tensor
+        if self.element == i1:
+            return self.map("where", value, 1.0, 0.0)
+        return self.map("cast" if self.example.dtype == dtype_at(source) else ROUND.get(self.element, "cast"), value)
+
+    def aten_mul(self, x: Operand, y: Operand) -> View | SSAValue:
+        # Attention scales its queries and keys. If their product takes the factors, they need no copy.
+        if isinstance(x, Node) and isinstance(y, float) and 2**-20 < abs(y) < 2**20:
+            view = self.view(x)
+            if view.factor == 1 and element_of(view.value) in FLOATS:
+                return replace(view, factor=y)
+        return self.map("mul", x, y)
+
+    def aten_masked_fill(self, x: Node, mask: Node, value: Operand) -> SSAValue:
+        return self.map("where", mask, value, x)
+
+    def aten_gt(self, x: Node, y: Operand) -> SSAValue:
+        return self.compare("lt", y, x)
+
+    def aten_ge(self, x: Node, y: Operand) -> SSAValue:
+        return self.compare("le", y, x)
+
+    def aten_lt(self, x: Node, y: Operand) -> SSAValue:
+        return self.compare("lt", x, y)
+
+    def aten_le(self, x: Node, y: Operand) -> SSAValue:
+        return self.compare("le", x, y)
+
+    def aten_eq(self, x: Node, y: Operand) -> SSAValue:
+        return self.compare("eq", x, y)
+
+    def aten_ne(self, x: Node, y: Operand) -> SSAValue:
+        return self.map("eq", self.aten_eq(x, y), 0.0)
+
+    def compare(self, function: str, *operands: Operand) -> SSAValue:
+        examples: list[Any] = [x.meta["val"] if isinstance(x, Node) else x for x in operands]
+        dtype = torch.result_type(*examples)
+        return self.map(function, *(self.rounded(x, dtype) if dtype.is_floating_point else x for x in operands))
+
+    def rounded(self, x: Operand, dtype: torch.dtype) -> Operand:
+        """An operand as torch compares it. Unrounded, a value would not even equal its own maximum."""
+        number = self.number(x) if isinstance(x, Node) else x
+        if isinstance(number, int | float):
+            return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))
+        if not isinstance(x, Node):
+            return x
+        element = ELEMENTS.get(dtype if dtype.itemsize == 2 else dtype_at(x))
+        if element not in ROUND or self.view(x).is_exact_in(element):
+            return x
+        return self.apply(ROUND[element], [self.lined_up(self.view(x), self.shape)], element)
+
+    def aten_logical_not(self, x: Node) -> SSAValue:
+        return self.map("eq", x, 0.0)
+
+    def aten_logical_and(self, x: Node, y: Operand) -> SSAValue:
+        return self.map("where", x, self.map("where", y, 1.0, 0.0), 0.0)
+
+    def aten_logical_or(self, x: Node, y: Operand) -> SSAValue:
+        return self.map("where", x, 1.0, self.map("where", y, 1.0, 0.0))
+
+    aten_bitwise_not, aten_bitwise_and, aten_bitwise_or = aten_logical_not, aten_logical_and, aten_logical_or
+
+    def mpk_custom(self, inputs: Sequence[Node], source: str) -> SSAValue:
+        operands = [self.lined_up(self.view(x), (*self.shape[:-1], *(shape_at(x)[-1:] or (1,)))) for x in inputs]
+        if any(shape_of(row)[1] != as_matrix(shape_at(x))[1] for row, x in zip(operands, inputs, strict=True)):
+            operands = [self.matrix(self.view(x).expanded((*self.shape[:-1], *shape_at(x)[-1:]))) for x in inputs]
+        *slices, custom = lower.build(source, operands)
+        for part in slices:  # a general view has a GPU form wherever it starts
+            assert isinstance(part, tensor.SliceOp)
+            whole, shape = View.of(part.input, shape_of(part.input)), shape_of(part.result)
+            view = self.sliced(whole, 1, part.start.value.data, shape[1])
+            assert view is not None
+            part.result.replace_all_uses_with(self.strided(view, shape))
+            part.erase()
+        result = self.add(custom)
+        return result if element_of(result) == self.element else self.apply("cast", [result])
+
+    # Reductions and norms
+
+    def aten_sum(self, x: Node, axes: Sequence[int] | None = None, keepdim: bool = False, dtype: object = None) -> View:
+        return self.total(tensor.SumOp, x, axes)
+
+    def aten_mean(
+        self, x: Node, axes: Sequence[int] | None = None, keepdim: bool = False, dtype: object = None
+    ) -> View:
+        return self.total(tensor.MeanOp, x, axes)
+
+    def total(self, kind: type[Op], x: Node, axes: Sequence[int] | None) -> View:
+        rows, _ = self.along(x, axes)
+        if self.element not in ROUND or self.example.dtype == dtype_at(x):
+            return self.finished(self.reduce(kind, rows))
+        rounding = ROUND[self.element]  # `dtype=` is a cast of the terms, and of the result
+        return self.finished(self.apply(rounding, [self.reduce(kind, self.apply(rounding, [rows]))]))
+
+    def aten_amax(self, x: Node, axes: Sequence[int] | int = (), keepdim: bool = False) -> View:
+        return self.finished(self.reduce(tensor.MaxOp, self.along(x, axes)[0]))
+
+    def aten_amin(self, x: Node, axes: Sequence[int] | int = (), keepdim: bool = False) -> View:
+        negated = self.apply("neg", [self.along(x, axes)[0]], f32)
+        return self.finished(self.apply("neg", [self.reduce(tensor.MaxOp, negated)]))
+
+    def aten_max(self, x: Node, *axis: Any) -> View | list[View]:
+        return [self.aten_amax(x, *axis)] if self.only_first_result() else self.aten_amax(x)
+
+    def aten_min(self, x: Node, *axis: Any) -> View | list[View]:
+        return [self.aten_amin(x, *axis)] if self.only_first_result() else self.aten_amin(x)
+
+    def only_first_result(self) -> bool:
+        """Whether the node has several results. Only the first may be used."""
+        several = not isinstance(self.node.meta["val"], torch.Tensor)
+        if several and any(user.args[1] != 0 for user in self.node.users):
+            raise Refusal("mpk gives only its first result")
+        return several
+
+    def aten_var(
+        self, x: Node, axes: Sequence[int] | None = None, correction: float | None = None, keepdim: bool = False
+    ) -> View:
+        rows, _ = self.along(x, axes)
+        centred = self.apply("sub", [rows, self.reduce(tensor.MeanOp, rows)], f32)
+        squares = self.reduce(tensor.SumOp, self.apply("mul", [centred, centred], f32))
+        freedom = max(shape_of(rows)[1] - (1 if correction is None else correction), 0)
+        return self.finished(self.apply("div", [squares, freedom]))
+
+    def aten_std(self, x: Node, *arguments: Any, **options: Any) -> View:
+        return self.finished(self.apply("sqrt", [self.aten_var(x, *arguments, **options).value]))
+
+    def aten_linalg_vector_norm(
+        self, x: Node, order: float = 2, axes: Sequence[int] | None = None, keepdim: bool = False, dtype: object = None
+    ) -> View:
+        if order not in (1, 2):
+            raise Refusal("the order must be 1 or 2")
+        rows, _ = self.along(x, axes)
+        total = self.reduce(tensor.SumOp, self.apply("abs" if order == 1 else "mul", [rows] * int(order), f32))
+        return self.finished(total if order == 1 else self.apply("sqrt", [total]))
+
+    def exponentials(self, rows: SSAValue, peak: SSAValue) -> tuple[SSAValue, SSAValue, SSAValue]:
+        shifted = self.apply("sub", [rows, peak], f32)
+        powers = self.apply("exp", [shifted], f32)
+        return shifted, powers, self.reduce(tensor.SumOp, powers)
+
+    def aten__softmax(self, x: Node, axis: int, half_to_float: bool) -> View:
+        rows, order = self.along(x, axis)
+        _, powers, total = self.exponentials(rows, self.reduce(tensor.MaxOp, rows))
+        return self.finished(self.apply("div", [powers, total]), order)
+
+    def aten__safe_softmax(self, x: Node, axis: int, dtype: object = None) -> View:
+        """Attention's softmax: a row that is all masked gives zeros. Any other sums to at least 1."""
+        rows, order = self.along(x, axis)
+        peak = self.apply("maximum", [self.reduce(tensor.MaxOp, rows), -3.39e38], f32)
+        _, powers, total = self.exponentials(rows, peak)
+        return self.finished(self.apply("div", [powers, self.apply("maximum", [total, 1.0], f32)]), order)
+
+    def aten__log_softmax(self, x: Node, axis: int, half_to_float: bool) -> View:
+        rows, order = self.along(x, axis)
+        shifted, _, total = self.exponentials(rows, self.reduce(tensor.MaxOp, rows))
+        return self.finished(self.apply("sub", [shifted, self.apply("log", [total], f32)]), order)
+
+    def norm(self, kind: type[Op], x: Node, shape: Shape, eps: float) -> View:
+        self.only_first_result()
+        rows, _ = self.along(x, range(-len(shape), 0))
+        return self.finished(self.emit(kind, [rows], shape_of(rows), eps=eps))
+
+    def aten_native_layer_norm(
+        self, x: Node, shape: Shape, gain: Node | None, bias: Node | None, eps: float
+    ) -> list[View]:
+        normed = self.matrix(self.norm(tensor.LayerNormOp, x, shape, eps))
+        return [self.finished(self.affine(normed, gain, bias))]
+
+    def aten__fused_rms_norm(self, x: Node, shape: Shape, gain: Node | None, eps: float | None) -> list[View]:
+        normed = self.matrix(
+            self.norm(tensor.RmsNormOp, x, shape, torch.finfo(torch.float32).eps if eps is None else eps)
+        )
+        return [self.finished(self.affine(normed, gain, None))]
+
+    def aten_native_group_norm(
+        self,
+        x: Node,
+        gain: Node | None,
+        bias: Node | None,
+        batch: int,
+        channels: int,
+        area: int,
+        groups: int,
+        eps: float,
+    ) -> list[View]:
+        self.only_first_result()
+        shape = batch * groups, channels // groups * area
+        if shape[1] > MAX_REDUCED:
+            raise Refusal(f"a group has {shape[1]} elements; the limit is {MAX_REDUCED}")
+        value = self.matrix(
+            self.finished(self.emit(tensor.LayerNormOp, [self.matrix(self.view(x), shape)], shape, eps=eps))
+        )
+        for function, operand in (("mul", gain), ("add", bias)):
+            if operand is not None:
+                by_channel = self.reshaped(self.view(operand), (channels, *[1] * (len(self.shape) - 2)))
+                value = self.apply(function, [value, self.lined_up(by_channel, self.shape)])
+        return [self.finished(value)]
+
+    # Products
+
+    def aten_mm(self, x: Node, y: Node) -> SSAValue:
+        weight = self.view(y).permuted([1, 0])
+        streams = (
+            self.element == element_of(weight.value) == bf16
+            and not isinstance(weight.value.owner, tensor.ValueOp)
+            and weight == View.of(weight.value, shape_of(weight.value))
+            and weight.shape[1] % ROW_ALIGNMENT == 0
+        )
+        if streams:
+            return self.emit(tensor.LinearOp, [self.matrix(self.view(x)), weight.value], self.shape)
+        return self.product(*(self.reshaped(view, (1, *view.shape)) for view in (self.view(x), weight)))
+
+    def aten_addmm(self, bias: Node, x: Node, y: Node, beta: float = 1, alpha: float = 1) -> SSAValue:
+        product = self.scaled(self.aten_mm(x, y), alpha)
+        return self.map("add", product, self.scaled(bias, beta) if beta else 0.0)
+
+    def aten_bmm(self, x: Node, y: Node) -> SSAValue:
+        return self.product(self.view(x), self.view(y).permuted([0, 2, 1]))
+
+    def product(self, left: View, right: View) -> SSAValue:
+        # A kernel steps through the terms of a sum at one stride.
+        views = [self.dense(view) if len(view.layout.axes[2]) > 1 else view for view in (left, right)]
+        product = self.emit(tensor.MatmulOp, [self.strided(view, view.shape) for view in views], as_matrix(self.shape))
+        factor = left.factor * right.factor
+        return product if factor == 1 else self.map("mul", product, factor)
+
+    # Moving elements
+
+    def aten_embedding(self, table: Node, indices: Node, *_: object) -> SSAValue:
+        rows, chosen = self.view(table), self.view(indices)
+        if rows != View.of(rows.value, shape_of(rows.value)) or isinstance(rows.value.owner, tensor.ValueOp):
+            raise Refusal("its table must be a parameter or an input")
+        if not chosen.is_whole:
+            raise Refusal("an embedding takes all of an input as its indices, not a view of one")
+        return self.emit(tensor.GatherOp, [rows.value, chosen.value], as_matrix(self.shape))
+
+    def aten_cat(self, parts: Sequence[Node], axis: int = 0) -> View:
+        return self.joined([self.view(part) for part in parts if part.meta["val"].numel()], axis)
+
+    def aten_slice_scatter(
+        self, x: Node, part: Node, axis: int = 0, start: int | None = None, stop: int | None = None, step: int = 1
+    ) -> View:
+        """What assigning to a slice becomes."""
+        taken = range(self.shape[axis])[start:stop]
+        if step != 1:
+            raise Refusal("it has a step")
+        return self.replaced(self.view(x), self.view(part), axis, taken.start)
+
+    def aten_select_scatter(self, x: Node, part: Node, axis: int, index: int) -> View:
+        shape = list(self.shape)
+        shape[axis] = 1
+        return self.replaced(self.view(x), self.reshaped(self.view(part), tuple(shape)), axis, index % self.shape[axis])
+
+    def replaced(self, whole: View, part: View, axis: int, start: int) -> View:
+        stop = start + part.shape[axis]
+        views = self.sliced(whole, axis, 0, start), part, self.sliced(whole, axis, stop, whole.shape[axis] - stop)
+        return self.joined([view for view in views if view], axis)
+
+    def joined(self, parts: Sequence[View], axis: int) -> View:
+        rows = math.prod(self.shape[:axis])
+        values = [self.matrix(part, (rows, math.prod(part.shape) // rows)) for part in parts]
+        return self.finished(self.emit(tensor.ConcatOp, values, (rows, math.prod(self.shape) // rows)))

@@ -1,0 +1,1 @@
+"""A transformers causal language model as one decode step."""

@@ -1,0 +1,177 @@
+"""From a language model's trace to the tensor IR of one decode step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from xdsl.dialects import func
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DictionaryAttr,
+    IntAttr,
+    IntegerAttr,
+    ModuleOp,
+    StringAttr,
+    UnitAttr,
+    bf16,
+    f32,
+    i32,
+    i64,
+)
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.transforms.dead_code_elimination import region_dce
+
+from mpk.common.errors import UnsupportedError
+from mpk.dialects import program, task, tensor
+from mpk.dialects.target import Target
+from mpk.dialects.tile import MAX_EXPERTS
+from mpk.dialects.types import DYNAMIC, FLOATS, element_of, shape_of, tensor_type
+from mpk.frontend.aten.arithmetic import Operand, Refusal, dtype_at, shape_at
+from mpk.frontend.aten.importer import ELEMENTS, ModuleImporter
+from mpk.frontend.aten.tracing import op_name
+from mpk.frontend.aten.views import View
+from mpk.frontend.causal_lm.experts import keeps_experts_apart
+from mpk.frontend.causal_lm.rope import RopeTables
+from mpk.frontend.causal_lm.skeleton import Architecture
+from mpk.frontend.causal_lm.trace import DecodeStep, StepTrace, place_of
+from mpk.passes.tensor.dynamic_rows import DynamicRows, RowsError
+
+aten = torch.ops.aten
+ARGUMENTS, RESULTS = ("tokens", "positions", "slots"), ("logits", "next_tokens")
+SEE_DOCS = "docs/models.md lists what it can compile"
+
+
+def import_decode_step(architecture: Architecture, rows: int = 1) -> tuple[ModuleOp, RopeTables]:
+    """A function from (tokens, positions, slots) to (logits, next tokens), and the maker of its RoPE tables."""
+    step = DecodeStep(architecture)
+    return import_trace(step.trace(), rows), step.rope
+
+
+def import_trace(trace: StepTrace, rows: int) -> ModuleOp:
+    block = Block(arg_types=[tensor_type([trace.length], i32)] * len(ARGUMENTS))
+    for argument, name in zip(block.args, ARGUMENTS, strict=True):
+        argument.name_hint = name
+    importer = _StepImporter(block, trace)
+    makers: dict[Operation, Node] = {}
+    try:
+        for node in trace.module.graph.nodes:
+            importer.translate(node)
+            op = block.last_op
+            while op is not None and op not in makers:
+                makers[op], op = node, op.prev_op
+        names = ArrayAttr(DictionaryAttr({program.NAME: StringAttr(name)}) for name in RESULTS)
+        function = func.FuncOp("decode_step", (block.arg_types, ()), Region(block), res_attrs=names)
+        region_dce(function.body)
+        DynamicRows(trace.length).run(function, Target.named("h100"))
+    except (Refusal, RowsError) as error:
+        node, why = (makers[error.op], error.reason) if isinstance(error, RowsError) else (importer.node, error)
+        raise UnsupportedError(f"cannot compile {op_name(node)} in {place_of(node)}: {why}; {SEE_DOCS}") from None
+    function.attributes |= {program.DECODE: UnitAttr(), task.ROWS: IntegerAttr(rows, i64)}
+    module = ModuleOp([function])
+    program.verify(module)
+    return module
+
+
+class _StepImporter(ModuleImporter):
+    """Adds the ops that only language models have. Weights are named, so a linear can take one in either order."""
+
+    def __init__(self, block: Block, trace: StepTrace) -> None:
+        super().__init__(block, trace.constants)
+        self.trace = trace
+        tokens, positions, *parameters = trace.module.graph.find_nodes(op="placeholder")
+        self.define(tokens, block.args[0])
+        self.define(positions, block.args[1])
+        self.names = dict(zip(parameters, trace.parameters, strict=True))
+
+    def translate(self, node: Node) -> None:
+        self.node = node
+        if node.op == "output":
+            logits = self.apply("cast", [self.matrix(self.view(node.all_input_nodes[0]))], f32)
+            chosen = self.emit(tensor.ArgmaxOp, [logits], shape_of(logits)[:1], i32)
+            self.block.add_op(func.ReturnOp(logits, chosen))
+        elif node.op == "call_function" and node not in self.constants:
+            super().translate(node)
+
+    def view(self, node: Node) -> View:
+        if node in self.names and node not in self.values:
+            kind = tensor_type(shape_at(node) or (1,), ELEMENTS[dtype_at(node)])
+            self.define(node, self.add(tensor.WeightOp.of(types=[kind], sources=[self.names[node]])))
+        if node not in self.values:
+            raise Refusal("mpk takes only parameters and single numbers from a model, no other tensors")
+        return super().view(node)
+
+    def sliced(self, view: View, axis: int, start: int, size: int, step: int = 1) -> View | None:
+        """Slices stay apart, since RoPE is recognised by how they nest."""
+        part = super().sliced(view, axis, start, size, step)
+        return part if part is None or part == view else self.dense(part)
+
+    def aten__to_copy(self, x: Node, **options: Any) -> View | SSAValue:
+        """A model's own casts only choose where bfloat16 is good enough, so they need not round."""
+        floats = self.element in (bf16, f32) and element_of(self.view(x).value) in FLOATS
+        return self.map("cast", x) if floats else super().aten__to_copy(x, **options)
+
+    def aten_mul(self, x: Operand, y: Operand) -> SSAValue:
+        return self.map("mul", x, y)
+
+    def aten_mm(self, x: Node, y: Node, bias: Node | None = None) -> SSAValue:
+        view = self.view(y).permuted([1, 0])
+        weight = view.value.owner
+        if not isinstance(weight, tensor.WeightOp) or len(shape_of(view.value)) != 2:
+            raise Refusal("its weight is not a parameter")
+        if view.permuted([1, 0]) == View.of(view.value, shape_of(view.value)) and not view.is_whole:
+            weight = weight.like(weight, [tensor_type(view.shape, element_of(view.value))], transposed=True)
+            self.add(weight)
+        elif view != View.of(view.value, shape_of(view.value)):
+            raise Refusal("its weight is not the whole of a parameter")
+        if shape_at(x)[0] != self.trace.length:
+            raise Refusal("it needs one input vector for each token")
+        operands = [self.matrix(self.view(x)), weight.result, *([self.view(bias).value] if bias else [])]
+        return self.emit(tensor.LinearOp, operands, self.shape)
+
+    def aten_addmm(self, bias: Node, x: Node, y: Node, beta: float = 1, alpha: float = 1) -> SSAValue:
+        plain = beta == alpha == 1 and bias in self.names and shape_at(bias) == self.shape[1:]
+        return self.aten_mm(x, y, bias) if plain else super().aten_addmm(bias, x, y, beta, alpha)
+
+    def joined(self, parts: Sequence[View], axis: int) -> View:
+        return parts[0] if len(parts) == 1 else super().joined(parts, axis)
+
+    def aten_topk(self, x: Node, count: int, axis: int = -1, largest: bool = True, sorted: bool = True) -> list[View]:
+        *_, width = shape = shape_at(x)
+        if not largest or axis % len(shape) != len(shape) - 1 or width > MAX_EXPERTS:
+            raise Refusal(f"it is supported for the largest of up to {MAX_EXPERTS} values, along the last axis")
+        # A softmax keeps the order, so the choices need not wait for it.
+        keeps_order = x.target is aten._softmax.default and x.args[1] in (-1, len(shape) - 1)
+        scores, rows = x.all_input_nodes[0] if keeps_order else x, (self.trace.length, count)
+        if torch.Size(shape).numel() != self.trace.length * width:
+            raise Refusal("it needs one input vector for each token")
+        choices = self.emit(tensor.TopKOp, [self.matrix(self.view(scores))], rows, bf16, columns=True)
+        values = self.emit(tensor.TopKOp, [self.matrix(self.view(x))], rows)
+        return [View.of(values, self.shape), View.of(choices, self.shape)]
+
+    def mpk_experts(self, x: Node, weight: Node, choices: Node, shares: Node | None) -> SSAValue:
+        if not isinstance(self.view(choices).value.owner, tensor.TopKOp):
+            raise Refusal("its experts must be chosen by torch.topk")
+        if shares and not keeps_experts_apart(x):
+            raise Refusal("the activation of its experts must work on each element alone")
+        rows = [self.matrix(self.view(node)) for node in (x, choices, shares) if node]
+        return self.emit(tensor.ExpertsOp, [rows[0], self.view(weight).value, *rows[1:]], self.shape)
+
+    def mpk_table_rows(self, indices: Node, name: str, width: int) -> SSAValue:
+        table = self.add(tensor.WeightOp.of(types=[tensor_type((DYNAMIC, width), f32)], sources=[name]))
+        if not self.view(indices).is_whole:
+            raise Refusal("it needs each token's own position")
+        return self.emit(tensor.GatherOp, [table, self.view(indices).value], (self.trace.length, width))
+
+    def mpk_attention(self, query: Node, key: Node, value: Node, layer: int) -> View:
+        _, heads, _, size = shape_at(key)
+        if shape_at(value) != shape_at(key) or size % 8:
+            raise Refusal("keys and values must have one size, a multiple of 8")
+        views = [self.view(node).permuted([0, 2, 1, 3]) for node in (query, key, value)]
+        operands = [self.strided(view, view.shape[1:]) for view in views]
+        cache = tensor.CacheOp.of(types=[tensor.CacheType(IntAttr(heads), IntAttr(size))], sources=[f"cache.{layer}"])
+        operands += [self.add(cache), *self.block.args[1:]]
+        attention = self.emit(tensor.AttentionOp, operands, self.shape[1:], **self.trace.attentions[layer])
+        return View.of(attention, self.shape)

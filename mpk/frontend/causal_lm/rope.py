@@ -1,0 +1,124 @@
+"""RoPE as tables of cos and sin, computed by the model's own rotary module."""
+
+import copy
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from mpk.common.errors import UnsupportedError, first_line
+
+PARTS = ("cos", "sin")
+
+
+@torch.library.custom_op("mpk::table_rows", mutates_args=())
+def _table_rows(indices: torch.Tensor, name: str, width: int) -> torch.Tensor:
+    raise NotImplementedError("mpk::table_rows exists only to be traced")
+
+
+@_table_rows.register_fake
+def _(indices: torch.Tensor, name: str, width: int) -> torch.Tensor:
+    return indices.new_empty(*indices.shape, width, dtype=torch.float32)
+
+
+def context_limit(config: PreTrainedConfig) -> int:
+    """The longest sequence that the model is meant for. YaRN and dynamic scaling stretch it by their factor."""
+    config = config.get_text_config()
+    trained = int(getattr(config, "max_position_embeddings", None) or 2048)
+    bases = {"yarn": "original_max_position_embeddings", "dynamic": None}
+    stretched = (
+        int(scaling.get(bases[scaling["rope_type"]], trained) * (scaling.get("factor") or 1))
+        for scaling in _scalings(config)
+        if scaling["rope_type"] in bases
+    )
+    return max(trained, *stretched, 1)
+
+
+def _scalings(config: PreTrainedConfig) -> Iterator[Mapping[Any, Any]]:
+    """One for the model, or one for each kind of layer."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return (each for each in (parameters, *parameters.values()) if isinstance(each, Mapping) and "rope_type" in each)
+
+
+@dataclass(frozen=True)
+class _Rotary:
+    module: Any
+    kind: tuple[str, ...]
+    """The argument that chooses one of the module's several tables."""
+
+    def rows(self, passes: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Cos and sin for the positions of forward passes, which follow each other in one sequence."""
+        module = copy.deepcopy(self.module)
+        try:
+            with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+                # Hooks are a part of the trace. The first pass makes it forget the lengths that it has seen.
+                first, x = torch.zeros(1, dtype=torch.long), torch.zeros(1)
+                _, *pieces = (module.forward(x, positions[None], *self.kind) for positions in (first, *passes))
+            return [torch.cat([piece[part][0] for piece in pieces]).flatten(1) for part in range(len(PARTS))]
+        except Exception as error:
+            raise UnsupportedError(
+                f"{type(module).__name__} does not give one cos and sin for each position: {first_line(error)}"
+            ) from None
+
+
+class RopeTables:
+    """Turns a skeleton's rotary modules into look-ups in named tables.
+
+    LongRoPE and dynamic scaling choose a forward pass's frequencies by the sequence's length, once that is over
+    `plain_length`. For a decode step the length is its own position; for a prompt it is the whole prompt's.
+    """
+
+    def __init__(self, skeleton: PreTrainedModel) -> None:
+        config = skeleton.config.get_text_config()
+        scalings = {scaling["rope_type"]: scaling for scaling in _scalings(config)}
+        self.switch: float = scalings.get("longrope", {}).get("original_max_position_embeddings", math.inf)
+        """When a sequence outgrows this length, its keys and values are computed again."""
+        self._grows_from: float = config.max_position_embeddings if "dynamic" in scalings else math.inf
+        self.plain_length = min(self.switch, self._grows_from)
+        self._rotaries: dict[str, _Rotary] = {}
+        for path, module in skeleton.named_modules():
+            buffers = [name for name, _ in module.named_buffers(recurse=False) if "original" not in name]
+            # A module for several kinds of layer has a buffer `KIND_inv_freq` for each.
+            kinds = [name.removesuffix("inv_freq").rstrip("_") for name in buffers if name.endswith("inv_freq")]
+            if kinds:
+                own = copy.deepcopy(module)
+                rotaries = {f"{path}.{kind}".strip("."): _Rotary(own, (kind,) if kind else ()) for kind in kinds}
+                widths = {name: each.rows([_positions(0, 1)])[0].shape[1] for name, each in rotaries.items()}
+                module.forward = partial(_look_up, path, widths)
+                self._rotaries |= rotaries
+
+    def regime(self, length: int) -> int:
+        """The same for any two lengths of sequence that have the same frequencies. 0 up to `plain_length`."""
+        return 0 if length <= self.plain_length else length if length > self._grows_from else int(self.switch) + 1
+
+    def compute(self, context: int) -> dict[str, torch.Tensor]:
+        """For decode steps."""
+        stops = [stop for stop in range(1, context) if self.regime(stop) != self.regime(stop + 1)]
+        return self._tables([_positions(*bounds) for bounds in zip([0, *stops], [*stops, context], strict=True)])
+
+    def in_one_pass(self, start: int, stop: int, length: int) -> dict[str, torch.Tensor]:
+        """Those rows, for a forward pass over a sequence of `length`."""
+        positions = torch.cat([_positions(start, stop), _positions(length - 1, length)])
+        return {name: table[:-1] for name, table in self._tables([positions]).items()}
+
+    def _tables(self, passes: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {
+            f"{name}.{part}": table
+            for name, rotary in self._rotaries.items()
+            for part, table in zip(PARTS, rotary.rows(passes), strict=True)
+        }
+
+
+def _positions(start: int, stop: int) -> torch.Tensor:
+    return torch.arange(start, stop, device="cpu")
+
+
+def _look_up(
+    path: str, widths: dict[str, int], x: torch.Tensor, position_ids: torch.Tensor, layer_type: str | None = None
+) -> tuple[torch.Tensor, ...]:
+    name = f"{path}.{layer_type}" if layer_type else path
+    return tuple(_table_rows(position_ids, f"{name}.{part}", widths[name]).to(x.dtype) for part in PARTS)

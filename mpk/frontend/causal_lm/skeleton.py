@@ -1,0 +1,112 @@
+"""A model's modules with no memory behind their weights: built from a config, or copied from the user's own model."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+from typing import Any
+
+import torch
+import transformers
+from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from mpk.common.errors import UnsupportedError, first_line
+
+Architecture = PreTrainedConfig | PreTrainedModel
+"""What a model computes, but for its weights. A model brings its hooks, attributes and buffers too."""
+
+ATTENTION = "mpk"
+"""Our name in transformers' attention interface. Each trace registers the function behind it."""
+AttentionInterface.register(ATTENTION, NotImplemented)
+
+
+def config_of(architecture: Architecture) -> PreTrainedConfig:
+    return architecture if isinstance(architecture, PreTrainedConfig) else architecture.config
+
+
+def is_stock(function: Any) -> bool:
+    """Whether it is transformers' own code. Its name would not tell: a patch may have copied that."""
+    code, wrapped = getattr(function, "__code__", None), getattr(function, "__wrapped__", None)
+    return bool(code and code.co_filename.startswith(*transformers.__path__)) and (not wrapped or is_stock(wrapped))
+
+
+def skeleton_of(architecture: Architecture) -> PreTrainedModel:
+    """A new one, for inference in bfloat16. Its buffers have their values, on the CPU, where those are known."""
+    _expect_stock_attention(config_of(architecture)._attn_implementation or "sdpa")
+    model = _built(architecture) if isinstance(architecture, PreTrainedConfig) else _copied(architecture)
+    model.eval()
+    return model
+
+
+def _expect_stock_attention(name: str) -> None:
+    """Our attention takes the place of the model's, so a change to that would go unseen."""
+    function = ALL_ATTENTION_FUNCTIONS.get(name) if name != ATTENTION and "/" not in name else None
+    if function is not None and not is_stock(function):
+        raise UnsupportedError(f"the attention function '{name}' is not transformers' own; load the model without it")
+    if name == "sdpa" and not inspect.isbuiltin(torch.nn.functional.scaled_dot_product_attention):
+        raise UnsupportedError("torch's scaled_dot_product_attention is patched, which mpk cannot follow; undo that")
+
+
+def _built(config: PreTrainedConfig) -> PreTrainedModel:
+    try:
+        with torch.device("meta"):
+            options = {"dtype": torch.bfloat16, "attn_implementation": ATTENTION, "trust_remote_code": False}
+            model: PreTrainedModel = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+        for module in model.modules():
+            _fill_buffers(model, module)
+    except Exception as error:
+        raise UnsupportedError(
+            f"transformers cannot build '{config.model_type}' as a causal language model with its attention "
+            f"interface: {first_line(error)}"
+        ) from None
+    return model
+
+
+def _fill_buffers(model: PreTrainedModel, module: torch.nn.Module) -> None:
+    """RoPE's frequencies and single numbers, which no checkpoint holds."""
+    buffers = dict(module.named_buffers(recurse=False))
+    if any(name.endswith("inv_freq") for name in buffers) and hasattr(module, "config"):
+        with torch.device("cpu"):
+            vars(module).update(vars(type(module)(config=module.config)))
+    for name, buffer in buffers.items():
+        if buffer.ndim == 0 and name in module._non_persistent_buffers_set:
+            setattr(module, name, number := torch.tensor(math.nan, device="cpu"))
+            model._init_weights(module)
+            setattr(module, name, buffer if number.isnan() else number)
+
+
+def _copied(model: PreTrainedModel) -> PreTrainedModel:
+    copies: dict[int, object] = {id(buffer): buffer.cpu().clone() for buffer in model.buffers() if not buffer.is_meta}
+    for weight in model.parameters():
+        dtype = torch.bfloat16 if weight.is_floating_point() else weight.dtype
+        copies[id(weight)] = torch.nn.Parameter(torch.empty(weight.shape, dtype=dtype, device="meta"), False)
+    copies |= {id(module._hf_hook): None for module in model.modules() if hasattr(module, "_hf_hook")}
+    copies |= {id(model._cache): None} if hasattr(model, "_cache") else {}  # generate's static KV cache
+    try:
+        skeleton = copy.deepcopy(model, copies)
+        for module in skeleton.modules():
+            _unwrap_forward(module, copies)
+    except Exception as error:
+        raise UnsupportedError(
+            f"mpk traces a copy of the model, but copy.deepcopy fails on it ({first_line(error)}); "
+            "remove the hook or attribute that holds that"
+        ) from None
+    for module in skeleton.modules():  # a layer that was copied has a config of its own
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            config._attn_implementation = ATTENTION
+    return skeleton
+
+
+def _unwrap_forward(module: torch.nn.Module, copies: dict[int, object]) -> None:
+    """torch.compile and accelerate's placing on devices change no result."""
+    forward: Any = vars(module).get("forward")
+    if hasattr(module, "_hf_hook"):
+        forward = module._old_forward
+    elif compiled := getattr(forward, "_torchdynamo_orig_callable", None):
+        forward = copy.deepcopy(compiled, copies)
+    if getattr(forward, "__func__", None) is type(module).forward and forward.__self__ is module:
+        del module.forward
+    elif forward is not None:
+        module.forward = forward

@@ -1,0 +1,204 @@
+"""Traces a transformers causal language model as one decode step, with no code for any architecture."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import Node
+from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from transformers import AttentionInterface, PreTrainedModel
+from transformers.masking_utils import AttentionMaskInterface
+
+from mpk.common.errors import UnsupportedError
+from mpk.frontend.aten import tracing
+from mpk.frontend.aten.arithmetic import dtype_at
+from mpk.frontend.aten.digest import digest
+from mpk.frontend.aten.stand_ins import standing_in
+from mpk.frontend.causal_lm.experts import trace_experts
+from mpk.frontend.causal_lm.rope import RopeTables, context_limit
+from mpk.frontend.causal_lm.skeleton import ATTENTION, Architecture, skeleton_of
+
+IGNORED_ATTENTION_ARGUMENTS = {"position_ids", "use_cache", "cache_position", "sliding_window", "dropout"}
+"""The window is judged from the mask instead: the argument can be missing, or contradict it."""
+COPIES = (torch.ops.aten.alias.default, torch.ops.aten._to_copy.default)
+NOT_CAUSAL = "this model's attention is not causal, with or without a sliding window, which is all that mpk supports"
+
+
+@torch.library.custom_op("mpk::attention", mutates_args=())
+def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layer: int) -> torch.Tensor:
+    raise NotImplementedError("mpk::attention exists only to be traced")
+
+
+@_attention.register_fake
+def _(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layer: int) -> torch.Tensor:
+    return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Stands in for a mask on its way from the model to a layer."""
+
+    function: Callable[..., torch.Tensor]
+
+    def window(self, context: int) -> int | None:
+        """How many positions a token sees, if not all before it."""
+        keys, zero = torch.arange(context)[None], torch.tensor(0)
+        window = int(self.function(zero, zero, keys[:, -1:], keys).sum())
+        queries = torch.tensor([0, 1, window, window + 1, context // 2 + 1, context]).clamp(max=context - 1)[:, None]
+        expected = (keys <= queries) & (keys > queries - window)
+        if window == 0 or not bool((self.function(zero, zero, queries, keys) == expected).all()):
+            raise UnsupportedError(NOT_CAUSAL)
+        return window if window < context else None
+
+
+@dataclass
+class _AttentionCalls:
+    """What the model tells transformers' attention hooks while it is traced."""
+
+    layers: list[tuple[_Mask, dict[str, Any]]] = field(default_factory=list)
+
+    def mask(self, mask_function: Callable[..., torch.Tensor], **_: object) -> _Mask:
+        return _Mask(mask_function)
+
+    def attention(
+        self,
+        module: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attention_mask: object,
+        scaling: float | None = None,
+        softcap: float | None = None,
+        **arguments: Any,
+    ) -> tuple[torch.Tensor, None]:
+        for name, argument in arguments.items():
+            if name not in IGNORED_ATTENTION_ARGUMENTS and argument is not None and argument is not False:
+                raise UnsupportedError(f"this model's attention takes '{name}', which mpk does not support yet")
+        if not isinstance(attention_mask, _Mask) or not getattr(module, "is_causal", True):
+            raise UnsupportedError(NOT_CAUSAL)
+        scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
+        self.layers.append((attention_mask, {"scale": scale, "softcap": softcap}))
+        return _attention(query, key, value, len(self.layers) - 1), None
+
+
+@dataclass
+class StepTrace(tracing.Trace):
+    """Its placeholders are the tokens, their positions, and then the parameters."""
+
+    length: int
+    parameters: list[str]
+    attentions: list[dict[str, Any]]
+    """The properties of each layer's attention."""
+
+
+_tracing = threading.Lock()
+
+
+class DecodeStep:
+    """A skeleton's forward pass, with attention, experts and RoPE tables as single ops."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        self.model = skeleton_of(architecture)
+        named = self.model.named_parameters(remove_duplicate=False)
+        self.parameters = dict({id(weight): (name, weight) for name, weight in named}.values())
+        """A tied one has its last name: that of the output head, which its tasks are named after."""
+        self.length = _distinct_length(self.model)
+        self._places = [type(self.model).__name__]
+        changes = {module: _change_in(module) for module in self.model.modules()}
+        self.rope = RopeTables(self.model)
+        trace_experts(self.model)
+        for path, module in self.model.named_modules():
+            place = (path or self._places[0]) + changes[module]
+            module.register_forward_pre_hook(partial(self._enter, place), prepend=True)
+            module.register_forward_hook(partial(self._enter, None))
+        with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()), torch.inference_mode(False):
+            ids = [torch.zeros(1, self.length, dtype=torch.long, device="cpu") for _ in range(2)]
+            weights = (torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in self.parameters.values())
+            self._examples = [*ids, *weights]
+
+    def digest(self) -> str:
+        """Stands for all that `trace` would see, and takes a fraction of its time."""
+        with self._recording() as attentions:
+            ops = digest(self._run, self._examples, type(self.model).__name__)
+        return repr((ops, list(self.parameters), attentions))
+
+    def trace(self) -> StepTrace:
+        with self._recording() as attentions:
+            trace = tracing.trace(self._run, self._examples, type(self.model).__name__)
+        constants = tracing.fold(trace.module, trace.constants | _single_numbers(trace.module))
+        return StepTrace(trace.module, constants, self.length, list(self.parameters), attentions)
+
+    def _run(self, tokens: torch.Tensor, positions: torch.Tensor, *weights: torch.Tensor) -> list[torch.Tensor]:
+        with standing_in(self.model, dict(zip(map(id, self.parameters.values()), weights, strict=True))):
+            mask = torch.ones_like(tokens)
+            return [self.model(input_ids=tokens, position_ids=positions, attention_mask=mask, use_cache=False).logits]
+
+    def _enter(self, place: str | None, *_: object) -> None:
+        """Marks the coming ops as those of a submodule, or with no `place` of the one around it."""
+        self._places = [*self._places, place] if place else self._places[:-1]
+        fx_traceback.get_current_meta()["custom"] = {"place": self._places[-1]}
+
+    @contextmanager
+    def _recording(self) -> Iterator[list[dict[str, Any]]]:
+        """Afterwards the list has the properties of each layer's attention."""
+        calls, config = _AttentionCalls(), self.model.config
+        attentions: list[dict[str, Any]] = []
+        try:
+            with _tracing, fx_traceback.preserve_node_meta():
+                AttentionInterface.register(ATTENTION, calls.attention)
+                AttentionMaskInterface.register(ATTENTION, calls.mask)
+                yield attentions
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{error} (in {self._places[-1]})") from None
+        if len(calls.layers) != (layers := config.get_text_config().num_hidden_layers):
+            raise UnsupportedError(
+                f"{type(self.model).__name__} has {layers} layers but {len(calls.layers)} calls of "
+                "transformers' attention interface; mpk needs one in each layer"
+            )
+        windows = {mask: mask.window(context_limit(config)) for mask in {mask for mask, _ in calls.layers}}
+        attentions += [{**properties, "window": windows[mask]} for mask, properties in calls.layers]
+
+
+def place_of(node: Node) -> str:
+    """The submodule that a traced op comes from."""
+    return str(node.meta.get("custom", {}).get("place", "the model"))
+
+
+def _distinct_length(model: PreTrainedModel) -> int:
+    """A prime that divides no size in the model, so that the axis of tokens can be told by its length."""
+    sizes = {size for parameter in model.parameters() for size in parameter.shape}
+    primes = (n for n in itertools.count(11) if all(n % divisor for divisor in range(2, n)))
+    return next(prime for prime in primes if all(size % prime for size in sizes))
+
+
+def _change_in(module: torch.nn.Module) -> str:
+    """What to say of a submodule that does not compile, if the user has changed it."""
+    if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in _hooks_of(module)):
+        return ", which has a hook"
+    return ", whose forward was replaced" if "forward" in vars(module) else ""
+
+
+def _hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def _single_numbers(module: torch.fx.GraphModule) -> dict[Node, torch.Tensor]:
+    """The buffers that hold one number, and their casts, which need not round."""
+    numbers = {}
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            value = getattr(module, str(node.target))
+            if value.ndim == 0 and value.is_floating_point() and not value.is_meta:
+                numbers[node] = value.float().cpu()
+        elif node.target in COPIES and node.args[0] in numbers and dtype_at(node) in (torch.bfloat16, torch.float32):
+            numbers[node] = numbers[node.args[0]]
+    return numbers

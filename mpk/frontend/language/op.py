@@ -1,0 +1,82 @@
+"""`mpk.custom_op`, and the torch op `mpk::custom` by which a traced module carries its source."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from xdsl.dialects.builtin import f32
+from xdsl.ir import Block, SSAValue
+
+from mpk.common.errors import Error
+from mpk.dialects import tensor
+from mpk.dialects.syntax import Op
+from mpk.dialects.types import DYNAMIC, tensor_type
+from mpk.frontend.language.lower import build
+from mpk.frontend.language.parser import parse
+from mpk.runtime.interpret.torch_kernels import torch_kernel
+
+
+class CustomOp(torch.nn.Module):
+    """A module, so that it can take the place of one."""
+
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self.name = str(parse(source).name)
+        self.source = source
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        if not inputs or not all(isinstance(x, torch.Tensor) and x.is_floating_point() for x in inputs):
+            given = ", ".join(str(x.dtype) if isinstance(x, torch.Tensor) else type(x).__name__ for x in inputs)
+            raise Error(f"the custom op '{self.name}' takes tensors of floats, not ({given})")
+        result: torch.Tensor = _custom(list(inputs), self.source)
+        return result
+
+    def extra_repr(self) -> str:
+        return self.name
+
+
+def custom_op(source: str) -> CustomOp:
+    """An op written in mpk's tile language: see docs/custom-ops.md."""
+    return CustomOp(source)
+
+
+@lru_cache(maxsize=256)
+def _built(source: str, widths: tuple[int, ...]) -> tuple[Sequence[SSAValue], list[Op]]:
+    operands = Block(arg_types=[tensor_type((DYNAMIC, width), f32) for width in widths]).args
+    return operands, build(source, list(operands))
+
+
+def _run(source: str, *inputs: torch.Tensor) -> torch.Tensor:
+    rows = [torch.atleast_1d(x) for x in inputs]
+    operands, ops = _built(source, tuple(int(x.shape[-1]) for x in rows))
+    try:
+        torch.broadcast_shapes(*(x.shape[:-1] for x in rows))
+    except RuntimeError:
+        shapes = " and ".join(str(list(x.shape)) for x in inputs)
+        raise Error(f"the rows of {shapes} do not broadcast in the custom op '{parse(source).name}'") from None
+    values = dict(zip(operands, rows, strict=True))
+    for op in ops:
+        assert isinstance(op, tensor.ValueOp)
+        values[op.result] = torch_kernel(op, torch.float32)(*(values[value] for value in op.operands))
+    result: torch.Tensor = values[ops[-1].results[0]]
+    return result.to(inputs[0].dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _forward(inputs: list[torch.Tensor], source: str) -> torch.Tensor:
+    return _run(source, *inputs)
+
+
+def _save(ctx: Any, inputs: tuple[list[torch.Tensor], str], output: torch.Tensor) -> None:
+    ctx.save_for_backward(*inputs[0])
+    ctx.source = inputs[1]
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[list[torch.Tensor], None]:
+    pull_back = torch.func.vjp(partial(_run, ctx.source), *ctx.saved_tensors)[1]
+    return list(pull_back(gradient)), None
+
+
+_custom = torch.library.custom_op("mpk::custom", _forward, mutates_args=())
+_custom.register_fake(_forward)
+_custom.register_autograd(_backward, setup_context=_save)

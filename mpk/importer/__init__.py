@@ -1,1 +1,0 @@
-"""From torch and transformers to the tensor dialect, and from checkpoints to named weights."""

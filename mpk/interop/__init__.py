@@ -1,0 +1,1 @@
+"""mpk as a part of another xDSL compiler."""

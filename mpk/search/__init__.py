@@ -1,0 +1,1 @@
+"""The equivalence checker and the superoptimizer."""

@@ -1,0 +1,64 @@
+"""Enumerates the forms that the axioms give a piece of a program, cheapest first."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from mpk.dialects import tensor
+from mpk.search.superoptimizer.axioms import AXIOMS, Surroundings
+from mpk.search.superoptimizer.grouping import Grouper
+from mpk.search.superoptimizer.terms import Term, in_order, substitute, users_in
+
+BEAM = 3
+"""Only so many of the best forms are worked on."""
+DETOUR = 3
+"""The most steps in a row that gain nothing. Each must build on the one before."""
+NOISE = 1e-6
+
+
+@dataclass(frozen=True)
+class Form:
+    roots: tuple[Term, ...]
+    steps: tuple[str, ...]
+    cost: float
+
+
+@dataclass(order=True)
+class _Lead:
+    to_beat: float
+    detour: int
+    number: int
+    form: Form = field(compare=False)
+    made: set[Term] = field(compare=False)
+
+
+def forms_of(roots: tuple[Term, ...], grouper: Grouper, shared: frozenset[str]) -> Iterator[Form]:
+    """Each form as it is priced, the given one first."""
+    yield (first := Form(roots, (), grouper.groups(roots)[0]))
+    seen, numbers, best = {roots}, count(), [first.cost]
+    leads = [_Lead(first.cost, 0, next(numbers), first, set())]
+    while leads and (lead := heapq.heappop(leads)).to_beat <= best[-1]:
+        terms = in_order(lead.form.roots)
+        around = Surroundings(users_in(terms), shared)
+        near = [term for term in terms if not lead.detour or not lead.made.isdisjoint((term, *term.operands))]
+        for name, changes in ((n, c) for term in near for n, axiom in AXIOMS.items() for c in axiom(term, around)):
+            if (roots := substitute(lead.form.roots, changes)) in seen:
+                continue
+            seen.add(roots)
+            yield (form := Form(roots, (*lead.form.steps, _describe(name, *changes)), grouper.groups(roots)[0]))
+            if form.cost < lead.to_beat - NOISE:
+                best = sorted({*best, form.cost})[:BEAM]
+                heapq.heappush(leads, _Lead(form.cost, 0, next(numbers), form, set()))
+            elif lead.detour < DETOUR:
+                made = set(in_order(changes.values(), around.users.__contains__)) - around.users.keys()
+                heapq.heappush(leads, _Lead(lead.to_beat, lead.detour + 1, next(numbers), form, made))
+
+
+def _describe(axiom: str, *changed: Term) -> str:
+    """With the weights that are nearest to the change, which tell a reader where it is."""
+    near = [x for term in changed for operand in term.operands for x in (operand, *operand.operands)]
+    direct = [operand for term in changed for operand in term.operands if operand.is_a(tensor.WeightOp)]
+    weights = direct or [term for term in near if term.is_a(tensor.WeightOp)]
+    names = dict.fromkeys(name for weight in weights for name in weight.sources)
+    return f"{axiom} ({', '.join(names)})" if names else axiom

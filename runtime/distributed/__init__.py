@@ -1,0 +1,1 @@
+"""Tensor parallelism: the ranks, and the memory that they share."""

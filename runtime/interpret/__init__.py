@@ -1,0 +1,1 @@
+"""The CPU executor: runs IR of any level with torch's ops."""

@@ -1,0 +1,90 @@
+"""How a row picks its next token: the settings, and what they mean. include/mpk/sample.cuh is the kernel's side."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from numbers import Real
+
+import torch
+
+from mpk.common.errors import Error, expect_integer
+
+WORD = 2**32 - 1
+SHARPEST = 1e30
+"""Bounds 1 / temperature, which the kernel holds in float32."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature, then top-k, then top-p. Temperature 0 is greedy; `top_k` 0 and `top_p` 1 keep every token."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        checked = {
+            "temperature": _expect_number("temperature", self.temperature, sys.float_info.max, "of at least 0"),
+            "top_k": expect_integer("top_k", self.top_k, 0),
+            "top_p": _expect_number("top_p", self.top_p, 1, "from 0 to 1"),
+            "seed": expect_integer("seed", self.seed, -(2**63), 2**64 - 1),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1 or self.top_p == 0
+
+    @property
+    def sharpness(self) -> float:
+        """What the logits are multiplied by, or 0 for a greedy row."""
+        return 0.0 if self.greedy else min(max(1 / self.temperature, 1 / SHARPEST), SHARPEST)
+
+    @property
+    def seed_words(self) -> tuple[int, int]:
+        return self.seed & WORD, self.seed >> 32 & WORD
+
+
+def _expect_number(name: str, value: object, most: float, bounds: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < 0 or not value <= most:
+        raise Error(f"{name} must be a finite number {bounds}, not {value!r}")
+    return float(value)
+
+
+GREEDY = Sampling()
+
+
+def sample(logits: torch.Tensor, likeliest: int, sampling: Sampling, position: int) -> int:
+    """The token that follows `position`, from one row of logits and their argmax."""
+    if sampling.greedy or not logits[likeliest].isfinite():
+        return likeliest
+    (tokens,) = logits.isfinite().nonzero(as_tuple=True)
+    if 0 < sampling.top_k < len(tokens):
+        tokens = tokens[logits[tokens] >= logits[tokens].topk(sampling.top_k).values[-1]]
+    scores = (logits[tokens].double() - logits[likeliest]) * sampling.sharpness
+    if sampling.top_p < 1:
+        ranked = scores.sort(descending=True).values
+        masses = ranked.exp().cumsum(0)
+        kept = scores >= ranked[torch.searchsorted(masses, sampling.top_p * masses[-1])]
+        tokens, scores = tokens[kept], scores[kept]
+    # Of exponential waiting times, each is the shortest in proportion to its rate.
+    times = -(-_uniform(sampling, position, tokens)).log1p() / scores.exp()
+    return int(tokens[times.argmin()])
+
+
+def _uniform(sampling: Sampling, position: int, tokens: torch.Tensor) -> torch.Tensor:
+    """A number between 0 and 1 for each token, from nothing but the seed and the position."""
+    low, high = torch.tensor(sampling.seed_words)
+    first = _scramble(_scramble(low) ^ position)
+    second = _scramble(_scramble(high ^ 0x9E3779B9) ^ first)
+    return (_scramble(_scramble(tokens ^ second) ^ first).double() + 0.5) / 2**32
+
+
+def _scramble(words: torch.Tensor) -> torch.Tensor:
+    """A permutation of 32-bit words in which every bit affects every other."""
+    words = (words ^ words >> 16) * 0x21F0AAAD & WORD
+    words = (words ^ words >> 15) * 0x735A2D97 & WORD
+    return words ^ words >> 15

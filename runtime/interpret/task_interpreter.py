@@ -1,0 +1,105 @@
+"""Runs the task and tile dialects with torch, task by task."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from xdsl.dialects import func
+from xdsl.ir import Operation, SSAValue
+
+from mpk.dialects import program, task, tile
+from mpk.dialects.meaning import Evaluator, Value
+from mpk.dialects.types import element_of, shape_of
+from mpk.passes.analysis.task_graph import Run, TaskGraph
+from mpk.runtime.interpret.torch_kernels import TorchAlgebra
+from mpk.runtime.state import paged_cache
+from mpk.runtime.state.storage import State, dtype_of
+
+
+class TaskInterpreter:
+    def __init__(self, function: func.FuncOp, state: State, seed: int | None = None) -> None:
+        """With a `seed`, tasks run in a random order that the events allow; without, in program order."""
+        self.function = function
+        self.state = state
+        self.graph = TaskGraph(function, ranks=state.ranks.count)
+        self.random = None if seed is None or not task.events_in(function) else random.Random(seed)
+
+    def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
+        given: dict[SSAValue, torch.Tensor] = dict(zip(self.function.args, arguments, strict=True))
+        copies = [self._buffers(given, state) for state in self.state.of_each_rank()]
+        for run, index in self._order():
+            _Task(run, index, copies, self.state).block(run.grid.body.block)
+        results = [value.owner for value in program.returned_by(self.function)]
+        return [
+            copies[0][op.buffer].view(-1, *shape_of(op.tensor)[1:]) for op in results if isinstance(op, task.ResultOp)
+        ]
+
+    def _buffers(self, given: dict[SSAValue, torch.Tensor], state: State) -> dict[SSAValue, torch.Tensor]:
+        buffers: dict[SSAValue, torch.Tensor] = {}
+        for op in self.function.body.ops:
+            match op:
+                case task.AllocOp():
+                    dtype = dtype_of(element_of(op.buffer))
+                    buffers[op.buffer] = torch.full(
+                        shape_of(op.buffer), math.nan if dtype.is_floating_point else -1, dtype=dtype
+                    )
+                case task.ArgumentOp():
+                    buffers[op.buffer] = given[op.tensor].reshape(shape_of(op.buffer))
+                case task.WeightOp():
+                    buffers[op.buffer] = state.decoded(op) if op.layered else state.decoded(op)[0]
+                case task.CacheOp():
+                    buffers[op.buffer] = state[op]
+        return buffers
+
+    def _order(self) -> Iterator[tuple[Run, int]]:
+        tasks = [(run, index) for run in self.graph.runs for index in range(run.count)]
+        if self.random is None:
+            yield from tasks
+            return
+        needs: list[list[int]] = [[] for _ in tasks]
+        for family, producer, run in self.graph.waits():
+            for event in family.events:
+                sources = producer.first + producer.on_each_rank(event.producers.tasks)
+                for (rank, _), consumer in np.ndenumerate(run.first + run.on_each_rank(event.consumers.tasks)):
+                    needs[consumer] += (sources.ravel() if family.remote else sources[rank]).tolist()
+        # Depth first from random tasks, so that late tasks run as early as their events let them.
+        done: set[int] = set()
+        stack = self.random.sample(range(len(tasks)), len(tasks))
+        while stack:
+            if missing := [number for number in needs[stack[-1]] if number not in done]:
+                stack += self.random.sample(missing, len(missing))
+            elif (number := stack.pop()) not in done:
+                done.add(number)
+                yield tasks[number]
+
+
+class _Task(Evaluator):
+    def __init__(self, run: Run, index: int, copies: list[dict[SSAValue, torch.Tensor]], state: State) -> None:
+        super().__init__(TorchAlgebra(state.device))
+        self.rank, index = divmod(index, run.grid.count)
+        self.task, self.trip = [int(i) for i in np.unravel_index(index, run.grid.sizes)], run.layer
+        self.copies, self.values = copies, dict(copies[self.rank])
+        self.page_table = state.page_table
+
+    def step(self, op: Operation, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        if isinstance(op, task.ViewOp):
+            whole = self.share_of(inputs[0]) if op.puts else inputs[0]
+            return [whole[op.start(self)[0]] if op.mode.data == "update" else whole[op.spans(self)]]
+        results = super().step(op, *inputs)
+        if isinstance(op, tile.StoreOp) and (view := task.view_of(op.region)).puts:
+            for buffers in self.copies:
+                self.share_of(buffers[view.buffer]).copy_(self.share_of(self.values[view.buffer]))
+        return results
+
+    def share_of(self, buffer: torch.Tensor) -> torch.Tensor:
+        return buffer.chunk(len(self.copies), -1)[self.rank]
+
+    def append(self, cache: torch.Tensor, slot: int, head: int, position: int, key: Value, value: Value) -> None:
+        pages, positions = self.page_table[slot].long(), torch.tensor([position])
+        paged_cache.write(cache[:, head : head + 1], pages, positions, key[None, None], value[None, None])
+
+    def recall(self, cache: torch.Tensor, slot: int, head: int, seen: Value, size: int) -> tuple[Value, Value]:
+        keys, values = paged_cache.read(cache[:, head : head + 1], self.page_table[slot].long(), len(seen))
+        return keys[0][seen], values[0][seen]

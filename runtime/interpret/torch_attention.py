@@ -1,0 +1,82 @@
+"""`mpk.attention` with torch's kernels, over the paged cache."""
+
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+import torch
+from xdsl.dialects.builtin import FloatAttr
+
+from mpk.dialects import tensor
+from mpk.runtime.state import paged_cache
+
+SCORES_AT_ONCE = 2**22
+"""No kernel of torch's takes a soft cap, so those scores are in memory."""
+
+
+def _flash(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, **options: Any) -> torch.Tensor:
+    """`scaled_dot_product_attention` would choose its kernel by flags that the whole process shares."""
+    operands = (x[None] if x.stride(-1) == 1 else x.contiguous()[None] for x in (queries, keys, values))
+    averages: torch.Tensor = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*operands, **options)[0]
+    return averages[0]
+
+
+def capped(scores: torch.Tensor, softcap: FloatAttr | None) -> torch.Tensor:
+    return scores if softcap is None else (scores / softcap.value.data).tanh() * softcap.value.data
+
+
+def visible(positions: torch.Tensor, length: int, window: int | None) -> torch.Tensor:
+    """[row, position]: what each row attends to."""
+    keys, queries = torch.arange(length, device=positions.device), positions[:, None]
+    return keys <= queries if window is None else (keys <= queries) & (keys > queries - window)
+
+
+@dataclass
+class SlotRows:
+    """The rows of one call that share a slot."""
+
+    rows: torch.Tensor | slice
+    positions: torch.Tensor
+    pages: torch.Tensor
+    length: int
+    consecutive: bool
+    masks: dict[int | None, torch.Tensor] = field(default_factory=dict)
+
+    def attend(self, op: tensor.AttentionOp, cache: torch.Tensor, *operands: torch.Tensor) -> torch.Tensor:
+        query, key, value = (operand[self.rows] for operand in operands)
+        paged_cache.write(cache, self.pages, self.positions, key, value)
+        keys, values = paged_cache.read(cache, self.pages, self.length)
+        return self.average(op, query.to(cache.dtype).transpose(0, 1), keys, values).transpose(0, 1)
+
+    def average(
+        self, op: tensor.AttentionOp, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+    ) -> torch.Tensor:
+        """Operands and result are [head, row or position, size]. Without a soft cap, they must be on the CPU."""
+        scale, group = op.scale.value.data, len(queries) // len(keys)
+        window = op.window.value.data if op.window is not None and op.window.value.data < self.length else None
+        if op.softcap is None and window is None and self.consecutive and len(self.positions) in (1, self.length):
+            return _flash(queries, keys, values, is_causal=len(self.positions) > 1, scale=scale)
+        if window not in self.masks:
+            self.masks[window] = visible(self.positions, self.length, window)
+        mask = self.masks[window]
+        if op.softcap is None:
+            bias = torch.where(mask, 0.0, queries.new_full((), -torch.inf))
+            return _flash(queries, keys, values, attn_mask=bias, scale=scale)
+        averages, rows = torch.empty_like(queries), max(1, SCORES_AT_ONCE // self.length)
+        for head, first in product(range(len(queries)), range(0, len(mask), rows)):
+            own, shared = slice(first, first + rows), head // group
+            scores = capped(queries[head, own].float() @ keys[shared].float().T * scale, op.softcap)
+            averages[head, own] = scores.where(mask[own], -torch.inf).softmax(-1).to(values.dtype) @ values[shared]
+        return averages
+
+
+def by_slot(positions: torch.Tensor, slots: torch.Tensor, page_table: torch.Tensor) -> list[SlotRows]:
+    groups = []
+    distinct = slots.unique().tolist()
+    for slot in distinct:
+        rows = slice(None) if len(distinct) == 1 else (slots == slot).nonzero()[:, 0]
+        own = positions[rows].long()
+        listed = own.tolist()
+        consecutive = listed == list(range(listed[0], listed[0] + len(own)))
+        groups.append(SlotRows(rows, own, page_table[slot].long(), max(listed) + 1, consecutive))
+    return groups

@@ -1,0 +1,238 @@
+"""A scheduled program as a loaded kernel: its memory, its launches, and what it reports back."""
+
+from __future__ import annotations
+
+import math
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from mpk.common.errors import KernelError
+from mpk.common.notices import warn
+from mpk.dialects import program, task
+from mpk.dialects.symbols import SymbolOp
+from mpk.dialects.types import element_of, shape_of
+from mpk.lowering.cuda import emit_cuda
+from mpk.lowering.layout import COUNTER_PITCH, LAUNCH_FIELDS, KernelLayout
+from mpk.runtime.distributed.nvshmem import NvshmemLauncher
+from mpk.runtime.distributed.peer_memory import PeerMemory
+from mpk.runtime.distributed.ranks import FAR
+from mpk.runtime.interpret.decoding import DIFFERENT_REQUESTS
+from mpk.runtime.launch.binding import Binding
+from mpk.runtime.launch.emulator import EmulatorLauncher
+from mpk.runtime.launch.gpu import GpuLauncher
+from mpk.runtime.state.storage import State, allocate, dtype_of, words_in
+
+PATIENCE_MS = 4000
+"""How long one wait may take. Far longer than another process holds the GPU for."""
+POLL_SECONDS = 1e-4
+NAN_WITH_TAG_ZERO = -0x10000
+EPOCH = struct.Struct("Q")
+"""The first field of a launch."""
+
+
+class Launcher(Protocol):
+    def shared_with_host(self, count: int) -> torch.Tensor: ...
+    def launch(self, launch: bytes, buffers: bytes) -> None: ...
+    def enqueue(self, launch: bytes, buffers: bytes) -> None: ...
+    def finished(self) -> bool: ...
+    def wait(self) -> None: ...
+
+
+class Kernel:
+    def __init__(self, module: ModuleOp, state: State, source: str | None = None, cubin: bytes | None = None) -> None:
+        """Loads onto the state's device; on the CPU, into the emulator. `source` is `emit_cuda(module)`."""
+        self.layout = layout = KernelLayout(module)
+        self.state = state
+        source = source or emit_cuda(module)
+        on_gpu, here = state.device.type == "cuda", len(state.ranks.own)
+        assert layout.ranks == state.ranks.count
+        self.peers = PeerMemory(layout, state.ranks, state.device) if layout.spans_ranks else None
+        gpu_launcher = GpuLauncher
+        if self.peers and self.peers.needs_nvshmem:
+            source, gpu_launcher = f"#define MPK_FAR {FAR}\n{source}", NvshmemLauncher
+        self.launcher: Launcher = (
+            gpu_launcher(source, layout, state.device, here, cubin)
+            if on_gpu
+            else EmulatorLauncher(source, layout, here)
+        )
+        # A token loop keeps its results from step to step. Any other kernel gets the caller's memory for them.
+        lent = set() if layout.decodes else set(layout.result_buffers())
+        owned = [
+            value for value in layout.buffers if value not in lent and not isinstance(value.owner, task.ArgumentOp)
+        ]
+        self.memories = [{value: self._memory_for(value, own) for value in owned} for own in state.of_each_rank()]
+        """For each of this process's ranks. Each also has an equal part of the words below."""
+        addresses = [tensor.data_ptr() for memory in self.memories for tensor in memory.values()]
+        self.addresses = self._for_all_ranks(struct.pack(f"{len(addresses)}Q", *addresses))
+        # A token loop reads these at every step, which would be slow in the host's memory.
+        self.faults = (self._words if layout.decodes else self.launcher.shared_with_host)(here * (1 + layout.workers))
+        self.counters = self._words(here * layout.counters * COUNTER_PITCH)
+        self.meeting = self._words(here * 2 * COUNTER_PITCH)
+        self.timeline = torch.zeros(
+            here * layout.times * bool(layout.schedule.profile), dtype=torch.int64, device=state.device
+        )
+        self.cancel = self.launcher.shared_with_host(here)
+        self._reset()
+        if not layout.decodes:
+            self._binding, *self._other_bindings = (Binding(layout, memory, state.device) for memory in self.memories)
+            self._faulted = self.faults.numpy().data
+            self._after_epoch = self._launch_parameter({})[EPOCH.size :]
+            self._turn = threading.Lock()
+            weakref.finalize(self, _warn_of_unseen_fault, layout, self.faults.numpy(), state.device)
+            self._drain()  # a launch from another stream would not wait for this memory to be filled
+
+    def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
+        """Launches and returns, as a torch op does. The next call reports a fault in this one, as does `finish`."""
+        addresses, results, _alive = self._binding.bind(arguments)
+        if self.peers:  # no rank may start the next call before all have ended this one, so it waits
+            others = [binding.bind(arguments) for binding in self._other_bindings]
+            with self._turn:
+                self.addresses = self._for_all_ranks(b"".join([addresses, *(other[0] for other in others)]))
+                self._run({}, lambda: False, lambda: 1)
+            return self._binding.shaped(results)
+        with self._turn:
+            if self._faulted[0]:
+                self._report_fault("an earlier call gave NaN: ")
+            try:
+                self.launcher.enqueue(EPOCH.pack(self.epoch) + self._after_epoch, addresses)
+            except (KeyboardInterrupt, KernelError):  # it may have been launched, or have run in part
+                self._drain()
+                self._reset()
+                raise
+            self.epoch += 1
+        return self._binding.shaped(results)
+
+    def finish(self) -> None:
+        """Waits for the calls so far, and raises if one of them gave up."""
+        self._drain()
+        if self.faults[0]:
+            self._report_fault()
+
+    def _drain(self) -> None:
+        _drain(self.state.device)
+
+    def _report_fault(self, context: str = "") -> None:
+        self._drain()
+        description = _describe_fault(self.layout, self.faults.cpu().numpy(), self.state.ranks.own)
+        self._reset()
+        raise KernelError(context + description)
+
+    def _results(self) -> list[torch.Tensor]:
+        shapes = [shape_of(value)[1:] for value in program.returned_by(self.layout.function)]
+        results = zip(self.layout.result_buffers(), shapes, strict=True)
+        return [self.memories[0][buffer].clone().reshape(-1, *shape) for buffer, shape in results]
+
+    def _launch_parameter(self, fields: dict[str, int]) -> bytes:
+        table = self.state.page_table
+        fields |= {"epoch": self.epoch, "patience_ms": PATIENCE_MS, "page_table": table.data_ptr()}
+        fields |= {"page_table_pitch": table.shape[1], "cache_pages": self.state.pages}
+        words, own = [], self.state.ranks.own
+        for place, rank in enumerate(own):
+            for name in ("cancel", "faults", "counters", "timeline", "meeting"):
+                whole = getattr(self, name)
+                fields[name] = whole.data_ptr() + place * whole.nbytes // len(own)
+            if self.peers:
+                fields |= {"rank": rank, "arrivals": self.peers.blocks[rank].data_ptr()}
+            words += [fields.get(name, 0) for name in LAUNCH_FIELDS]
+            words += self.peers.distances[rank] if self.peers else [0]
+        return self._for_all_ranks(struct.pack(f"{len(words)}q", *words))
+
+    def _for_all_ranks(self, entries: bytes) -> bytes:
+        """A parameter has room for every rank, so that one kernel serves however they are spread."""
+        return entries * (self.layout.ranks // len(self.state.ranks.own))
+
+    def _run(
+        self,
+        fields: dict[str, int],
+        wants_to_stop: Callable[[], bool],
+        steps_run: Callable[[], int],
+        request: object = None,
+    ) -> None:
+        """The processes of a program's ranks meet before the launch, and again after it to learn of any fault."""
+        ranks = self.state.ranks
+        if self.peers:
+            self._drain()  # peers write this rank's memory as soon as they start
+            ranks.agree((self.epoch, request), DIFFERENT_REQUESTS)
+        self.cancel[0] = 0
+        try:
+            self.launcher.launch(self._launch_parameter(fields), self.addresses)
+            while not self.launcher.finished():
+                if wants_to_stop():
+                    self.cancel[0] = 1
+                time.sleep(POLL_SECONDS)
+            self.launcher.wait()
+            wants_to_stop()
+        except BaseException:  # Ctrl-C too: the kernel must be gone before its memory is
+            self.cancel[0] = 1
+            try:
+                self.launcher.wait()
+                ranks.numbers(True)
+            finally:
+                self._reset()
+            raise
+        self.epoch += steps_run()
+        if any(ranks.numbers(any(self.faults.tolist()))):
+            self._report_fault()
+
+    def _reset(self) -> None:
+        """Back to epoch 0. A kernel that gave up leaves its tags and counters in any state."""
+        self.epoch = 0
+        for words in (self.faults, self.counters, self.meeting):
+            words.zero_()
+        if self.peers:
+            self.peers.reset()
+        for value, memory in (entry for each in self.memories for entry in each.items()):
+            if isinstance(value.owner, task.AllocOp):
+                tagged = self.layout.buffers[value].tagged
+                memory.fill_(NAN_WITH_TAG_ZERO if tagged else math.nan if memory.is_floating_point() else 0)
+
+    def _words(self, count: int) -> torch.Tensor:
+        return torch.zeros(count, dtype=torch.int32, device=self.state.device)
+
+    def _memory_for(self, buffer: SSAValue, state: State) -> torch.Tensor:
+        if isinstance(buffer.owner, SymbolOp):
+            return state[buffer.owner]
+        if self.peers and task.is_symmetric(buffer):
+            return self.peers.buffer(state.rank, buffer)
+        if self.layout.buffers[buffer].tagged:
+            return self._words(words_in(self.layout.buffers[buffer]))
+        return allocate(shape_of(buffer), dtype_of(element_of(buffer)), self.state.device)
+
+
+def _drain(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _warn_of_unseen_fault(layout: KernelLayout, faults: np.ndarray, device: torch.device) -> None:
+    """No call follows the last, to raise its fault. It may run in the middle of a trace, so uses no torch op."""
+    _drain(device)
+    if faults[0]:
+        warn("a compiled module's last call gave NaN: %s", _describe_fault(layout, faults, [0]))
+
+
+def _describe_fault(layout: KernelLayout, faults: np.ndarray, ranks: Sequence[int]) -> str:
+    waits = [
+        (layout.site_order(site), rank, worker, site)
+        for rank, (_, *sites) in zip(ranks, faults.reshape(len(ranks), -1).tolist(), strict=True)
+        for worker, site in enumerate(sites)
+        if site
+    ]
+    if not waits:
+        return "the kernel of another rank gave up, or was interrupted; see that rank's output"
+    _, rank, worker, site = min(waits)
+    of_rank = f" of rank {rank}" if layout.spans_ranks else ""
+    return (
+        f"the kernel gave up after {PATIENCE_MS / 1000:g} s: worker {worker}{of_rank} waited for "
+        f"{layout.describe_site(site)}, and {len(waits) - 1} more workers were waiting. "
+        "If other programs hold some of the GPU's SMs, stop them; otherwise this is a fault in mpk"
+    )

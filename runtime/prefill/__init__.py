@@ -1,0 +1,1 @@
+"""Runs prompts with torch's kernels, to fill the KV cache."""

@@ -1,0 +1,1 @@
+"""A program's weights and KV caches in a device's memory."""

@@ -1,0 +1,193 @@
+"""A program's weights and KV caches on one device. Prefill and the kernel share one copy of each."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from xdsl.dialects import func
+from xdsl.dialects.builtin import bf16, f16, f32, i1, i32, i64
+from xdsl.ir import Attribute
+
+from mpk.common.errors import UnsupportedError
+from mpk.dialects import task, tensor
+from mpk.dialects.encodings import ENCODINGS
+from mpk.dialects.symbols import Recipe, SymbolOp
+from mpk.dialects.types import DYNAMIC, Shape, ceil_div, element_of, shape_of
+from mpk.dialects.worker import BLOCK_POSITIONS
+from mpk.lowering.layout import Buffer, padded
+from mpk.runtime.distributed.ranks import Ranks
+from mpk.runtime.weights.encoded import EncodedWeight
+from mpk.runtime.weights.reader import Reader
+from mpk.runtime.weights.stacked import Stacked
+
+DTYPES: dict[Attribute, torch.dtype] = {
+    bf16: torch.bfloat16,
+    f16: torch.float16,
+    f32: torch.float32,
+    i1: torch.bool,
+    i32: torch.int32,
+    i64: torch.int64,
+}
+
+
+def dtype_of(element: Attribute) -> torch.dtype:
+    if element not in DTYPES:
+        raise UnsupportedError(f"tensors hold bf16, f16, f32, i1, i32 or i64, not {element}")
+    return DTYPES[element]
+
+
+def allocate(shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Zeros, in memory whose rows are padded as kernels expect."""
+    return torch.zeros(padded(shape), dtype=dtype, device=device)[..., : shape[-1]]
+
+
+def words_in(buffer: Buffer) -> int:
+    """The 32-bit words that a kernel's buffer takes. Tags take half of each."""
+    size = math.prod(padded(shape_of(buffer.value))) * dtype_of(element_of(buffer.value)).itemsize
+    return size // (2 if buffer.tagged else 4)
+
+
+def symbols_in(function: func.FuncOp) -> Iterator[SymbolOp]:
+    return (op for op in function.walk() if isinstance(op, SymbolOp))
+
+
+def is_cache(op: SymbolOp) -> bool:
+    return isinstance(op, tensor.CacheOp | task.CacheOp)
+
+
+def layer_shape(op: SymbolOp) -> Shape:
+    """The shape of one layer of a weight, or of one page of one layer of a cache."""
+    kind = op.results[0].type
+    if isinstance(kind, tensor.CacheType):
+        return kind.heads.data, 2, kind.size.data // 8, BLOCK_POSITIONS, 8
+    shape, element = shape_of(op.results[0]), element_of(op.results[0])
+    if isinstance(element, task.StripeType):
+        return shape[2], 2, element.size.data // 8, BLOCK_POSITIONS, 8
+    return shape[1:] if op.layered and isinstance(op, task.WeightOp) else shape
+
+
+def weight_bytes(function: func.FuncOp) -> int:
+    weights = {op.recipe: op for op in symbols_in(function) if not is_cache(op) and DYNAMIC not in layer_shape(op)}
+    return sum(len(recipe.sources_by_layer()) * _layer_bytes(op) for recipe, op in weights.items())
+
+
+def _layer_bytes(op: SymbolOp) -> int:
+    shape = layer_shape(op)
+    if encoding := op.recipe.encoding:
+        return ENCODINGS[encoding].matrix_bytes(*shape)
+    return math.prod(shape) * dtype_of(element_of(op.results[0])).itemsize
+
+
+def cache_bytes_per_position(function: func.FuncOp) -> int:
+    caches = {op.recipe: op for op in symbols_in(function) if is_cache(op)}
+    elements = sum(len(recipe.sources_by_layer()) * math.prod(layer_shape(op)) for recipe, op in caches.items())
+    return elements * torch.bfloat16.itemsize // BLOCK_POSITIONS
+
+
+class State:
+    """Loads each symbol when it is first asked for, one source at a time. The sources are never changed."""
+
+    def __init__(
+        self,
+        sources: Mapping[str, torch.Tensor | Stacked],
+        device: torch.device,
+        slots: int,
+        context: int,
+        pages: int | None = None,
+        ranks: Ranks | None = None,
+    ) -> None:
+        """By default each slot has pages of its own. With `pages`, the caller deals them out in `page_table`."""
+        self.sources = sources
+        self.ranks = ranks or Ranks()
+        self.rank = self.ranks.own[0]
+        self.marks: dict[str, int] = {}
+        """A checksum of the start of each source that was read, if other processes should have read the same."""
+        self.device = device
+        self.slots = slots
+        self.context = context
+        entries = slots * ceil_div(context, BLOCK_POSITIONS)
+        self.pages = pages or entries
+        self.page_table = torch.arange(entries, dtype=torch.int32, device=device).view(slots, -1) % self.pages
+        """[slot, position // 16]: the page that holds a position."""
+        self.tensors: dict[tuple[Recipe, Shape, object, int | None], torch.Tensor] = {}
+
+    def of_each_rank(self) -> list[State]:
+        """For this process's ranks. They share the page table, and the weights that are whole."""
+        states = [self, *(copy.copy(self) for _ in self.ranks.own[1:])]
+        for state, rank in zip(states[1:], self.ranks.own[1:], strict=True):
+            state.rank = rank
+        return states
+
+    def load(self, function: func.FuncOp) -> None:
+        for op in symbols_in(function):
+            for state in self.of_each_rank():
+                state[op]
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def __getitem__(self, op: SymbolOp) -> torch.Tensor:
+        """The memory that kernels use.
+
+        A weight is [layer, ...], an encoded one is bytes, and a cache is
+        [layer, page, head, key or value, size / 8, position % 16, 8].
+        """
+        recipe, shape = op.recipe, layer_shape(op)
+        dtype = None if is_cache(op) else dtype_of(element_of(op.results[0]))
+        key = recipe, shape, dtype, self.rank if recipe.shard or is_cache(op) else None
+        if key not in self.tensors:
+            if dtype is None:
+                whole = (len(recipe.sources_by_layer()), self.pages, *shape)
+                # NaN, so that a read of a position that was never written cannot go unnoticed.
+                made = torch.full(whole, math.nan, dtype=torch.bfloat16, device=self.device)
+            elif recipe.encoding:
+                made = self._encode(recipe, shape)
+            else:
+                made = self._assemble(recipe, shape, dtype)
+            self.tensors[key] = made
+        return self.tensors[key]
+
+    def copies_of(self, source: str) -> Iterator[torch.Tensor]:
+        """The memory of each layer of a loaded weight that is just that source."""
+        for (recipe, *_), layers in self.tensors.items():
+            yield from (layers[index] for index, names in enumerate(recipe.sources_by_layer()) if names == [source])
+
+    def decoded(self, op: SymbolOp) -> torch.Tensor:
+        """The values of all layers. Those of an encoded weight are decoded once, and kept."""
+        if op.recipe.encoding is None:
+            return self[op]
+        key = op.recipe, layer_shape(op), "decoded", self.rank if op.shard else None
+        if key not in self.tensors:
+            self.tensors[key] = torch.stack(list(self._encoded(op.recipe, layer_shape(op), self[op])))
+        return self.tensors[key]
+
+    def layers(self, op: SymbolOp) -> Sequence[torch.Tensor]:
+        """The values layer by layer. A GPU keeps only the encoded copy, and decodes a layer when asked."""
+        if op.recipe.encoding and self.device.type == "cuda":
+            return self._encoded(op.recipe, layer_shape(op), self[op])
+        return self.decoded(op).unbind()
+
+    def _reader(self) -> Reader:
+        return Reader(self.sources, self.rank, self.marks if len(self.ranks.own) < self.ranks.count else None)
+
+    def _encoded(self, recipe: Recipe, shape: Shape, memory: torch.Tensor) -> EncodedWeight:
+        return EncodedWeight(str(recipe.encoding), len(recipe.sources_by_layer()), shape, memory)
+
+    def _encode(self, recipe: Recipe, shape: Shape) -> torch.Tensor:
+        weight = self._encoded(recipe, shape, torch.empty(0, dtype=torch.uint8, device=self.device))
+        for layer, names in enumerate(recipe.sources_by_layer()):
+            for first, piece in self._reader().pieces(names, recipe, shape):
+                weight.write(layer, first, piece)
+        return weight.memory
+
+    def _assemble(self, recipe: Recipe, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        layers = recipe.sources_by_layer()
+        if shape[:1] == (DYNAMIC,):
+            shape = (sum(len(self._reader().source(name, recipe)) for name in layers[0]), *shape[1:])
+        stack = allocate((len(layers), *(shape or (1,))), dtype, self.device)
+        for layer, names in zip(stack, layers, strict=True):
+            for first, piece in self._reader().pieces(names, recipe, shape or (1,)):
+                layer[first : first + len(piece)].copy_(piece)
+        return stack

@@ -1,0 +1,1 @@
+"""Reads weights, and encodes them in fewer bytes."""

@@ -1,0 +1,55 @@
+"""Fitting a model into a GPU. Only the card's free memory is pretended; the sizes are those of qwen3-8b."""
+
+import pytest
+import torch
+
+import mpk
+from mpk.dialects import program
+from mpk.engine.building.memory_budget import GB, cache_room, fitting_context
+from mpk.frontend.causal_lm.decode_step import import_decode_step
+from mpk.runtime.state.storage import State
+from support import published_config
+
+WEIGHTS, PER_POSITION = 16.38 * GB, 36 * 2 * 8 * 128 * 2
+
+
+@pytest.fixture(scope="module")
+def function():
+    return program.entry_of(import_decode_step(published_config("qwen3-8b"))[0])
+
+
+@pytest.fixture(autouse=True)
+def card_of_24_gb(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (24 * GB, 24 * GB))
+
+
+def test_the_default_context_fits(function):
+    assert fitting_context(function, 1, 8192, False, None) == 8192
+
+
+@pytest.mark.parametrize(("rows", "limit"), [(8, None), (1, 18)])
+def test_the_default_context_shrinks_to_fit(function, rows, limit):
+    context = fitting_context(function, rows, 8192, False, limit)
+    assert WEIGHTS + rows * context * PER_POSITION + GB == pytest.approx((limit or 24) * GB, rel=0.002)
+
+
+def test_a_context_that_was_asked_for_does_not_shrink(function):
+    with pytest.raises(mpk.Error, match=r"a context of 40960 needs 12\.1 GB .* at most 22\d\d\d"):
+        fitting_context(function, 2, 40960, True, None)
+
+
+@pytest.mark.parametrize("limit", [None, 18])
+def test_a_pool_can_take_what_the_weights_leave(function, limit):
+    room = cache_room(function, "cuda", limit)
+    assert WEIGHTS + room * PER_POSITION + GB == pytest.approx((limit or 24) * GB, rel=0.002)
+
+
+def test_a_model_too_large_is_refused(function):
+    with pytest.raises(mpk.Error, match=r"too large for the GPU: it needs 16\.4 GB .* 12\.0 GB are available"):
+        fitting_context(function, 1, 8192, False, 12)
+
+
+def test_running_out_of_memory_is_one_message(tiny_folder, monkeypatch):
+    monkeypatch.setattr(State, "__getitem__", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(mpk.Error, match="out of memory; lower max_context"):
+        mpk.LLM(tiny_folder, "cpu")

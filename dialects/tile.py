@@ -65,7 +65,7 @@ def same_width(tiles: Sequence[Value]) -> list[Value]:
 
 
 class TileOp(Op):
-    HEADER: ClassVar[str] = "transfer"
+    HEADER: ClassVar[str] = "core/transfer"
     """A device header that holds its function, or includes one that does."""
     ENDS_IN_BARRIER: ClassVar[bool] = False
     """Whether its scratch space is free again as soon as it returns."""
@@ -429,7 +429,7 @@ class CumsumOp(TileOp):
     %totals = mpk_tile.cumsum %x : vector<1x64xf32>
     """
 
-    HEADER: ClassVar[str] = "scan"
+    HEADER: ClassVar[str] = "ops/scan"
     input = operand_def(VectorType)
     result = result_def(VectorType)
 

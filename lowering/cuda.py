@@ -18,7 +18,11 @@ from mpk.passes.pipeline import run_passes
 from mpk.passes.schedule.legality import CheckLegality
 from mpk.passes.schedule.verify import VerifySchedule
 
-HEADERS = ("attention", "batch_attention", "batch_matmul", "decode", "experts", "indexed", "matmul", "transfer")
+HEADERS = (
+    "core/transfer",
+    "loop/decode",
+    *(f"ops/{name}" for name in ("attention", "batch_attention", "batch_matmul", "experts", "indexed", "matmul")),
+)
 """Those that every kernel includes. A tile op may name another."""
 RANKS_NOTE = "// Each parameter is an array with room for all ranks. Row y of the grid is the rank of its entry y."
 SHARED_PARAMETERS = "const Launch& launch, const Buffers& buffers"

@@ -1,4 +1,4 @@
-"""How a row picks its next token: the settings, and what they mean. include/mpk/sample.cuh is the kernel's side."""
+"""How a row picks its next token: the settings and their meaning. include/mpk/loop/sample.cuh is the kernel's side."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The kernel of a decode step, which loops over tokens: the host's side of include/mpk/decode.cuh."""
+"""The kernel of a decode step, which loops over tokens: the host's side of include/mpk/loop/decode.cuh."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ NOT_YET = -1
 
 
 def _words_of(sampling: Sampling) -> tuple[int, ...]:
-    """As `Sampling` in include/mpk/sample.cuh."""
+    """As `Sampling` in include/mpk/loop/sample.cuh."""
     top_k = sampling.top_k if sampling.top_k < 2**31 else 0
     return struct.unpack("5i", struct.pack("fifII", sampling.sharpness, top_k, sampling.top_p, *sampling.seed_words))
 

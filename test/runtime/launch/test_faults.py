@@ -25,8 +25,8 @@ DEVICES = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 def disturb(tmp_path, monkeypatch):
     """Kernels that are built from now on suffer pauses and cancels, once this is called with a seed."""
     host = shutil.copytree(emulator.HOST, tmp_path / "host")
-    (host / "mpk/ptx.cuh").rename(host / "mpk/undisturbed.cuh")
-    shutil.copy(Path(__file__).with_name("disturbed.cuh"), host / "mpk/ptx.cuh")
+    (host / "mpk/core/ptx.cuh").rename(host / "mpk/undisturbed.cuh")
+    shutil.copy(Path(__file__).with_name("disturbed.cuh"), host / "mpk/core/ptx.cuh")
     monkeypatch.setattr(emulator, "HOST", host)
     monkeypatch.setenv("DISTURBANCE", "0")
     return lambda seed: monkeypatch.setenv("DISTURBANCE", str(seed))

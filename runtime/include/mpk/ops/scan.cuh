@@ -1,6 +1,6 @@
 // Running sums along the rows of a narrow tile, each of which lies in one warp.
 #pragma once
-#include <mpk/tile.cuh>
+#include <mpk/core/tile.cuh>
 
 namespace mpk {
 

@@ -3,7 +3,7 @@
 #include <nvshmem.h>
 #include <nvshmemx.h>
 
-#include <mpk/ptx.cuh>
+#include <mpk/core/ptx.cuh>
 
 namespace mpk::nvshmem {
 

@@ -3,7 +3,7 @@
 // A task takes its columns of every chosen expert, in the order of their numbers. So each expert is read once
 // for the whole batch, all tasks are the same size, and a row's sum has one order whatever the others choose.
 #pragma once
-#include <mpk/batch_matmul.cuh>
+#include <mpk/ops/batch_matmul.cuh>
 
 namespace mpk {
 

@@ -1,4 +1,4 @@
-// The host twin of include/mpk/nvshmem.cuh. All ranks share one process, so an address alone says where a put goes.
+// The host twin of include/mpk/core/nvshmem.cuh. All ranks share one process, so an address alone says where a put goes.
 #pragma once
 #include <mpk/machine.cuh>
 

@@ -6,7 +6,7 @@
 //
 // The scout is one thread, and nothing depends on it.
 #pragma once
-#include <mpk/block.cuh>
+#include <mpk/core/block.cuh>
 
 namespace mpk {
 

@@ -1,7 +1,7 @@
 // One thread block: its warps' roles, its shared memory, and the watchdog that bounds its waits.
 // The printed kernel defines the k-constants and Launch before it includes any header.
 #pragma once
-#include <mpk/ptx.cuh>
+#include <mpk/core/ptx.cuh>
 
 namespace mpk {
 

@@ -1,7 +1,7 @@
 // One worker draws a token from one row of logits, as runtime/interpret/sampling.py defines it.
 // Sums across threads are of integers or in a fixed order, so a draw always repeats.
 #pragma once
-#include <mpk/transfer.cuh>
+#include <mpk/core/transfer.cuh>
 
 namespace mpk {
 

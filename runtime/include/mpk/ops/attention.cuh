@@ -4,8 +4,8 @@
 // in which ldmatrix reads without bank conflicts. Block b belongs to stripe b % Stripes. Blocks stream
 // through the ring like weights, so they are in shared memory before the query is known.
 #pragma once
-#include <mpk/ring.cuh>
-#include <mpk/tile.cuh>
+#include <mpk/core/ring.cuh>
+#include <mpk/core/tile.cuh>
 
 namespace mpk {
 

@@ -1,7 +1,7 @@
 // How ranks wait for each other: remote events, and the meeting between steps.
 #pragma once
-#include <mpk/peers.cuh>
-#include <mpk/worker.cuh>
+#include <mpk/core/peers.cuh>
+#include <mpk/core/worker.cuh>
 
 namespace mpk {
 

@@ -3,8 +3,8 @@
 #pragma once
 #include <string.h>
 
-#include <mpk/ranks.cuh>
-#include <mpk/sample.cuh>
+#include <mpk/core/ranks.cuh>
+#include <mpk/loop/sample.cuh>
 
 namespace mpk {
 

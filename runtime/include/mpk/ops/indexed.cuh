@@ -1,6 +1,6 @@
 // Tiles whose elements lie anywhere in memory: the general forms of a load and of a matrix product.
 #pragma once
-#include <mpk/transfer.cuh>
+#include <mpk/core/transfer.cuh>
 
 namespace mpk {
 

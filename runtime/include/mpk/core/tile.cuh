@@ -1,6 +1,6 @@
 // Tiles of float32 values in registers, and the arithmetic on them.
 #pragma once
-#include <mpk/block.cuh>
+#include <mpk/core/block.cuh>
 
 namespace mpk {
 

@@ -3,7 +3,7 @@
 // A slice is 128 elements of one row, stored as planes of 32 16-bit cells. Element 32 j + n is in cell n of the
 // planes, and decodes to cell n of plane j. Each of four lanes holds 8 cells of every plane.
 #pragma once
-#include <mpk/block.cuh>
+#include <mpk/core/block.cuh>
 
 namespace mpk {
 

@@ -1,7 +1,7 @@
 // The ring of shared-memory stages. The loader fills stages in the order in which the compute warps
 // take them, and runs ahead of them across task boundaries: weights depend on no activation.
 #pragma once
-#include <mpk/block.cuh>
+#include <mpk/core/block.cuh>
 
 namespace mpk {
 

@@ -3,8 +3,8 @@
 // Alone, a stripe deals its blocks to the warps in turn. Here its warp goes through those shares one after
 // another, and folds them in the same order.
 #pragma once
-#include <mpk/attention.cuh>
-#include <mpk/transfer.cuh>
+#include <mpk/ops/attention.cuh>
+#include <mpk/core/transfer.cuh>
 
 namespace mpk {
 

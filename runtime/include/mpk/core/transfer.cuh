@@ -1,7 +1,7 @@
 // Tiles to and from global memory. A load has two halves, the request and `tile()`, so that all of a
 // task's loads share one trip to L2. Rows are padded in memory, so whole quads always move.
 #pragma once
-#include <mpk/tile.cuh>
+#include <mpk/core/tile.cuh>
 
 namespace mpk {
 

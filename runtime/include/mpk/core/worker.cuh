@@ -1,7 +1,7 @@
 // A worker's compute warps: which tasks are theirs, and counter events.
 #pragma once
-#include <mpk/ring.cuh>
-#include <mpk/scout.cuh>
+#include <mpk/core/ring.cuh>
+#include <mpk/core/scout.cuh>
 
 namespace mpk {
 

@@ -8,10 +8,10 @@
 // holds the even words of x's row n and column 2 n + 1 the odd, so the sum is C[r][2 n] + C[r + 8][2 n + 1].
 // batch_matmul.cuh adds in the same order, so that a row has the same bits in any batch.
 #pragma once
-#include <mpk/encodings.cuh>
-#include <mpk/ring.cuh>
-#include <mpk/scout.cuh>
-#include <mpk/tile.cuh>
+#include <mpk/ops/encodings.cuh>
+#include <mpk/core/ring.cuh>
+#include <mpk/core/scout.cuh>
+#include <mpk/core/tile.cuh>
 
 namespace mpk {
 

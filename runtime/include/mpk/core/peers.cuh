@@ -1,11 +1,11 @@
 // How tiles and signals reach another rank. All ranks lay out their symmetric memory alike, so a place in a peer's
 // lies at a fixed distance from the same place in one's own. A rank writes its peers' memory and never reads it.
 #pragma once
-#include <mpk/transfer.cuh>
+#include <mpk/core/transfer.cuh>
 
 // A far peer is one that no store reaches. If any rank has one, all define MPK_FAR: the bit that marks its distance.
 #ifdef MPK_FAR
-#include <mpk/nvshmem.cuh>
+#include <mpk/core/nvshmem.cuh>
 #else
 #define MPK_FAR 0
 #endif

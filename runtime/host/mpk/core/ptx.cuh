@@ -1,4 +1,4 @@
-// The host twin of include/mpk/ptx.cuh: the same functions, on the emulated machine.
+// The host twin of include/mpk/core/ptx.cuh: the same functions, on the emulated machine.
 #pragma once
 #include <math.h>
 #include <stdint.h>

@@ -3,8 +3,8 @@
 // Each warp holds its slice of a chunk of x as A operands, and multiplies it with Group stages of weight rows
 // before it reads the next. Its running sums are in shared memory.
 #pragma once
-#include <mpk/matmul.cuh>
-#include <mpk/transfer.cuh>
+#include <mpk/ops/matmul.cuh>
+#include <mpk/core/transfer.cuh>
 
 namespace mpk {
 

@@ -15,9 +15,12 @@ import torch
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr
 
+from mpk.common.errors import Error, UnsupportedError, expect_integer
 from mpk.dialects import program, target, tensor
 from mpk.lowering.cuda import emit_cuda
 from mpk.modules.compile import Traced, import_module, to_ir
+from mpk.modules.executable import choose_device
+from mpk.modules.load import DEFAULT_CONTEXT, Program, load
 from mpk.modules.module_state import changed
 from mpk.passes.pipeline import Pipeline, run_passes
 from mpk.runtime.launch import compile_cache, devices, gpu, nvcc, stopwatch

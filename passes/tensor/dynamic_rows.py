@@ -9,9 +9,10 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import FunctionType
 from xdsl.ir import Block, Operation, SSAValue
 
-from mpk.common.errors import UnsupportedError
+from mpk.common.errors import UnsupportedError, expect_integer
 from mpk.dialects import tensor
 from mpk.dialects.layouts import Layout
+from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.syntax import Op
 from mpk.dialects.target import Target
 from mpk.dialects.types import DYNAMIC, Shape, broadcast, element_of, shape_of, tensor_type
@@ -39,6 +40,7 @@ class DynamicRows(FunctionPass):
     tokens: int = 11
 
     def run(self, function: func.FuncOp, target: Target) -> None:
+        expect_integer("mpk-dynamic-rows' tokens", self.tokens, 2)
         new = _Rewriter(function, self.tokens).block
         function.body.erase_block(function.body.block)
         function.body.add_block(new)
@@ -82,7 +84,10 @@ class _Rewriter:
             raise RowsError(self.op, reason)
 
     def computed(self, op: Operation) -> _PerToken:
-        self.require(not isinstance(op, tensor.MatmulOp | tensor.RegionOp), "its weight is not a parameter")
+        self.require(not isinstance(op, tensor.MatmulOp), "its weight is not a parameter")
+        self.require(
+            isinstance(op, tensor.ValueOp | SymbolOp), "the pass takes only plain tensor ops, before any fusion"
+        )
         if not op.operands:
             return _PerToken(self.add(op.clone()), None, 0)
         broadcasts = isinstance(op, tensor.MapOp | tensor.CustomOp)

@@ -15,10 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from mpk.common.errors import Error, is_integer
+from mpk.common.files import write_whole
 
 FORMAT = 1
 MANIFEST = "mpk-program.json"
-OWN_NAME = re.compile(rf"({re.escape(MANIFEST)}|(fused|batch\d+)-[0-9a-f]{{16}}\.(mlir|cu|cubin))(\.partial)?")
+OWN_NAME = re.compile(
+    rf"({re.escape(MANIFEST)}|(fused|batch\d+)-[0-9a-f]{{16}}\.(mlir|cu|cubin)|\.mpk-[0-9a-f]{{16}})(\.partial)?"
+)
 
 
 def holds_program(folder: Path) -> bool:
@@ -58,15 +61,10 @@ def write(folder: Path, facts: Mapping[str, object], files: Mapping[str, bytes])
         kept = set(os.listdir(folder))
         try:
             for name, contents in written.items():
-                with open(folder / f"{name}.partial", "wb") as file:
-                    file.write(contents)
-                    file.flush()
-                    os.fsync(file.fileno())
-                if name == MANIFEST:  # from here on, either program may be the one in force
-                    kept |= set(written)
-                os.replace(file.name, folder / name)
-            kept = set(written)
+                write_whole(folder / name, contents)
         finally:
+            if (folder / MANIFEST).exists() and (folder / MANIFEST).read_bytes() == written[MANIFEST]:
+                kept = set(written)
             for name in filter(OWN_NAME.fullmatch, set(os.listdir(folder)) - kept):
                 (folder / name).unlink()
 

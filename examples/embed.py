@@ -33,10 +33,10 @@ class LowerToy(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for cap in [inner for inner in op.walk() if isinstance(inner, SoftCapOp)]:
-            limit = ConstantOp.scalar(cap.limit.value.data)
-            scaled = MapOp.of([cap.input, limit.result], cap.result_types, function="div")
-            bent = MapOp.of([scaled.result], cap.result_types, function="tanh")
-            capped = MapOp.of([bent.result, limit.result], cap.result_types, function="mul")
+            limit = ConstantOp(cap.limit.value.data)
+            scaled = MapOp("div", cap.input, limit.result)
+            bent = MapOp("tanh", scaled.result)
+            capped = MapOp("mul", bent.result, limit.result)
             Rewriter.replace_op(cap, [limit, scaled, bent, capped])
 
 

@@ -83,8 +83,8 @@ class AttentionOp(ValueOp, AttendingOp):
     positions = operand_def(TensorType)
     slots = operand_def(TensorType)
 
-    def __init__(self, query: SSAValue, *others: SSAValue, scale: float, **properties: Any) -> None:
-        super().__init__([query, *others], shape_of(query), None, scale=scale, **properties)
+    def __init__(self, query: SSAValue, *others: SSAValue, element: Attribute | None = None, **properties: Any) -> None:
+        super().__init__([query, *others], shape_of(query), element, **properties)
 
     def verify_(self) -> None:
         self.require_positive("window", "softcap")

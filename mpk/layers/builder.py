@@ -14,7 +14,7 @@ from xdsl.ir import SSAValue
 from mpk.common.errors import Error, UnsupportedError, expect_integer, is_integer
 from mpk.dialects import tensor
 from mpk.dialects.ranks import SHARE_ALIGNMENT
-from mpk.dialects.types import DYNAMIC, shape_of
+from mpk.dialects.types import shape_of
 from mpk.dialects.worker import MAX_ROWS
 from mpk.layers.graph import Choice, Graph, Projection
 from mpk.layers.tensors import Attached, Tensor, expect_floats, expect_handle, expect_integers, interleave, rows_of
@@ -86,8 +86,7 @@ class Builder:
         expect_integers("input", input)
         vocabulary, width = expect_floats("weight", weight, None, None)
         self._activation("output", output, width, self._requests)
-        operands = [graph.weight(weight, "embedding"), graph.tokens]
-        graph.write(output, graph.emit(tensor.GatherOp, operands, (DYNAMIC, width)))
+        graph.write(output, graph.emit(tensor.GatherOp(graph.weight(weight, "embedding"), graph.tokens)))
         graph.vocabulary = min(vocabulary, graph.vocabulary or vocabulary)
 
     def rmsnorm_linear_layer(
@@ -154,10 +153,11 @@ class Builder:
 
         query, key = heads(0, queries, q_norm, "queries"), heads(queries, keys, k_norm, "keys")
         if angles := [graph.row_at_position(table, role) for role, table in tables.items() if table]:
-            query, key = (graph.emit(tensor.RopeOp, [x, *angles], shape_of(x)) for x in (query, key))
+            query, key = (graph.emit(tensor.RopeOp(x, angles[0], angles[1])) for x in (query, key))
         value, cache = heads(queries + keys, keys), graph.cache(k_cache, v_cache)
-        operands = [query, key, value, cache, graph.positions, graph.slots]
-        attended = graph.emit(tensor.AttentionOp, operands, shape_of(query), scale=size**-0.5)
+        attended = graph.emit(
+            tensor.AttentionOp(query, key, value, cache, graph.positions, graph.slots, scale=size**-0.5)
+        )
         graph.write(output, graph.reshape(attended, queries))
 
     def linear_with_residual_layer(

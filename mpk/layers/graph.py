@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from xdsl.dialects import func
-from xdsl.dialects.builtin import IntAttr, IntegerAttr, ModuleOp, UnitAttr, bf16, f32, i32, i64
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, UnitAttr, bf16, f32, i32, i64
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.transforms.dead_code_elimination import region_dce
 
@@ -17,7 +16,7 @@ from mpk.common.errors import Error, UnsupportedError
 from mpk.dialects import program, task, tensor
 from mpk.dialects.ranks import RANKS
 from mpk.dialects.syntax import Op
-from mpk.dialects.types import DYNAMIC, Shape, shape_of, tensor_type
+from mpk.dialects.types import DYNAMIC, shape_of, tensor_type
 from mpk.layers.tensors import Attached, Fused, Order, Tensor, rows_of
 from mpk.layers.weights import Weights
 
@@ -122,38 +121,35 @@ class Graph:
         self.emitted[key] = value
         return value
 
-    def emit(
-        self, kind: type[Op], operands: Sequence[SSAValue], shape: Shape, element: Attribute = bf16, **properties: Any
-    ) -> SSAValue:
-        self.block.add_op(op := kind.of(operands, [tensor_type(shape, element)], **properties))
+    def emit(self, op: Op) -> SSAValue:
+        self.block.add_op(op)
         return op.results[0]
 
     def map(self, function: str, *operands: SSAValue, element: Attribute = bf16) -> SSAValue:
-        return self.emit(tensor.MapOp, operands, shape_of(operands[-1]), element, function=function)
+        return self.emit(tensor.MapOp(function, *operands, element=element))
 
     def slice(self, x: SSAValue, start: int, width: int) -> SSAValue:
-        return x if width == shape_of(x)[1] else self.emit(tensor.SliceOp, [x], (DYNAMIC, width), start=start)
+        return x if width == shape_of(x)[1] else self.emit(tensor.SliceOp(x, start, width))
 
     def reshape(self, x: SSAValue, *row: int) -> SSAValue:
-        return self.emit(tensor.ReshapeOp, [x], (DYNAMIC, *row))
+        return self.emit(tensor.ReshapeOp(x, row, bf16))
 
     def norm(self, x: SSAValue, gain: Tensor, eps: float, role: Hashable) -> SSAValue:
-        normed = self.emit(tensor.RmsNormOp, [x], shape_of(x), eps=eps)
+        normed = self.emit(tensor.RmsNormOp(x, eps))
         return self.map("mul", self.weight(gain, ("gain", role)), normed)
 
     def linear(
         self, x: SSAValue, weight: Tensor, role: Hashable, order: Order | None = None, element: Attribute = bf16
     ) -> SSAValue:
-        matrix = self.weight(weight, role, order)
-        return self.emit(tensor.LinearOp, [x, matrix], (DYNAMIC, shape_of(matrix)[0]), element)
+        return self.emit(tensor.LinearOp(x, self.weight(weight, role, order), element=element))
 
     def all_reduce(self, x: SSAValue) -> SSAValue:
         if x not in self.with_residual:
-            return self.emit(tensor.AllReduceOp, [x], shape_of(x))
+            return self.emit(tensor.AllReduceOp(x))
         residual, product = self.with_residual[x]
         assert isinstance(product.owner, tensor.LinearOp)
-        partial = self.emit(tensor.LinearOp, product.owner.operands, shape_of(x), f32)
-        return self.map("add", residual, self.emit(tensor.AllReduceOp, [partial], shape_of(x)))
+        partial = self.emit(tensor.LinearOp(product.owner.input, product.owner.weight, element=f32))
+        return self.map("add", residual, self.emit(tensor.AllReduceOp(partial, bf16)))
 
     def weight(self, handle: Tensor, role: Hashable, order: Order | None = None, element: Attribute = bf16) -> SSAValue:
         parts, rows = rows_of(handle)
@@ -161,14 +157,12 @@ class Graph:
         self.rounds |= element == bf16 and handle.dtype != torch.bfloat16
         rows = rows if order is None else rows[order]
         name = self.weights.name((role, handle.dims), handle.name, parts, rows)
-        return self.emit(tensor.WeightOp, [], (len(rows), *handle.dims[1:]), element, sources=[name])
+        return self.emit(tensor.WeightOp([name], (len(rows), *handle.dims[1:]), element))
 
     def row_at_position(self, table: Tensor, role: str) -> SSAValue:
         """[row, 1, size], from a table with a row for each position."""
         self.lengths.append(table.dim(0))
-        row = self.emit(
-            tensor.GatherOp, [self.weight(table, role, None, f32), self.positions], (DYNAMIC, table.dim(1)), f32
-        )
+        row = self.emit(tensor.GatherOp(self.weight(table, role, None, f32), self.positions))
         return self.reshape(row, 1, table.dim(1))
 
     def cache(self, keys: Tensor, values: Tensor) -> SSAValue:
@@ -180,9 +174,7 @@ class Graph:
         name = f"cache.{len(self.caches)}"
         self.caches[name] = [keys, values]
         self.lengths.append(keys.dim(1))
-        kind = tensor.CacheType(IntAttr(keys.dim(2)), IntAttr(keys.dim(3)))
-        self.block.add_op(op := tensor.CacheOp.of(types=[kind], sources=[name]))
-        return op.result
+        return self.emit(tensor.CacheOp(name, keys.dim(2), keys.dim(3)))
 
     def keep_constant(self, parts: Sequence[Attached]) -> None:
         for part in parts:
@@ -225,4 +217,4 @@ class Graph:
         # A head may be padded, but a token that has no embedding must never win.
         width = min(choice.width, self.vocabulary or choice.width)
         logits = self.map("cast", self.columns(choice.logits, np.arange(width), "logits", f32), element=f32)
-        return [logits, self.emit(tensor.ArgmaxOp, [logits], (DYNAMIC,), i32)]
+        return [logits, self.emit(tensor.ArgmaxOp(logits))]

@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from xdsl.dialects.builtin import bf16, f32, i1
+from xdsl.dialects.builtin import TensorType, bf16, f32, i1
 from xdsl.ir import Attribute, Block, BlockArgument, SSAValue
 
 from mpk.dialects import tensor
 from mpk.dialects.functions import ROUNDINGS
-from mpk.dialects.syntax import Op
 from mpk.dialects.task import MAX_ELEMENTS_IN_ALLOC
-from mpk.dialects.types import FLOATS, NUMBERS, Shape, broadcast, element_of, shape_of, tensor_type
+from mpk.dialects.types import FLOATS, NUMBERS, Shape, element_of, shape_of, tensor_type
 from mpk.dialects.worker import ROW_ALIGNMENT
 from mpk.frontend.aten.arithmetic import Arithmetic, Operand, Refusal, dtype_at, mutates, shape_at
 from mpk.frontend.aten.tracing import READS_VALUES, is_written_cast, reads_values
@@ -34,7 +33,7 @@ MAX_REDUCED = 2**16
 """A task holds the whole of a row that it reduces."""
 
 
-def type_of(value: object) -> Attribute | None:
+def type_of(value: object) -> TensorType[Attribute] | None:
     """The IR's type for a tensor, if it has one. A single number gets an axis."""
     if not isinstance(value, torch.Tensor) or value.dtype not in ELEMENTS or value.layout != torch.strided:
         return None
@@ -102,25 +101,18 @@ class ModuleImporter(Views, Arithmetic):
     def element(self) -> Attribute:
         return ELEMENTS[self.example.dtype]
 
-    def emit(
-        self,
-        kind: type[Op],
-        operands: Sequence[SSAValue],
-        shape: Shape,
-        element: Attribute | None = None,
-        **properties: Any,
-    ) -> SSAValue:
-        if not 0 < math.prod(shape) <= MAX_ELEMENTS_IN_ALLOC:
+    def emit(self, op: tensor.ValueOp) -> SSAValue:
+        if not 0 < math.prod(shape_of(op.result)) <= MAX_ELEMENTS_IN_ALLOC:
             raise Refusal(f"a result must have from 1 to {MAX_ELEMENTS_IN_ALLOC} elements")
-        return self.add(kind.of(operands, [tensor_type(shape, element or self.element)], **properties))
+        return self.add(op)
 
     def apply(self, function: str, operands: Sequence[SSAValue | float], element: Attribute | None = None) -> SSAValue:
         if any(isinstance(x, complex) or (isinstance(x, float) and math.isnan(x)) for x in operands):
             raise Refusal("its constants must be real numbers")
         if function == "add" and (element or self.element) == i1:
             raise Refusal("mpk does not add truth values")
-        values = [x if isinstance(x, SSAValue) else self.add(tensor.ConstantOp.scalar(float(x))) for x in operands]
-        return self.emit(tensor.MapOp, values, broadcast(*map(shape_of, values)) or (), element, function=function)
+        values = [x if isinstance(x, SSAValue) else self.add(tensor.ConstantOp(float(x))) for x in operands]
+        return self.emit(tensor.MapOp(function, *values, element=element or self.element))
 
     def matrix(self, view: View, shape: Shape | None = None) -> SSAValue:
         """The view as rows and columns: by default, along its last axis."""
@@ -163,8 +155,8 @@ class ModuleImporter(Views, Arithmetic):
         view = self.view(x).permuted(order)
         return self.matrix(view, (math.prod(shape) // width, width)), order
 
-    def reduce(self, kind: type[Op], rows: SSAValue) -> SSAValue:
-        return self.emit(kind, [rows], (shape_of(rows)[0], 1), f32)
+    def reduce(self, kind: type[tensor.ReductionOp], rows: SSAValue) -> SSAValue:
+        return self.emit(kind(rows, f32))
 
     def finished(self, value: SSAValue, order: Sequence[int] | None = None) -> View:
         """All of the node's elements, from a matrix that has its axes in `order`."""
@@ -275,7 +267,7 @@ class ModuleImporter(Views, Arithmetic):
     ) -> View:
         return self.total(tensor.MeanOp, x, axes)
 
-    def total(self, kind: type[Op], x: Node, axes: Sequence[int] | None) -> View:
+    def total(self, kind: type[tensor.ReductionOp], x: Node, axes: Sequence[int] | None) -> View:
         rows, _ = self.along(x, axes)
         if self.element not in ROUND or self.example.dtype == dtype_at(x):
             return self.finished(self.reduce(kind, rows))
@@ -345,10 +337,10 @@ class ModuleImporter(Views, Arithmetic):
         shifted, _, total = self.exponentials(rows, self.reduce(tensor.MaxOp, rows))
         return self.finished(self.apply("sub", [shifted, self.apply("log", [total], f32)]), order)
 
-    def norm(self, kind: type[Op], x: Node, shape: Shape, eps: float) -> View:
+    def norm(self, kind: type[tensor.NormOp], x: Node, shape: Shape, eps: float) -> View:
         self.only_first_result()
         rows, _ = self.along(x, range(-len(shape), 0))
-        return self.finished(self.emit(kind, [rows], shape_of(rows), eps=eps))
+        return self.finished(self.emit(kind(rows, eps, self.element)))
 
     def aten_native_layer_norm(
         self, x: Node, shape: Shape, gain: Node | None, bias: Node | None, eps: float
@@ -378,7 +370,7 @@ class ModuleImporter(Views, Arithmetic):
         if shape[1] > MAX_REDUCED:
             raise Refusal(f"a group has {shape[1]} elements; the limit is {MAX_REDUCED}")
         value = self.matrix(
-            self.finished(self.emit(tensor.LayerNormOp, [self.matrix(self.view(x), shape)], shape, eps=eps))
+            self.finished(self.emit(tensor.LayerNormOp(self.matrix(self.view(x), shape), eps, self.element)))
         )
         for function, operand in (("mul", gain), ("add", bias)):
             if operand is not None:
@@ -397,7 +389,7 @@ class ModuleImporter(Views, Arithmetic):
             and weight.shape[1] % ROW_ALIGNMENT == 0
         )
         if streams:
-            return self.emit(tensor.LinearOp, [self.matrix(self.view(x)), weight.value], self.shape)
+            return self.emit(tensor.LinearOp(self.matrix(self.view(x)), weight.value, element=bf16))
         return self.product(*(self.reshaped(view, (1, *view.shape)) for view in (self.view(x), weight)))
 
     def aten_addmm(self, bias: Node, x: Node, y: Node, beta: float = 1, alpha: float = 1) -> SSAValue:
@@ -409,8 +401,10 @@ class ModuleImporter(Views, Arithmetic):
 
     def product(self, left: View, right: View) -> SSAValue:
         # A kernel steps through the terms of a sum at one stride.
-        views = [self.dense(view) if len(view.layout.axes[2]) > 1 else view for view in (left, right)]
-        product = self.emit(tensor.MatmulOp, [self.strided(view, view.shape) for view in views], as_matrix(self.shape))
+        left, right = (self.dense(view) if len(view.layout.axes[2]) > 1 else view for view in (left, right))
+        product = self.emit(
+            tensor.MatmulOp(self.strided(left, left.shape), self.strided(right, right.shape), self.element)
+        )
         factor = left.factor * right.factor
         return product if factor == 1 else self.map("mul", product, factor)
 
@@ -422,7 +416,7 @@ class ModuleImporter(Views, Arithmetic):
             raise Refusal("its table must be a parameter or an input")
         if not chosen.is_whole:
             raise Refusal("an embedding takes all of an input as its indices, not a view of one")
-        return self.emit(tensor.GatherOp, [rows.value, chosen.value], as_matrix(self.shape))
+        return self.emit(tensor.GatherOp(rows.value, chosen.value, self.element))
 
     def aten_cat(self, parts: Sequence[Node], axis: int = 0) -> View:
         return self.joined([self.view(part) for part in parts if part.meta["val"].numel()], axis)
@@ -449,4 +443,4 @@ class ModuleImporter(Views, Arithmetic):
     def joined(self, parts: Sequence[View], axis: int) -> View:
         rows = math.prod(self.shape[:axis])
         values = [self.matrix(part, (rows, math.prod(part.shape) // rows)) for part in parts]
-        return self.finished(self.emit(tensor.ConcatOp, values, (rows, math.prod(self.shape) // rows)))
+        return self.finished(self.emit(tensor.ConcatOp(*values, element=self.element)))

@@ -131,7 +131,7 @@ def build(
         kind = type_of(node.meta["val"])
         assert kind is not None
         if node in weights:
-            importer.define(node, importer.add(tensor.WeightOp.of(types=[kind], sources=[name])))
+            importer.define(node, importer.add(tensor.WeightOp([name], kind.get_shape(), kind.element_type)))
         else:
             importer.define(node, block.insert_arg(kind, len(block.args)))
             block.args[-1].name_hint = program.identifier(name)

@@ -11,7 +11,6 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import (
     ArrayAttr,
     DictionaryAttr,
-    IntAttr,
     IntegerAttr,
     ModuleOp,
     StringAttr,
@@ -90,15 +89,14 @@ class _StepImporter(ModuleImporter):
         self.node = node
         if node.op == "output":
             logits = self.apply("cast", [self.matrix(self.view(node.all_input_nodes[0]))], f32)
-            chosen = self.emit(tensor.ArgmaxOp, [logits], shape_of(logits)[:1], i32)
-            self.block.add_op(func.ReturnOp(logits, chosen))
+            self.block.add_op(func.ReturnOp(logits, self.emit(tensor.ArgmaxOp(logits))))
         elif node.op == "call_function" and node not in self.constants:
             super().translate(node)
 
     def view(self, node: Node) -> View:
         if node in self.names and node not in self.values:
-            kind = tensor_type(shape_at(node) or (1,), ELEMENTS[dtype_at(node)])
-            self.define(node, self.add(tensor.WeightOp.of(types=[kind], sources=[self.names[node]])))
+            weight = tensor.WeightOp([self.names[node]], shape_at(node) or (1,), ELEMENTS[dtype_at(node)])
+            self.define(node, self.add(weight))
         if node not in self.values:
             raise Refusal("mpk takes only parameters and single numbers from a model, no other tensors")
         return super().view(node)
@@ -128,8 +126,8 @@ class _StepImporter(ModuleImporter):
             raise Refusal("its weight is not the whole of a parameter")
         if shape_at(x)[0] != self.trace.length:
             raise Refusal("it needs one input vector for each token")
-        operands = [self.matrix(self.view(x)), weight.result, *([self.view(bias).value] if bias else [])]
-        return self.emit(tensor.LinearOp, operands, self.shape)
+        rows = self.matrix(self.view(x))
+        return self.emit(tensor.LinearOp(rows, weight.result, self.view(bias).value if bias else None, self.element))
 
     def aten_addmm(self, bias: Node, x: Node, y: Node, beta: float = 1, alpha: float = 1) -> SSAValue:
         plain = beta == alpha == 1 and bias in self.names and shape_at(bias) == self.shape[1:]
@@ -144,11 +142,11 @@ class _StepImporter(ModuleImporter):
             raise Refusal(f"it is supported for the largest of up to {MAX_EXPERTS} values, along the last axis")
         # A softmax keeps the order, so the choices need not wait for it.
         keeps_order = x.target is aten._softmax.default and x.args[1] in (-1, len(shape) - 1)
-        scores, rows = x.all_input_nodes[0] if keeps_order else x, (self.trace.length, count)
+        scores = x.all_input_nodes[0] if keeps_order else x
         if torch.Size(shape).numel() != self.trace.length * width:
             raise Refusal("it needs one input vector for each token")
-        choices = self.emit(tensor.TopKOp, [self.matrix(self.view(scores))], rows, bf16, columns=True)
-        values = self.emit(tensor.TopKOp, [self.matrix(self.view(x))], rows)
+        choices = self.emit(tensor.TopKOp.indices(self.matrix(self.view(scores)), count))
+        values = self.emit(tensor.TopKOp(self.matrix(self.view(x)), count, self.element))
         return [View.of(values, self.shape), View.of(choices, self.shape)]
 
     def mpk_experts(self, x: Node, weight: Node, choices: Node, shares: Node | None) -> SSAValue:
@@ -156,14 +154,15 @@ class _StepImporter(ModuleImporter):
             raise Refusal("its experts must be chosen by torch.topk")
         if shares and not keeps_experts_apart(x):
             raise Refusal("the activation of its experts must work on each element alone")
-        rows = [self.matrix(self.view(node)) for node in (x, choices, shares) if node]
-        return self.emit(tensor.ExpertsOp, [rows[0], self.view(weight).value, *rows[1:]], self.shape)
+        rows, chosen = self.matrix(self.view(x)), self.matrix(self.view(choices))
+        parts = self.matrix(self.view(shares)) if shares else None
+        return self.emit(tensor.ExpertsOp(rows, self.view(weight).value, chosen, parts, self.element))
 
     def mpk_table_rows(self, indices: Node, name: str, width: int) -> SSAValue:
-        table = self.add(tensor.WeightOp.of(types=[tensor_type((DYNAMIC, width), f32)], sources=[name]))
+        table = self.add(tensor.WeightOp([name], (DYNAMIC, width), f32))
         if not self.view(indices).is_whole:
             raise Refusal("it needs each token's own position")
-        return self.emit(tensor.GatherOp, [table, self.view(indices).value], (self.trace.length, width))
+        return self.emit(tensor.GatherOp(table, self.view(indices).value, self.element))
 
     def mpk_attention(self, query: Node, key: Node, value: Node, layer: int) -> View:
         _, heads, _, size = shape_at(key)
@@ -171,7 +170,6 @@ class _StepImporter(ModuleImporter):
             raise Refusal("keys and values must have one size, a multiple of 8")
         views = [self.view(node).permuted([0, 2, 1, 3]) for node in (query, key, value)]
         operands = [self.strided(view, view.shape[1:]) for view in views]
-        cache = tensor.CacheOp.of(types=[tensor.CacheType(IntAttr(heads), IntAttr(size))], sources=[f"cache.{layer}"])
-        operands += [self.add(cache), *self.block.args[1:]]
-        attention = self.emit(tensor.AttentionOp, operands, self.shape[1:], **self.trace.attentions[layer])
+        operands += [self.add(tensor.CacheOp(f"cache.{layer}", heads, size)), *self.block.args[1:]]
+        attention = self.emit(tensor.AttentionOp(*operands, element=self.element, **self.trace.attentions[layer]))
         return View.of(attention, self.shape)

@@ -61,18 +61,18 @@ class VerifySchedule(FunctionPass):
 
 
 def _check_resources(function: func.FuncOp, schedule: sched.ScheduleOp, target: Target) -> None:
-    workers, pages = schedule.workers.value.data, schedule.pages.value.data
+    workers, stages = schedule.workers.value.data, schedule.pages.value.data
     if workers > target.sms:
         raise ScheduleError(f"{workers} workers cannot all be resident on {target.sms} SMs")
-    needed = shared_memory.shared_bytes(function, pages)
+    needed = shared_memory.shared_bytes(function, stages)
     if needed > target.shared_bytes:
         raise ScheduleError(
-            f"{pages} pages need {needed} bytes of shared memory, but the GPU has {target.shared_bytes}"
+            f"{stages} stages need {needed} bytes of shared memory, but the GPU has {target.shared_bytes}"
         )
-    if not worker.MIN_STAGES <= pages <= worker.MAX_STAGES:
-        raise ScheduleError(f"the ring needs {worker.MIN_STAGES} to {worker.MAX_STAGES} pages, not {pages}")
-    if schedule.in_flight.value.data > pages:
-        raise ScheduleError(f"{schedule.in_flight.value.data} pages cannot be in flight in a ring of {pages}")
+    if not worker.MIN_STAGES <= stages <= worker.MAX_STAGES:
+        raise ScheduleError(f"the ring needs {worker.MIN_STAGES} to {worker.MAX_STAGES} stages, not {stages}")
+    if schedule.in_flight.value.data > stages:
+        raise ScheduleError(f"{schedule.in_flight.value.data} stages cannot be in flight in a ring of {stages}")
 
 
 def _check_events(function: func.FuncOp, schedule: sched.ScheduleOp) -> None:

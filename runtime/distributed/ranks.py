@@ -42,11 +42,11 @@ class Ranks:
         """Every process's number, once all have given theirs."""
         return [own]
 
-    def agree(self, value: object, complaint: str) -> None:
+    def agree(self, value: object, message: str) -> None:
         """Waits for all processes, and raises in each unless `value` prints alike in all."""
         digests = self.numbers(zlib.crc32(repr(value).encode()))
         if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
-            raise RankError(f"ranks 0 and {others[0]} {complaint}")
+            raise RankError(f"ranks 0 and {others[0]} {message}")
 
     def join(self, op: Operation, *own: torch.Tensor) -> torch.Tensor:
         """The result of a collective op, from this process's ranks' inputs."""

@@ -11,8 +11,8 @@ import torch
 from mpk.common.errors import Error, expect_integer
 
 WORD = 2**32 - 1
-SHARPEST = 1e30
-"""Bounds 1 / temperature, which the kernel holds in float32."""
+MAX_INVERSE_TEMPERATURE = 1e30
+"""The kernel holds it in float32."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,10 @@ class Sampling:
         return self.temperature == 0 or self.top_k == 1 or self.top_p == 0
 
     @property
-    def sharpness(self) -> float:
+    def inverse_temperature(self) -> float:
         """What the logits are multiplied by, or 0 for a greedy row."""
-        return 0.0 if self.greedy else min(max(1 / self.temperature, 1 / SHARPEST), SHARPEST)
+        most = MAX_INVERSE_TEMPERATURE
+        return 0.0 if self.greedy else min(max(1 / self.temperature, 1 / most), most)
 
     @property
     def seed_words(self) -> tuple[int, int]:
@@ -64,7 +65,7 @@ def sample(logits: torch.Tensor, likeliest: int, sampling: Sampling, position: i
     (tokens,) = logits.isfinite().nonzero(as_tuple=True)
     if 0 < sampling.top_k < len(tokens):
         tokens = tokens[logits[tokens] >= logits[tokens].topk(sampling.top_k).values[-1]]
-    scores = (logits[tokens].double() - logits[likeliest]) * sampling.sharpness
+    scores = (logits[tokens].double() - logits[likeliest]) * sampling.inverse_temperature
     if sampling.top_p < 1:
         ranked = scores.sort(descending=True).values
         masses = ranked.exp().cumsum(0)

@@ -19,7 +19,8 @@ NOT_YET = -1
 def _words_of(sampling: Sampling) -> tuple[int, ...]:
     """As `Sampling` in include/mpk/loop/sample.cuh."""
     top_k = sampling.top_k if sampling.top_k < 2**31 else 0
-    return struct.unpack("5i", struct.pack("fifII", sampling.sharpness, top_k, sampling.top_p, *sampling.seed_words))
+    fields = sampling.inverse_temperature, top_k, sampling.top_p, *sampling.seed_words
+    return struct.unpack("5i", struct.pack("fifII", *fields))
 
 
 class DecodeKernel(Kernel):

@@ -1,7 +1,7 @@
 """An encoded weight in memory: every layer's rows, and then any spilled slices.
 
 A row is a series of chunks, each 8 headers and then the planes of up to 8 slices. Rows are cut into
-pieces of a few chunks, and each 8 rows are stored piece by piece, so that a page of the ring is contiguous.
+pieces of a few chunks, and each 8 rows are stored piece by piece, so that a stage of the ring is contiguous.
 """
 
 from collections.abc import Iterator, Sequence
@@ -63,8 +63,8 @@ class EncodedWeight(Sequence[torch.Tensor]):
     def _pieces(self, layer: int) -> list[torch.Tensor]:
         """Each piece of a layer's rows, as [row // 8, row % 8, byte]."""
         groups = self.memory[: self.rows_end].view(self.layers, -1, INTERLEAVED_ROWS * self.row_bytes)[layer]
-        pages = groups.split(INTERLEAVED_ROWS * self.encoding.chunks_per_piece * self.chunk_bytes, dim=1)
-        return [page.unflatten(1, (INTERLEAVED_ROWS, -1)) for page in pages]
+        stages = groups.split(INTERLEAVED_ROWS * self.encoding.chunks_per_piece * self.chunk_bytes, dim=1)
+        return [stage.unflatten(1, (INTERLEAVED_ROWS, -1)) for stage in stages]
 
     def _reserve(self, size: int) -> None:
         if size > len(self.memory):

@@ -1,7 +1,7 @@
 // RUN: mpk-opt %s --split-input-file -p mpk-pipeline | filecheck %s
 // RUN: mpk-opt %S/../../programs/attention.mlir -p mpk-pipeline | filecheck %s --check-prefix=ATTENTION
 
-// Without a scout, the loader keeps more pages on their way.
+// Without a scout, the loader keeps more stages on their way.
 // ATTENTION: mpk_sched.schedule {{.*}} in_flight(3) {
 
 // CHECK-LABEL: func.func @long_tasks(

@@ -173,7 +173,7 @@ def mutant_of(module, rng, kind=Mutator):
             return mutant, [mutate.__name__ for mutate in mutations]
 
 
-def complaint_about(module):
+def verifier_error(module):
     try:
         VerifySchedule().apply(program.new_context(), module)
     except ScheduleError as error:
@@ -188,7 +188,7 @@ def schedules():
 
 def test_what_the_passes_make_is_safe(schedules):
     for module in schedules:
-        assert (complaint_about(module), fault_in(program.entry_of(module))) == (None, None), str(module)
+        assert (verifier_error(module), fault_in(program.entry_of(module))) == (None, None), str(module)
 
 
 def test_the_verdict_on_mutants_is_that_of_brute_force(schedules):
@@ -196,8 +196,8 @@ def test_the_verdict_on_mutants_is_that_of_brute_force(schedules):
     for seed in range(len(schedules) * MUTANTS_OF_EACH):
         mutant, mutations = mutant_of(schedules[seed % len(schedules)], random.Random(seed))
         function = program.entry_of(mutant)
-        fault, complaint = fault_in(function), complaint_about(mutant)
-        assert (fault is None) == (complaint is None), f"seed {seed}, {mutations}: {fault}; {complaint}\n{mutant}"
+        fault, message = fault_in(function), verifier_error(mutant)
+        assert (fault is None) == (message is None), f"seed {seed}, {mutations}: {fault}; {message}\n{mutant}"
         faults[fault] += 1
         kinds[bool(sched.schedule_of(function).tagged), fault is None] += 1
         refused.update(mutations if fault and len(mutations) == 1 else ())
@@ -213,10 +213,10 @@ def test_an_accepted_dynamic_schedule_is_safe_whoever_claims_its_tasks(schedules
         rng = random.Random(seed)
         mutant, mutations = mutant_of(schedules[seed % len(schedules)], rng)
         function = program.entry_of(mutant)
-        static = complaint_about(mutant) is None
+        static = verifier_error(mutant) is None
         for run in sched.schedule_of(function).runs:
             run.dynamic = UnitAttr() if rng.random() < 0.4 else None
-        verdicts[static, accepted := complaint_about(mutant) is None] += 1
+        verdicts[static, accepted := verifier_error(mutant) is None] += 1
         for spread in (1, 2, 7, 7) if accepted else ():
             assert fault_in(function, partial(rng.randrange, spread)) is None, f"seed {seed}, {mutations}\n{mutant}"
     assert verdicts[True, True] >= 50 and verdicts[True, False] >= 5, verdicts
@@ -255,9 +255,9 @@ def test_the_verdict_across_ranks_is_that_of_brute_force():
         assert fault_in(program.entry_of(module)) is None
         for seed in range(36):
             mutant, mutations = mutant_of(module, random.Random(seed), RankMutator)
-            fault, complaint = fault_in(program.entry_of(mutant)), complaint_about(mutant)
-            cautious = fault is None and "which is run later" in str(complaint)
-            assert (fault is None) == (complaint is None) or cautious, f"{mutations}: {fault}; {complaint}\n{mutant}"
+            fault, message = fault_in(program.entry_of(mutant)), verifier_error(mutant)
+            cautious = fault is None and "which is run later" in str(message)
+            assert (fault is None) == (message is None) or cautious, f"{mutations}: {fault}; {message}\n{mutant}"
             faults[fault] += 1
     assert faults.keys() >= {None, "race", "deadlock", "unserved"} and faults[None] >= 15, faults
 

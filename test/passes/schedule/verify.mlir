@@ -605,7 +605,7 @@ func.func @f() {
 
 // -----
 
-// CHECK: 1000 pages need {{[0-9]+}} bytes of shared memory, but the GPU has 232448
+// CHECK: 1000 stages need {{[0-9]+}} bytes of shared memory, but the GPU has 232448
 func.func @f() {
   %a = mpk_task.alloc : memref<1x8xf32>
   mpk_task.grid @fill shape([2]) {
@@ -621,7 +621,7 @@ func.func @f() {
 
 // -----
 
-// CHECK: the ring needs {{[0-9]+}} to {{[0-9]+}} pages, not 1
+// CHECK: the ring needs {{[0-9]+}} to {{[0-9]+}} stages, not 1
 func.func @f() {
   %a = mpk_task.alloc : memref<1x8xf32>
   mpk_task.grid @fill shape([2]) {
@@ -637,7 +637,7 @@ func.func @f() {
 
 // -----
 
-// CHECK: 3 pages cannot be in flight in a ring of 2
+// CHECK: 3 stages cannot be in flight in a ring of 2
 func.func @f() {
   %a = mpk_task.alloc : memref<1x8xf32>
   mpk_task.grid @fill shape([2]) {

@@ -28,7 +28,7 @@ MPK_COLD void sample_own_rows(Strided<Logit> logits, Strided<int> next_tokens, u
   const Sampling* settings = reinterpret_cast<const Sampling*>(requests_end(launch));
   bool* wants_token = scratch<SamplerScratch>().wants_token;
   if (const int row = ptx::thread_index(); row < kRows) {
-    const bool drawn_here = unfinished && owns_row(launch, row) && settings[row].sharpness > 0;
+    const bool drawn_here = unfinished && owns_row(launch, row) && settings[row].inverse_temperature > 0;
     if (drawn_here) await_count(kSiteMeeting, launch.meeting, epoch * kWorkers);
     wants_token[row] = drawn_here && !ptx::load_acquire(launch.faults);
   }

@@ -6,7 +6,7 @@
 namespace mpk {
 
 struct Sampling {
-  float sharpness;  // 1 / temperature, or 0 for a greedy row
+  float inverse_temperature;  // 0 for a greedy row
   int top_k;        // 0 keeps every token
   float top_p;
   uint32_t seed_low, seed_high;
@@ -41,13 +41,13 @@ template <int Vocabulary, class Logit>
 class Sampler {
  public:
   MPK_DEVICE Sampler(const Logit* logits, int likeliest, Sampling settings)
-      : logits(logits), likeliest(likeliest), settings(settings), stretch(fmaxf(settings.sharpness, 1)) {
+      : logits(logits), likeliest(likeliest), settings(settings), stretch(fmaxf(settings.inverse_temperature, 1)) {
     const float4 quad = widen(read_quad(logits + likeliest / 4 * 4));
     largest = likeliest & 2 ? (likeliest & 1 ? quad.w : quad.z) : (likeliest & 1 ? quad.y : quad.x);
   }
 
   MPK_DEVICE int draw(int position) const {
-    const float decay = settings.sharpness / stretch * kLog2OfE;
+    const float decay = settings.inverse_temperature / stretch * kLog2OfE;
     float limit = INFINITY;
 #pragma unroll 1
     for (int by_mass = 0; by_mass < 2; ++by_mass)
@@ -142,7 +142,7 @@ class Sampler {
   MPK_DEVICE int race(float limit, int position) const {
     const uint32_t first_key = scramble(scramble(settings.seed_low) ^ position);
     const uint32_t second_key = scramble(scramble(settings.seed_high ^ 0x9e3779b9u) ^ first_key);
-    const float decay = settings.sharpness * kLog2OfE;
+    const float decay = settings.inverse_temperature * kLog2OfE;
     float best = -INFINITY;  // minus the time
     int winner = likeliest;
     each_token(limit, [&](int token, float gap, float distance) {

@@ -392,8 +392,17 @@ class MaxOp(ReductionOp):
         return algebra.max(x)
 
 
+class NarrowOp(TileOp):
+    result = result_def(VectorType)
+
+    @property
+    def has_gpu_form(self) -> bool:
+        """Its header needs each row in one warp."""
+        return self.shape[1] <= NARROW_COLUMNS
+
+
 @define("mpk_tile.rotate_half", WholeRows())
-class RotateHalfOp(TileOp):
+class RotateHalfOp(NarrowOp):
     """Each row's halves [a, b] become [-b, a]. With `width`, those of its first columns; the others become 0.
 
     %turned = mpk_tile.rotate_half %x : vector<4x16xf32>
@@ -401,7 +410,6 @@ class RotateHalfOp(TileOp):
 
     input = operand_def(VectorType)
     width = opt_prop_def(IntegerAttr)
-    result = result_def(VectorType)
 
     @property
     def turned(self) -> int:
@@ -414,16 +422,12 @@ class RotateHalfOp(TileOp):
             f"needs an even width up to {columns}, not {self.turned}",
         )
 
-    @property
-    def has_gpu_form(self) -> bool:
-        return self.shape[1] <= NARROW_COLUMNS
-
     def compute(self, algebra: Algebra, x: Value) -> Value:
         return algebra.rotate_half(x, self.turned)
 
 
 @define("mpk_tile.cumsum", WholeRows())
-class CumsumOp(TileOp):
+class CumsumOp(NarrowOp):
     """Every element becomes the sum of its row up to it.
 
     %totals = mpk_tile.cumsum %x : vector<1x64xf32>
@@ -431,11 +435,6 @@ class CumsumOp(TileOp):
 
     HEADER: ClassVar[str] = "ops/scan"
     input = operand_def(VectorType)
-    result = result_def(VectorType)
-
-    @property
-    def has_gpu_form(self) -> bool:
-        return self.shape[1] <= NARROW_COLUMNS
 
     def verify_(self) -> None:
         self.expect_tile(self.result, self.expect_tile(self.input))
@@ -448,7 +447,7 @@ class CumsumOp(TileOp):
 
 
 @define("mpk_tile.pad", Pure())
-class PadOp(TileOp):
+class PadOp(NarrowOp):
     """A tile with more columns, which hold `value`.
 
     %wide = mpk_tile.pad %x value(1.0) : vector<4x64xf32>
@@ -456,17 +455,12 @@ class PadOp(TileOp):
 
     input = operand_def(VectorType)
     value = prop_def(FloatAttr)
-    result = result_def(VectorType)
 
     def verify_(self) -> None:
         before, after = self.expect_tile(self.input), self.expect_tile(self.result)
         self.require(
             before[0] == after[0] and before[1] <= after[1], f"cannot pad {shape_text(before)} to {shape_text(after)}"
         )
-
-    @property
-    def has_gpu_form(self) -> bool:
-        return self.shape[1] <= NARROW_COLUMNS
 
     def compute(self, algebra: Algebra, x: Value) -> Value:
         return algebra.pad(x, x.shape[1], self.shape[1], self.value.value.data)
@@ -715,7 +709,7 @@ class AttentionOp(TileOp, AttendingOp):
 
 
 @define("mpk_tile.merge", Pure())
-class MergeOp(TileOp):
+class MergeOp(NarrowOp):
     """One head's attention from its stripes' results, one in each row.
 
     %head = mpk_tile.merge %means, %logs : vector<1x16xf32>
@@ -723,16 +717,11 @@ class MergeOp(TileOp):
 
     averages = operand_def(VectorType)
     log_weights = operand_def(VectorType)
-    result = result_def(VectorType)
 
     def verify_(self) -> None:
         stripes, size = self.expect_tile(self.averages)
         self.expect_tile(self.log_weights, (stripes, 1))
         self.expect_tile(self.result, (1, size))
-
-    @property
-    def has_gpu_form(self) -> bool:
-        return self.shape[1] <= NARROW_COLUMNS
 
     @property
     def scratch_bytes(self) -> int:
@@ -743,7 +732,7 @@ class MergeOp(TileOp):
 
 
 @define("mpk_tile.merge_heads", MemoryReadEffect(), Picks())
-class MergeHeadsOp(TileOp):
+class MergeHeadsOp(NarrowOp):
     """`mpk_tile.merge` for several heads, from regions in which a row holds one head's stripes side by side.
 
     %heads = mpk_tile.merge_heads %means, %logs : vector<8x16xf32>
@@ -751,7 +740,6 @@ class MergeHeadsOp(TileOp):
 
     averages = operand_def(MemRefType)
     log_weights = operand_def(MemRefType)
-    result = result_def(VectorType)
 
     def verify_(self) -> None:
         (heads, size), stripes = self.expect_tile(self.result), shape_of(self.log_weights)[-1]
@@ -763,13 +751,12 @@ class MergeHeadsOp(TileOp):
 
     @property
     def has_gpu_form(self) -> bool:
-        return self.shape[1] <= NARROW_COLUMNS and self.shape[1] % QUAD == 0
+        return super().has_gpu_form and self.shape[1] % QUAD == 0
 
     def compute(self, algebra: Algebra, averages: Value, log_weights: Value) -> Value:
         heads, size = self.shape
-        return algebra.dot(algebra.shares(log_weights.reshape(heads, 1, -1)), averages.reshape(heads, -1, size).mT)[
-            :, 0
-        ]
+        shares = algebra.shares(log_weights.reshape(heads, 1, -1))
+        return algebra.dot(shares, averages.reshape(heads, -1, size).mT)[:, 0]
 
 
 @define("mpk_tile.argmax", Pure())

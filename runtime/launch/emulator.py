@@ -8,8 +8,6 @@ import tempfile
 import threading
 from pathlib import Path
 
-import torch
-
 from mpk.common.errors import Error, KernelError
 from mpk.lowering.layout import KERNEL_NAME, KernelLayout
 from mpk.runtime.launch import compile_cache
@@ -77,9 +75,6 @@ class EmulatorLauncher:
         # Not Thread.join: after Ctrl-C, it can take a running thread for a finished one.
         self.idle = threading.Event()
         self.idle.set()
-
-    def shared_with_host(self, count: int) -> torch.Tensor:
-        return torch.zeros(count, dtype=torch.int32, device="cpu")
 
     def launch(self, launch: bytes, buffers: bytes) -> None:
         def run(seed: int) -> None:

@@ -96,9 +96,6 @@ class GpuLauncher:
             self.context = driver.Device(device.index).retain_primary_context()
             return int(self.function.get_attribute(driver.function_attribute.MAX_THREADS_PER_BLOCK))
 
-    def shared_with_host(self, count: int) -> torch.Tensor:
-        return torch.zeros(count, dtype=torch.int32, device="cpu", pin_memory=True)
-
     def enqueue(self, launch: bytes, buffers: bytes) -> None:
         """Puts a launch in order with torch's current stream, and returns at once."""
         # The public way to ask takes longer than the launch.

@@ -17,7 +17,7 @@ from xdsl.ir import SSAValue
 
 from mpk.common.errors import KernelError
 from mpk.common.notices import warn
-from mpk.dialects import program, task
+from mpk.dialects import task
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.types import element_of, shape_of
 from mpk.lowering.cuda import emit_cuda
@@ -40,7 +40,6 @@ EPOCH = struct.Struct("Q")
 
 
 class Launcher(Protocol):
-    def shared_with_host(self, count: int) -> torch.Tensor: ...
     def launch(self, launch: bytes, buffers: bytes) -> None: ...
     def enqueue(self, launch: bytes, buffers: bytes) -> None: ...
     def finished(self) -> bool: ...
@@ -74,13 +73,13 @@ class Kernel:
         addresses = [tensor.data_ptr() for memory in self.memories for tensor in memory.values()]
         self.addresses = self._for_all_ranks(struct.pack(f"{len(addresses)}Q", *addresses))
         # A token loop reads these at every step, which would be slow in the host's memory.
-        self.faults = (self._words if layout.decodes else self.launcher.shared_with_host)(here * (1 + layout.workers))
+        self.faults = (self._words if layout.decodes else self._host_words)(here * (1 + layout.workers))
         self.counters = self._words(here * layout.counters * COUNTER_PITCH)
         self.meeting = self._words(here * 2 * COUNTER_PITCH)
         self.timeline = torch.zeros(
             here * layout.times * bool(layout.schedule.profile), dtype=torch.int64, device=state.device
         )
-        self.cancel = self.launcher.shared_with_host(here)
+        self.cancel = self._host_words(here)
         self._reset()
         if not layout.decodes:
             self._binding, *self._other_bindings = (Binding(layout, memory, state.device) for memory in self.memories)
@@ -88,7 +87,7 @@ class Kernel:
             self._after_epoch = self._launch_parameter({})[EPOCH.size :]
             self._turn = threading.Lock()
             weakref.finalize(self, _warn_of_unseen_fault, layout, self.faults.numpy(), state.device)
-            self._drain()  # a launch from another stream would not wait for this memory to be filled
+            _drain(self.state.device)  # a launch from another stream would not wait for this memory to be filled
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
         """Launches and returns, as a torch op does. The next call reports a fault in this one, as does `finish`."""
@@ -105,7 +104,7 @@ class Kernel:
             try:
                 self.launcher.enqueue(EPOCH.pack(self.epoch) + self._after_epoch, addresses)
             except (KeyboardInterrupt, KernelError):  # it may have been launched, or have run in part
-                self._drain()
+                _drain(self.state.device)
                 self._reset()
                 raise
             self.epoch += 1
@@ -113,23 +112,15 @@ class Kernel:
 
     def finish(self) -> None:
         """Waits for the calls so far, and raises if one of them gave up."""
-        self._drain()
+        _drain(self.state.device)
         if self.faults[0]:
             self._report_fault()
 
-    def _drain(self) -> None:
-        _drain(self.state.device)
-
     def _report_fault(self, context: str = "") -> None:
-        self._drain()
+        _drain(self.state.device)
         description = _describe_fault(self.layout, self.faults.cpu().numpy(), self.state.ranks.own)
         self._reset()
         raise KernelError(context + description)
-
-    def _results(self) -> list[torch.Tensor]:
-        shapes = [shape_of(value)[1:] for value in program.returned_by(self.layout.function)]
-        results = zip(self.layout.result_buffers(), shapes, strict=True)
-        return [self.memories[0][buffer].clone().reshape(-1, *shape) for buffer, shape in results]
 
     def _launch_parameter(self, fields: dict[str, int]) -> bytes:
         table = self.state.page_table
@@ -160,7 +151,7 @@ class Kernel:
         """The processes of a program's ranks meet before the launch, and again after it to learn of any fault."""
         ranks = self.state.ranks
         if self.peers:
-            self._drain()  # peers write this rank's memory as soon as they start
+            _drain(self.state.device)  # peers write this rank's memory as soon as they start
             ranks.agree((self.epoch, request), DIFFERENT_REQUESTS)
         self.cancel[0] = 0
         try:
@@ -197,6 +188,10 @@ class Kernel:
 
     def _words(self, count: int) -> torch.Tensor:
         return torch.zeros(count, dtype=torch.int32, device=self.state.device)
+
+    def _host_words(self, count: int) -> torch.Tensor:
+        """The kernel and the host both reach them while it runs."""
+        return torch.zeros(count, dtype=torch.int32, device="cpu", pin_memory=self.state.device.type == "cuda")
 
     def _memory_for(self, buffer: SSAValue, state: State) -> torch.Tensor:
         if isinstance(buffer.owner, SymbolOp):

@@ -26,13 +26,16 @@ def _words_of(sampling: Sampling) -> tuple[int, ...]:
 class DecodeKernel(Kernel):
     def __init__(self, module: ModuleOp, state: State, source: str | None = None, cubin: bytes | None = None) -> None:
         super().__init__(module, state, source, cubin)
-        self.new_tokens = self.launcher.shared_with_host(state.context * self.layout.rows)
+        self.new_tokens = self._host_words(state.context * self.layout.rows)
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
-        self.generate(
-            [Row(int(token), int(position), int(slot), 1) for token, position, slot in zip(*arguments, strict=True)], ()
-        )
+        rows = [Row(int(token), int(position), int(slot), 1) for token, position, slot in zip(*arguments, strict=True)]
+        self.generate(rows, ())
         return self._results()
+
+    def _results(self) -> list[torch.Tensor]:
+        logits, tokens = (self.memories[0][buffer].clone() for buffer in self.layout.result_buffers())
+        return [logits.reshape(self.layout.rows, -1), tokens.flatten()]
 
     def generate(
         self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None

@@ -7,7 +7,7 @@ namespace mpk {
 
 struct Sampling {
   float inverse_temperature;  // 0 for a greedy row
-  int top_k;        // 0 keeps every token
+  int top_k;                  // 0 keeps every token
   float top_p;
   uint32_t seed_low, seed_high;
 };

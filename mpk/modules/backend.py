@@ -16,9 +16,8 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from mpk.common.errors import Error, UnsupportedError
-from mpk.frontend.aten.arithmetic import mutates
 from mpk.frontend.aten.partition import Partition
-from mpk.frontend.aten.tracing import op_name, trace
+from mpk.frontend.aten.tracing import mutates, op_name, trace
 from mpk.frontend.aten.views import aliases
 from mpk.modules.executable import Runner, assemble, choose_device
 from mpk.runtime.launch.devices import DEVICES
@@ -41,13 +40,14 @@ def backend(
         given = dict(options) or f"mode={mode!r}"
         raise Error(f"the mpk backend has one option, 'device', which is one of {', '.join(DEVICES)}; got {given}")
     if reason := _obstacle(graph, example_inputs):
-        _warn(f"mpk leaves this graph to PyTorch: {reason}")
+        warnings.warn(f"mpk leaves this graph to PyTorch: {reason}", stacklevel=1)
         return graph.forward
     if context := TracingContext.try_get():
         guards = context.guards_context.dynamo_guards
         for guard in [guard for guard in guards if guard.create_fn_name() in ("CONSTANT_MATCH", "EQUALS_MATCH")]:
             guards.add(guard.originating_source.make_guard(_same_zeros))
-    return _Specialiser(graph, example_inputs, device).entry()
+    specialiser = _Specialiser(graph, example_inputs, device)
+    return specialiser.dispatch if specialiser.numbers else specialiser.compile(example_inputs, {})
 
 
 def _same_zeros(builder: GuardBuilder, guard: Guard) -> None:
@@ -105,26 +105,17 @@ def _without_autocast(run: Runner, *tensors: torch.Tensor) -> Sequence[Any]:
         return run(*tensors)
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
-
-
 class _Specialiser:
     """A kernel's shapes are constants, so a graph with dynamic shapes is compiled for each that it meets."""
 
     def __init__(self, graph: GraphModule, example_inputs: Sequence[Any], device: str | None) -> None:
         self.eager: Runner = graph.forward
         self.device = device
-        self.example_inputs = example_inputs
         self.compiled: dict[tuple[object, ...], Runner] = {}
         self.warned: set[str] = set()
-        self.turn = threading.Lock()
+        self.lock = threading.Lock()
         inputs = zip(graph.graph.find_nodes(op="placeholder"), example_inputs, strict=True)
         self.numbers = [place for place, given in enumerate(inputs) if _is_number(*given)]
-
-    def entry(self) -> Runner:
-        examples, self.example_inputs = self.example_inputs, ()
-        return self.dispatch if self.numbers else self.compile(examples, {})
 
     def dispatch(self, *arguments: Any) -> Sequence[Any]:
         # A float comes in a tensor, from which the graph takes it with `item`.
@@ -132,7 +123,7 @@ class _Specialiser:
         numbers = [np.float64(x.item()) if isinstance(x, torch.Tensor) else x for x in given]
         key = tuple(x.hex() if isinstance(x, float) else x for x in numbers)  # -0.0 equals 0.0, and NaN nothing
         if key not in self.compiled:
-            with self.turn:
+            with self.lock:
                 if len(self.compiled) >= MAX_VARIANTS:
                     self.warn(f"mpk leaves new shapes of this graph to PyTorch: it has compiled {MAX_VARIANTS}")
                     return self.eager(*arguments)
@@ -178,4 +169,4 @@ class _Specialiser:
     def warn(self, message: str) -> None:
         if message not in self.warned:
             self.warned.add(message)
-            _warn(message)
+            warnings.warn(message, stacklevel=1)

@@ -14,12 +14,12 @@ from xdsl.dialects.builtin import ModuleOp
 
 from mpk.common.errors import Error, UnsupportedError
 from mpk.dialects.tensor import WeightOp
-from mpk.frontend.aten.arithmetic import Refusal
 from mpk.frontend.aten.importer import type_of
 from mpk.frontend.aten.partition import Part, Partition, build
 from mpk.frontend.aten.snapshot import Snapshot, is_same
 from mpk.frontend.aten.stand_ins import standing_in
 from mpk.frontend.aten.tracing import describe, reads_values, trace
+from mpk.frontend.aten.views import Refusal
 from mpk.modules.executable import assemble, choose_device
 from mpk.modules.module_state import ModuleState
 
@@ -45,24 +45,27 @@ class Traced:
         self.state: dict[str, torch.Tensor] = dict((*module.named_parameters(), *module.named_buffers()))
         self.tensors = [*(leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)), *self.state.values()]
 
+        self.roots = {"": function} | {f"arguments{pytree.keystr(path)}": leaf for path, leaf in paths}
         assigned: list[str] = []
 
         def run(*tensors: torch.Tensor) -> list[Any]:
             given = iter(tensors)
             leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
-            arguments = pytree.tree_unflatten(leaves, self.structure)
-            with standing_in(module, dict(zip(map(id, self.state.values()), given, strict=True))) as own:
-                result = function(*arguments)
-            assigned.extend(own)
-            outputs, self.result_structure = pytree.tree_flatten(result)
+            with standing_in(module, dict(zip(map(id, self.state.values()), given, strict=True))):
+                before = Snapshot(self.roots)
+                try:
+                    result = function(*pytree.tree_unflatten(leaves, self.structure))
+                    outputs, self.result_structure = pytree.tree_flatten(result)
+                finally:
+                    assigned.extend(before.restore())
             return outputs
 
-        self.roots = {"": function} | {f"arguments{pytree.keystr(path)}": leaf for path, leaf in paths}
-        before = Snapshot(self.roots)
-        try:
-            self.trace = trace(run, self.tensors, self.name)
-        finally:
-            assigned += before.restore()
+        self.trace = trace(run, self.tensors, self.name)
+        self.captured: dict[Node, torch.Tensor] = {
+            node: operator.attrgetter(node.target)(self.trace.module)
+            for node in self.trace.module.graph.find_nodes(op="get_attr")
+        }
+        """The tensors that the code reaches by other ways, such as a closure."""
         self.placeholders = self.trace.module.graph.find_nodes(op="placeholder")
         for node, name in zip(self.placeholders, (*self.inputs, *self.state), strict=True):
             node.meta["name"] = name
@@ -84,12 +87,7 @@ class Traced:
             )
 
     def watch(self) -> ModuleState:
-        return ModuleState(self.roots, self.module, list(self.state))
-
-    def captured(self) -> dict[Node, torch.Tensor]:
-        """The tensors that the code reaches by other ways, such as a closure."""
-        nodes = self.trace.module.graph.find_nodes(op="get_attr")
-        return {node: operator.attrgetter(node.target)(self.trace.module) for node in nodes}
+        return ModuleState(self.roots, self.module, list(self.state), list(self.captured.values()))
 
 
 def _input_names(function: Callable[..., Any], paths: Sequence[tuple[Any, object]]) -> list[str]:
@@ -123,15 +121,14 @@ class Compiled:
 
     def __init__(self, function: Callable[..., Any], example_inputs: object, device: str | None) -> None:
         traced = Traced(function, example_inputs)
-        self._captured = list(traced.captured().values())
-        self._run = assemble(traced.partition, choose_device(device, [*traced.tensors, *self._captured]))
-        self._names = [*traced.inputs, *traced.state, *["a captured tensor"] * len(self._captured)]
-        self._traits = list(map(_traits, [*traced.tensors, *self._captured]))
+        self._state = traced.watch()
+        tensors = [*traced.tensors, *traced.captured.values()]
+        self._run = assemble(traced.partition, choose_device(device, tensors))
+        self._names, self._traits = [*traced.inputs, *self._state.names], list(map(_traits, tensors))
         self._structure, self._result_structure = traced.structure, traced.result_structure
         self._others = [None if isinstance(leaf, torch.Tensor) else (leaf,) for leaf in traced.leaves]
         self._flat = self._structure == pytree.tree_structure((0,) * len(traced.inputs)) and not any(self._others)
         self._single = self._result_structure.is_leaf()
-        self._state = traced.watch()
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:
         if keywords:
@@ -139,7 +136,7 @@ class Compiled:
         plain = self._flat and len(arguments) == len(self._others)
         tensors: list[Any] = list(arguments) if plain else self._tensors_in(arguments)
         tensors += self._state.current()
-        everything = tensors + self._captured
+        everything = tensors + self._state.captured
         try:
             fits = list(map(_traits, everything)) == self._traits
         except AttributeError:
@@ -196,7 +193,7 @@ def to_ir(traced: Traced, weights: MutableMapping[str, torch.Tensor] | None) -> 
     outputs = [node for node in pytree.tree_leaves(graph.output_node().args) if isinstance(node, Node)]
     if not outputs:
         raise UnsupportedError(f"{traced.name} returns no tensor")
-    tensors |= traced.captured() | constants
+    tensors |= traced.captured | constants
     tensors = {node: value for node, value in tensors.items() if type_of(value)}
     for node in (*arguments, *outputs):
         if type_of(node.meta.get("val")) is None:

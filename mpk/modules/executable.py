@@ -32,10 +32,10 @@ def choose_device(device: str | None, tensors: Sequence[torch.Tensor]) -> str:
 def assemble(partition: Partition, device: str) -> Runner:
     """Takes the trace's inputs, which the caller has checked, and gives its outputs."""
     examples = [node.meta.get("val") for part in partition.parts.values() for node in part.inputs]
-    cards = {example.device for example in examples if isinstance(example, torch.Tensor) and example.is_cuda}
-    if len(cards) > 1:
-        raise UnsupportedError(f"mpk runs on one GPU, but the tensors are on {' and '.join(sorted(map(str, cards)))}")
-    with torch.cuda.device(cards.pop()) if cards else nullcontext(), torch.inference_mode(False):
+    gpus = {example.device for example in examples if isinstance(example, torch.Tensor) and example.is_cuda}
+    if len(gpus) > 1:
+        raise UnsupportedError(f"mpk runs on one GPU, but the tensors are on {' and '.join(sorted(map(str, gpus)))}")
+    with torch.cuda.device(gpus.pop()) if gpus else nullcontext(), torch.inference_mode(False):
         return _assemble(partition, device)
 
 

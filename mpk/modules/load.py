@@ -38,7 +38,7 @@ class Program:
         function = program.entry_of(module)
         ranks = Ranks(ranks_of(function))
         self._state = state = State(weights, devices.memory_of(device), program.rows_of(function), context, None, ranks)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         by_tasks = device != "cpu" or level_of(function) != "tensor"
         self._signature = Signature(function, state, by_tasks)
         self._run: Callable[..., list[torch.Tensor]]
@@ -62,7 +62,7 @@ class Program:
     def __call__(self, *arguments: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
         """The function's result, or a tuple if it has several, on the device that it runs on."""
         self._signature.check(arguments)
-        with self._turn, torch.no_grad(), devices.out_of_memory_as_error():
+        with self._lock, torch.no_grad(), devices.out_of_memory_as_error():
             results = self._run(*(argument.detach().to(self._state.device) for argument in arguments))
             if isinstance(self._run, Kernel):
                 self._run.finish()

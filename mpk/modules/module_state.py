@@ -13,8 +13,12 @@ from mpk.frontend.aten.snapshot import Snapshot
 class ModuleState:
     """Parameters and buffers are looked up at each call. All else that a trace has built in must stay as it was."""
 
-    def __init__(self, roots: Mapping[str, object], module: torch.nn.Module, names: Sequence[str]) -> None:
-        """`names` are the parameters and buffers of `module` that the trace takes as inputs."""
+    def __init__(
+        self, roots: Mapping[str, object], module: torch.nn.Module, names: Sequence[str], captured: list[torch.Tensor]
+    ) -> None:
+        """`names` are the parameters and buffers of `module` that the trace takes as inputs. It holds `captured`."""
+        self.captured = captured
+        self.names = [*names, *["a captured tensor"] * len(captured)]
         places: dict[str, tuple[dict[str, Any], str]] = {
             f"{path}.{key}".lstrip("."): (home, key)
             for path, owner in module.named_modules()

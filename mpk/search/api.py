@@ -21,7 +21,7 @@ from mpk.lowering.cuda import emit_cuda
 from mpk.modules.compile import Traced, import_module, to_ir
 from mpk.modules.executable import choose_device
 from mpk.modules.load import DEFAULT_CONTEXT, Program, load
-from mpk.modules.module_state import changed
+from mpk.modules.module_state import ModuleState, changed
 from mpk.passes.pipeline import Pipeline, run_passes
 from mpk.runtime.launch import compile_cache, devices, gpu, nvcc, stopwatch
 from mpk.runtime.launch.kernel import Kernel
@@ -75,19 +75,16 @@ def _name_by_value(modules: Sequence[tuple[ModuleOp, Weights]]) -> None:
 class _Original:
     """The module whose weights a result has copied."""
 
-    def __init__(self, traced: Traced) -> None:
-        self._state, self._captured = traced.watch(), list(traced.captured().values())
-        self._names = [*traced.state, *["a captured tensor"] * len(self._captured)]
-        self._tensors = [x.detach() for x in self._current()]  # so that no new one can get the same address
-        self._versions = list(map(_version, self._current()))
+    def __init__(self, state: ModuleState) -> None:
+        self._state, weights = state, state.current() + state.captured
+        self._tensors = [x.detach() for x in weights]  # so that no new one can get the same address
+        self._versions = list(map(_version, weights))
 
     def check(self) -> None:
-        for name, now, then in zip(self._names, self._current(), self._versions, strict=True):
+        weights = self._state.current() + self._state.captured
+        for name, now, then in zip(self._state.names, weights, self._versions, strict=True):
             if now is None or _version(now) != then:
                 raise changed(name)
-
-    def _current(self) -> list[Any]:
-        return self._state.current() + self._captured
 
 
 def _version(weight: torch.Tensor) -> tuple[int, int]:
@@ -137,7 +134,7 @@ def superoptimize(
     own: Weights | None
     if callable(module):
         traced, own = Traced(module, examples), {}
-        ir, original = to_ir(traced, own), _Original(traced)
+        ir, original = to_ir(traced, own), _Original(traced.watch())
     else:
         (ir, own), original = _imported(module, examples), None
     if own is not None and weights is not None:

@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mpk.common.errors import Error, UnsupportedError, first_line
+from mpk.frontend.aten.tracing import tracing_mode
 
 
 class _Recorder(TorchDispatchMode):
@@ -40,11 +40,6 @@ class _Recorder(TorchDispatchMode):
 
 def digest(function: Callable[..., Sequence[Any]], fakes: Sequence[Any], name: str) -> str:
     """Of every op that `function` runs on `fakes`, with its operands and constants."""
-    try:
-        with torch.inference_mode(False), torch.no_grad(), fakes[0].fake_mode, _Recorder(fakes) as recorder:
-            recorder.record(function(*fakes))
-    except Error:
-        raise
-    except Exception as error:
-        raise UnsupportedError(f"torch cannot trace {name}: {first_line(error)}") from error
+    with tracing_mode(name), fakes[0].fake_mode, _Recorder(fakes) as recorder:
+        recorder.record(function(*fakes))
     return str(recorder.hash.hexdigest())

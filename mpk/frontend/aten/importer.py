@@ -5,32 +5,32 @@ Every value that is computed is a matrix: the last axis gives its columns, and a
 
 from __future__ import annotations
 
+import inspect
 import math
 import operator
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from functools import partial, partialmethod
 from typing import Any
 
 import torch
 from torch.fx import Node
-from xdsl.dialects.builtin import TensorType, bf16, f32, i1
-from xdsl.ir import Attribute, Block, BlockArgument, SSAValue
+from xdsl.dialects.builtin import TensorType, bf16, f32
+from xdsl.ir import Attribute, SSAValue
 
 from mpk.dialects import tensor
-from mpk.dialects.functions import ROUNDINGS
-from mpk.dialects.task import MAX_ELEMENTS_IN_ALLOC
-from mpk.dialects.types import FLOATS, NUMBERS, Shape, element_of, shape_of, tensor_type
+from mpk.dialects.functions import CASTS, FUNCTIONS
+from mpk.dialects.types import NUMBERS, Shape, element_of, shape_of, tensor_type
 from mpk.dialects.worker import ROW_ALIGNMENT
-from mpk.frontend.aten.arithmetic import Arithmetic, Operand, Refusal, dtype_at, mutates, shape_at
-from mpk.frontend.aten.tracing import READS_VALUES, is_written_cast, reads_values
-from mpk.frontend.aten.views import View, Views, aliases, as_matrix, why_no_type
+from mpk.frontend.aten.elementwise import ELEMENTS, ROUND, Elementwise
+from mpk.frontend.aten.tracing import READS_VALUES, dtype_at, mutates, op_name, reads_values, shape_at
+from mpk.frontend.aten.views import Refusal, View, aliases, as_matrix, why_no_type
 from mpk.frontend.language import lower
-from mpk.runtime.state.storage import DTYPES
 
-ELEMENTS = {dtype: element for element, dtype in DTYPES.items()}
-ROUND: dict[Attribute, str] = {element: function for function, element in ROUNDINGS.items()}
+MAPS = {function.aten: name for name, function in FUNCTIONS.items() if name not in CASTS}
 MAX_REDUCED = 2**16
 """A task holds the whole of a row that it reduces."""
+
+Axes = Sequence[int] | int | None
 
 
 def type_of(value: object) -> TensorType[Attribute] | None:
@@ -41,18 +41,9 @@ def type_of(value: object) -> TensorType[Attribute] | None:
     return tensor_type(value.shape or (1,), ELEMENTS[value.dtype]) if known else None
 
 
-class ModuleImporter(Views, Arithmetic):
-    def __init__(self, block: Block, constants: dict[Node, Any]) -> None:
-        super().__init__(block)
-        self.constants = constants
-
+class ModuleImporter(Elementwise):
     def define(self, node: Node, value: SSAValue) -> None:
         self.values[node] = View.of(value, shape_at(node))
-
-    def number(self, node: Node) -> float | None:
-        """The node's value, if it is a constant that needs no memory."""
-        value = self.constants.get(node)
-        return float(value) if isinstance(value, torch.Tensor) and value.ndim == 0 and not value.isnan() else None
 
     def translate(self, node: Node) -> None:
         self.node = node
@@ -61,11 +52,9 @@ class ModuleImporter(Views, Arithmetic):
             return
         if reads_values(node):
             raise Refusal(READS_VALUES)
-        handler = None
-        if isinstance(node.target, torch._ops.OpOverload) and not mutates(node):
-            handler = self.handler_for(node, node.target.overloadpacket.__name__)
-        if handler is None:
-            raise Refusal("it changes an input in place" if mutates(node) else "mpk has no such op")
+        if mutates(node):
+            raise Refusal("it changes an input in place")
+        handler = self.handler_for(node)
         for result in torch.utils._pytree.tree_leaves(node.meta.get("val")):
             if type_of(result) is None and not (aliases(node) and 0 in result.shape):
                 raise Refusal(why_no_type(result))
@@ -73,6 +62,22 @@ class ModuleImporter(Views, Arithmetic):
             raise Refusal("mpk does no arithmetic on integers")
         result = handler(*node.args, **node.kwargs)
         self.values[node] = self.spread(result, self.shape) if isinstance(result, SSAValue) else result
+
+    def handler_for(self, node: Node) -> Callable[..., Any]:
+        """The method that is named after the op, such as `aten_sum`, or else a single map."""
+        namespace, _, name = op_name(node).partition(".")
+        handler: Callable[..., Any] | None = getattr(self, f"{namespace}_{name}", None)
+        if handler is not None:
+            try:
+                inspect.signature(handler).bind(*node.args, **node.kwargs)
+            except TypeError:
+                raise Refusal("mpk does not have this form of it") from None
+            return handler
+        if namespace != "aten" or name not in MAPS:
+            raise Refusal("mpk has no such op")
+        if node.kwargs or len(node.args) != FUNCTIONS[MAPS[name]].arity:
+            raise Refusal("it is supported only without options")
+        return partial(self.map, MAPS[name])
 
     def result(self, node: Node, order: Sequence[int]) -> SSAValue:
         """The node's value with its own type and shape, and its axes in `order`."""
@@ -85,65 +90,24 @@ class ModuleImporter(Views, Arithmetic):
             return view.value
         return self.strided(view, view.shape or (1,))
 
-    # Building
+    def mpk_custom(self, inputs: Sequence[Node], source: str) -> SSAValue:
+        operands = [self.lined_up(self.view(x), (*self.shape[:-1], *(shape_at(x)[-1:] or (1,)))) for x in inputs]
+        if any(shape_of(row)[1] != as_matrix(shape_at(x))[1] for row, x in zip(operands, inputs, strict=True)):
+            operands = [self.matrix(self.view(x).expanded((*self.shape[:-1], *shape_at(x)[-1:]))) for x in inputs]
+        *slices, custom = lower.build(source, operands)
+        for part in slices:  # a general view has a GPU form wherever it starts
+            assert isinstance(part, tensor.SliceOp)
+            whole, shape = View.of(part.input, shape_of(part.input)), shape_of(part.result)
+            view = self.sliced(whole, 1, part.start.value.data, shape[1])
+            assert view is not None
+            part.result.replace_all_uses_with(self.strided(view, shape))
+            part.erase()
+        result = self.add(custom)
+        return result if element_of(result) == self.element else self.apply("cast", [result])
 
-    @property
-    def example(self) -> torch.Tensor:
-        """The first result of the node in hand."""
-        example: torch.Tensor = torch.utils._pytree.tree_leaves(self.node.meta["val"])[0]
-        return example
+    # Reductions and norms
 
-    @property
-    def shape(self) -> Shape:
-        return tuple(self.example.shape)
-
-    @property
-    def element(self) -> Attribute:
-        return ELEMENTS[self.example.dtype]
-
-    def emit(self, op: tensor.ValueOp) -> SSAValue:
-        if not 0 < math.prod(shape_of(op.result)) <= MAX_ELEMENTS_IN_ALLOC:
-            raise Refusal(f"a result must have from 1 to {MAX_ELEMENTS_IN_ALLOC} elements")
-        return self.add(op)
-
-    def apply(self, function: str, operands: Sequence[SSAValue | float], element: Attribute | None = None) -> SSAValue:
-        if any(isinstance(x, complex) or (isinstance(x, float) and math.isnan(x)) for x in operands):
-            raise Refusal("its constants must be real numbers")
-        if function == "add" and (element or self.element) == i1:
-            raise Refusal("mpk does not add truth values")
-        values = [x if isinstance(x, SSAValue) else self.add(tensor.ConstantOp(float(x))) for x in operands]
-        return self.emit(tensor.MapOp(function, *values, element=element or self.element))
-
-    def matrix(self, view: View, shape: Shape | None = None) -> SSAValue:
-        """The view as rows and columns: by default, along its last axis."""
-        shape, value = shape or as_matrix(view.shape), view.value
-        # A kernel reads whole rows only if they are padded, and the caller's are not.
-        ragged = isinstance(value, BlockArgument) and shape[1] % ROW_ALIGNMENT
-        if ragged or not view.is_whole or shape_of(value) != shape or element_of(value) not in NUMBERS:
-            value = self.strided(view, shape)
-        return value if view.factor == 1 else self.apply("mul", [value, view.factor], f32)
-
-    def lined_up(self, view: View, shape: Shape) -> SSAValue:
-        """The view as a matrix that broadcasts to that of `shape`. It has one row or one column if it can."""
-        full = view.expanded(shape or (1,))
-        *rows, columns = full.layout.collapsed().shape
-        short = (*(full.shape[:-1] if math.prod(rows) > 1 else rows), columns)
-        return self.matrix(replace(view, layout=full.layout.collapsed().expanded(short)))
-
-    def spread(self, value: SSAValue, shape: Shape) -> View:
-        """The inverse of `lined_up`."""
-        return self.reshaped(View.of(value, shape_of(value)).expanded(as_matrix(shape)), shape)
-
-    def map(self, function: str, *operands: Operand) -> SSAValue:
-        def line_up(x: Operand) -> SSAValue | float:
-            if not isinstance(x, Node):
-                return x
-            number = self.number(x)
-            return self.lined_up(self.view(x), self.shape) if number is None else number
-
-        return self.apply(function, list(map(line_up, operands)))
-
-    def along(self, x: Node, axes: Sequence[int] | int | None) -> tuple[SSAValue, list[int]]:
+    def along(self, x: Node, axes: Axes) -> tuple[SSAValue, list[int]]:
         """A matrix whose columns run over `axes`, by default all, and the order in which it takes x's axes."""
         shape = shape_at(x)
         chosen = [axes] if isinstance(axes, int) else axes or range(len(shape))
@@ -165,119 +129,22 @@ class ModuleImporter(Views, Arithmetic):
         view = View.of(value, tuple(self.shape[axis] for axis in order))
         return view.permuted([order.index(axis) for axis in range(len(order))])
 
-    # Elementwise
-
-    def aten__to_copy(self, x: Node, **options: Any) -> View | SSAValue:
-        if x.meta["val"].device != self.example.device:
-            raise Refusal("it moves a tensor to another device")
-        view = self.view(x)
-        if self.element == i1:
-            return self.aten_ne(x, 0.0)
-        narrows = self.element in ROUND and self.example.dtype != dtype_at(x)
-        if narrows and is_written_cast(self.node) and not view.is_exact_in(self.element):
-            return self.map(ROUND[self.element], x)
-        exact = element_of(view.value) in FLOATS and self.element in (f32, element_of(view.value))
-        return view if exact else self.map("cast", x)
-
-    def aten_copy(self, _: Node, source: Node, non_blocking: bool = False) -> SSAValue:
-        value = self.lined_up(self.view(source), self.shape)  # even a number, since a map needs a tensor
-        if self.element == i1:
-            return self.map("where", value, 1.0, 0.0)
-        return self.map("cast" if self.example.dtype == dtype_at(source) else ROUND.get(self.element, "cast"), value)
-
-    def aten_mul(self, x: Operand, y: Operand) -> View | SSAValue:
-        # Attention scales its queries and keys. If their product takes the factors, they need no copy.
-        if isinstance(x, Node) and isinstance(y, float) and 2**-20 < abs(y) < 2**20:
-            view = self.view(x)
-            if view.factor == 1 and element_of(view.value) in FLOATS:
-                return replace(view, factor=y)
-        return self.map("mul", x, y)
-
-    def aten_masked_fill(self, x: Node, mask: Node, value: Operand) -> SSAValue:
-        return self.map("where", mask, value, x)
-
-    def aten_gt(self, x: Node, y: Operand) -> SSAValue:
-        return self.compare("lt", y, x)
-
-    def aten_ge(self, x: Node, y: Operand) -> SSAValue:
-        return self.compare("le", y, x)
-
-    def aten_lt(self, x: Node, y: Operand) -> SSAValue:
-        return self.compare("lt", x, y)
-
-    def aten_le(self, x: Node, y: Operand) -> SSAValue:
-        return self.compare("le", x, y)
-
-    def aten_eq(self, x: Node, y: Operand) -> SSAValue:
-        return self.compare("eq", x, y)
-
-    def aten_ne(self, x: Node, y: Operand) -> SSAValue:
-        return self.map("eq", self.aten_eq(x, y), 0.0)
-
-    def compare(self, function: str, *operands: Operand) -> SSAValue:
-        examples: list[Any] = [x.meta["val"] if isinstance(x, Node) else x for x in operands]
-        dtype = torch.result_type(*examples)
-        return self.map(function, *(self.rounded(x, dtype) if dtype.is_floating_point else x for x in operands))
-
-    def rounded(self, x: Operand, dtype: torch.dtype) -> Operand:
-        """An operand as torch compares it. Unrounded, a value would not even equal its own maximum."""
-        number = self.number(x) if isinstance(x, Node) else x
-        if isinstance(number, int | float):
-            return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))
-        if not isinstance(x, Node):
-            return x
-        element = ELEMENTS.get(dtype if dtype.itemsize == 2 else dtype_at(x))
-        if element not in ROUND or self.view(x).is_exact_in(element):
-            return x
-        return self.apply(ROUND[element], [self.lined_up(self.view(x), self.shape)], element)
-
-    def aten_logical_not(self, x: Node) -> SSAValue:
-        return self.map("eq", x, 0.0)
-
-    def aten_logical_and(self, x: Node, y: Operand) -> SSAValue:
-        return self.map("where", x, self.map("where", y, 1.0, 0.0), 0.0)
-
-    def aten_logical_or(self, x: Node, y: Operand) -> SSAValue:
-        return self.map("where", x, 1.0, self.map("where", y, 1.0, 0.0))
-
-    aten_bitwise_not, aten_bitwise_and, aten_bitwise_or = aten_logical_not, aten_logical_and, aten_logical_or
-
-    def mpk_custom(self, inputs: Sequence[Node], source: str) -> SSAValue:
-        operands = [self.lined_up(self.view(x), (*self.shape[:-1], *(shape_at(x)[-1:] or (1,)))) for x in inputs]
-        if any(shape_of(row)[1] != as_matrix(shape_at(x))[1] for row, x in zip(operands, inputs, strict=True)):
-            operands = [self.matrix(self.view(x).expanded((*self.shape[:-1], *shape_at(x)[-1:]))) for x in inputs]
-        *slices, custom = lower.build(source, operands)
-        for part in slices:  # a general view has a GPU form wherever it starts
-            assert isinstance(part, tensor.SliceOp)
-            whole, shape = View.of(part.input, shape_of(part.input)), shape_of(part.result)
-            view = self.sliced(whole, 1, part.start.value.data, shape[1])
-            assert view is not None
-            part.result.replace_all_uses_with(self.strided(view, shape))
-            part.erase()
-        result = self.add(custom)
-        return result if element_of(result) == self.element else self.apply("cast", [result])
-
-    # Reductions and norms
-
-    def aten_sum(self, x: Node, axes: Sequence[int] | None = None, keepdim: bool = False, dtype: object = None) -> View:
-        return self.total(tensor.SumOp, x, axes)
-
-    def aten_mean(
-        self, x: Node, axes: Sequence[int] | None = None, keepdim: bool = False, dtype: object = None
+    def total(
+        self, kind: type[tensor.ReductionOp], x: Node, axes: Axes = None, keepdim: bool = False, dtype: object = None
     ) -> View:
-        return self.total(tensor.MeanOp, x, axes)
-
-    def total(self, kind: type[tensor.ReductionOp], x: Node, axes: Sequence[int] | None) -> View:
         rows, _ = self.along(x, axes)
         if self.element not in ROUND or self.example.dtype == dtype_at(x):
             return self.finished(self.reduce(kind, rows))
         rounding = ROUND[self.element]  # `dtype=` is a cast of the terms, and of the result
         return self.finished(self.apply(rounding, [self.reduce(kind, self.apply(rounding, [rows]))]))
 
-    def aten_amax(self, x: Node, axes: Sequence[int] | int = (), keepdim: bool = False) -> View:
+    aten_sum = partialmethod(total, tensor.SumOp)
+    aten_mean = partialmethod(total, tensor.MeanOp)
+
+    def aten_amax(self, x: Node, axes: Axes = None, keepdim: bool = False) -> View:
         return self.finished(self.reduce(tensor.MaxOp, self.along(x, axes)[0]))
 
-    def aten_amin(self, x: Node, axes: Sequence[int] | int = (), keepdim: bool = False) -> View:
+    def aten_amin(self, x: Node, axes: Axes = None, keepdim: bool = False) -> View:
         negated = self.apply("neg", [self.along(x, axes)[0]], f32)
         return self.finished(self.apply("neg", [self.reduce(tensor.MaxOp, negated)]))
 
@@ -294,9 +161,7 @@ class ModuleImporter(Views, Arithmetic):
             raise Refusal("mpk gives only its first result")
         return several
 
-    def aten_var(
-        self, x: Node, axes: Sequence[int] | None = None, correction: float | None = None, keepdim: bool = False
-    ) -> View:
+    def aten_var(self, x: Node, axes: Axes = None, correction: float | None = None, keepdim: bool = False) -> View:
         rows, _ = self.along(x, axes)
         centred = self.apply("sub", [rows, self.reduce(tensor.MeanOp, rows)], f32)
         squares = self.reduce(tensor.SumOp, self.apply("mul", [centred, centred], f32))
@@ -307,7 +172,7 @@ class ModuleImporter(Views, Arithmetic):
         return self.finished(self.apply("sqrt", [self.aten_var(x, *arguments, **options).value]))
 
     def aten_linalg_vector_norm(
-        self, x: Node, order: float = 2, axes: Sequence[int] | None = None, keepdim: bool = False, dtype: object = None
+        self, x: Node, order: float = 2, axes: Axes = None, keepdim: bool = False, dtype: object = None
     ) -> View:
         if order not in (1, 2):
             raise Refusal("the order must be 1 or 2")
@@ -337,22 +202,19 @@ class ModuleImporter(Views, Arithmetic):
         shifted, _, total = self.exponentials(rows, self.reduce(tensor.MaxOp, rows))
         return self.finished(self.apply("sub", [shifted, self.apply("log", [total], f32)]), order)
 
-    def norm(self, kind: type[tensor.NormOp], x: Node, shape: Shape, eps: float) -> View:
+    def norm(
+        self, kind: type[tensor.NormOp], x: Node, shape: Shape, gain: Node | None, bias: Node | None, eps: float
+    ) -> list[View]:
         self.only_first_result()
         rows, _ = self.along(x, range(-len(shape), 0))
-        return self.finished(self.emit(kind(rows, eps, self.element)))
+        value = self.matrix(self.finished(self.emit(kind(rows, eps, self.element))))
+        value = value if gain is None else self.map("mul", value, gain)
+        return [self.finished(value if bias is None else self.map("add", value, bias))]
 
-    def aten_native_layer_norm(
-        self, x: Node, shape: Shape, gain: Node | None, bias: Node | None, eps: float
-    ) -> list[View]:
-        normed = self.matrix(self.norm(tensor.LayerNormOp, x, shape, eps))
-        return [self.finished(self.affine(normed, gain, bias))]
+    aten_native_layer_norm = partialmethod(norm, tensor.LayerNormOp)
 
     def aten__fused_rms_norm(self, x: Node, shape: Shape, gain: Node | None, eps: float | None) -> list[View]:
-        normed = self.matrix(
-            self.norm(tensor.RmsNormOp, x, shape, torch.finfo(torch.float32).eps if eps is None else eps)
-        )
-        return [self.finished(self.affine(normed, gain, None))]
+        return self.norm(tensor.RmsNormOp, x, shape, gain, None, torch.finfo(torch.float32).eps if eps is None else eps)
 
     def aten_native_group_norm(
         self,

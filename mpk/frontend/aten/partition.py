@@ -15,10 +15,9 @@ from xdsl.transforms.dead_code_elimination import region_dce
 
 from mpk.dialects import program, tensor
 from mpk.dialects.types import NUMBERS, element_of
-from mpk.frontend.aten.arithmetic import Refusal, mutates
 from mpk.frontend.aten.importer import ModuleImporter, type_of
-from mpk.frontend.aten.tracing import Trace
-from mpk.frontend.aten.views import aliases
+from mpk.frontend.aten.tracing import Trace, mutates
+from mpk.frontend.aten.views import Refusal, aliases
 
 
 @dataclass

@@ -6,7 +6,8 @@ import operator
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -23,8 +24,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from mpk.common.errors import Error, UnsupportedError, first_line
+from mpk.dialects.types import Shape
 from mpk.frontend.aten import decompositions
-from mpk.frontend.aten.arithmetic import mutates
 
 aten = torch.ops.aten
 
@@ -109,13 +110,22 @@ def trace(function: Callable[..., Sequence[Any]], examples: Sequence[torch.Tenso
         with fx_traceback.preserve_node_meta():
             return make_fx(run, decompositions.table(), "fake", _allow_non_fake_inputs=True)(*fakes)
 
+    with tracing_mode(name):
+        module = record(with_lines)
+        # Only now, since torch's own composite ops work in place too. The trace holds autocast's casts.
+        if any(map(mutates, module.graph.nodes)):
+            with torch._C._DisableAutocast():
+                module = record(torch.func.functionalize(Interpreter(module).run))
+    module.graph.eliminate_dead_code()
+    return Trace(module, fold(module, {}))
+
+
+@contextmanager
+def tracing_mode(name: str) -> Iterator[None]:
+    """With autograd off, and with whatever the traced code raises turned into an error of ours."""
     try:
         with torch.inference_mode(False), torch.no_grad():
-            module = record(with_lines)
-            # Only now, since torch's own composite ops work in place too. The trace holds autocast's casts.
-            if any(map(mutates, module.graph.nodes)):
-                with torch._C._DisableAutocast():
-                    module = record(torch.func.functionalize(Interpreter(module).run))
+            yield
     except Error:
         raise
     except (GuardOnDataDependentSymNode, DataDependentOutputException) as error:
@@ -123,8 +133,15 @@ def trace(function: Callable[..., Sequence[Any]], examples: Sequence[torch.Tenso
         raise UnsupportedError(f"cannot trace {name} ({place}): {READS_VALUES}") from None
     except Exception as error:
         raise UnsupportedError(f"torch cannot trace {name}: {first_line(error)}") from error
-    module.graph.eliminate_dead_code()
-    return Trace(module, fold(module, {}))
+
+
+def traced_op(fake: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Makes `_name` the op `mpk::name`, which can be traced but not run. `fake` gives only its result's shape."""
+    name = fake.__name__.removeprefix("_")
+    torch.library.define(f"mpk::{name}", torch.library.infer_schema(fake, mutates_args=()))
+    torch.library.register_fake(f"mpk::{name}", fake)
+    op: Callable[..., torch.Tensor] = getattr(torch.ops.mpk, name).default
+    return op
 
 
 def fold(module: GraphModule, known: dict[Node, Any]) -> dict[Node, Any]:
@@ -144,6 +161,19 @@ def _is_pure(node: Node) -> bool:
         return node.target is operator.getitem
     random = torch.Tag.nondeterministic_seeded in node.target.tags
     return node.target.namespace == "aten" and not random and not mutates(node)
+
+
+def shape_at(node: Node) -> Shape:
+    return tuple(node.meta["val"].shape)
+
+
+def dtype_at(node: Node) -> torch.dtype:
+    dtype: torch.dtype = node.meta["val"].dtype
+    return dtype
+
+
+def mutates(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def reads_values(node: Node) -> bool:

@@ -16,7 +16,11 @@ from mpk.dialects import tensor
 from mpk.dialects.layouts import Layout
 from mpk.dialects.syntax import Op
 from mpk.dialects.types import NUMBERS, Shape, element_of, shape_of
-from mpk.frontend.aten.arithmetic import Refusal, shape_at
+from mpk.frontend.aten.tracing import shape_at
+
+
+class Refusal(Exception):
+    """Why the op in hand cannot be imported."""
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,10 @@ from mpk.dialects import program, task, tensor
 from mpk.dialects.target import Target
 from mpk.dialects.tile import MAX_EXPERTS
 from mpk.dialects.types import DYNAMIC, FLOATS, element_of, shape_of, tensor_type
-from mpk.frontend.aten.arithmetic import Operand, Refusal, dtype_at, shape_at
-from mpk.frontend.aten.importer import ELEMENTS, ModuleImporter
-from mpk.frontend.aten.tracing import op_name
-from mpk.frontend.aten.views import View
+from mpk.frontend.aten.elementwise import ELEMENTS, Operand
+from mpk.frontend.aten.importer import ModuleImporter
+from mpk.frontend.aten.tracing import dtype_at, op_name, shape_at
+from mpk.frontend.aten.views import Refusal, View
 from mpk.frontend.causal_lm.experts import keeps_experts_apart
 from mpk.frontend.causal_lm.rope import RopeTables
 from mpk.frontend.causal_lm.skeleton import Architecture

@@ -8,8 +8,7 @@ from torch.fx import Node
 
 from mpk.common.errors import UnsupportedError
 from mpk.dialects.tile import INTERLEAVE, MAX_EXPERTS
-from mpk.frontend.aten.arithmetic import MAPS, Arithmetic, shape_at
-from mpk.frontend.aten.tracing import op_name
+from mpk.frontend.aten.tracing import op_name, shape_at, traced_op
 from mpk.frontend.causal_lm.skeleton import is_stock
 from mpk.frontend.language.parser import parse
 
@@ -17,16 +16,12 @@ UNSUPPORTED = {"has_bias": True, "is_transposed": True, "is_concatenated": False
 """What transformers' experts interface can say of a module, and mpk cannot compile."""
 OF_WHOLE_ROWS = {"sum", "mean", "max", "rotate_half", "width", "slice"}
 """In a custom op."""
-MOVES = {"getitem", "_to_copy", "clone", "detach", "alias"}
+ALSO_POINTWISE = {"getitem", "_to_copy", "clone", "detach", "alias", "rsub"}
+"""Though torch does not tag them so."""
 
 
-@torch.library.custom_op("mpk::experts", mutates_args=())
+@traced_op
 def _experts(x: torch.Tensor, weight: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor | None) -> torch.Tensor:
-    raise NotImplementedError("mpk::experts exists only to be traced")
-
-
-@_experts.register_fake
-def _(x: torch.Tensor, weight: torch.Tensor, choices: torch.Tensor, shares: torch.Tensor | None) -> torch.Tensor:
     return x.new_empty(len(x), weight.shape[1] * (choices.shape[1] if shares is None else 1))
 
 
@@ -55,8 +50,7 @@ def _forward(
         raise UnsupportedError(f"this model's experts have {' and '.join(reasons)}, which mpk does not support yet")
     wide = _experts(hidden_states, module.gate_up_proj if module.has_gate else module.up_proj, top_k_index, None)
     wide = module._apply_gate(wide) if module.has_gate else module.act_fn(wide)
-    result: torch.Tensor = _experts(wide, module.down_proj, top_k_index, top_k_weights)
-    return result
+    return _experts(wide, module.down_proj, top_k_index, top_k_weights)
 
 
 def keeps_experts_apart(node: Node) -> bool:
@@ -69,6 +63,6 @@ def keeps_experts_apart(node: Node) -> bool:
     if op_name(node) == "mpk.custom":
         apart = OF_WHOLE_ROWS.isdisjoint(step.kind for step in parse(str(node.args[1])).steps)
     else:
-        name = op_name(node).removeprefix("aten.")
-        apart = name in MAPS or name in MOVES or hasattr(Arithmetic, f"aten_{name}")
+        pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        apart = pointwise or op_name(node).removeprefix("aten.") in ALSO_POINTWISE
     return apart and all(map(keeps_experts_apart, node.all_input_nodes))

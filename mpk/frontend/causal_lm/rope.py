@@ -11,17 +11,13 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from mpk.common.errors import UnsupportedError, first_line
+from mpk.frontend.aten.tracing import traced_op
 
 PARTS = ("cos", "sin")
 
 
-@torch.library.custom_op("mpk::table_rows", mutates_args=())
+@traced_op
 def _table_rows(indices: torch.Tensor, name: str, width: int) -> torch.Tensor:
-    raise NotImplementedError("mpk::table_rows exists only to be traced")
-
-
-@_table_rows.register_fake
-def _(indices: torch.Tensor, name: str, width: int) -> torch.Tensor:
     return indices.new_empty(*indices.shape, width, dtype=torch.float32)
 
 

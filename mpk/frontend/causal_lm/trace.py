@@ -20,7 +20,6 @@ from transformers.masking_utils import AttentionMaskInterface
 
 from mpk.common.errors import UnsupportedError
 from mpk.frontend.aten import tracing
-from mpk.frontend.aten.arithmetic import dtype_at
 from mpk.frontend.aten.digest import digest
 from mpk.frontend.aten.stand_ins import standing_in
 from mpk.frontend.causal_lm.experts import trace_experts
@@ -30,16 +29,12 @@ from mpk.frontend.causal_lm.skeleton import ATTENTION, Architecture, skeleton_of
 IGNORED_ATTENTION_ARGUMENTS = {"position_ids", "use_cache", "cache_position", "sliding_window", "dropout"}
 """The window is judged from the mask instead: the argument can be missing, or contradict it."""
 COPIES = (torch.ops.aten.alias.default, torch.ops.aten._to_copy.default)
+WIDE_RANGE = (torch.bfloat16, torch.float32)
 NOT_CAUSAL = "this model's attention is not causal, with or without a sliding window, which is all that mpk supports"
 
 
-@torch.library.custom_op("mpk::attention", mutates_args=())
+@tracing.traced_op
 def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layer: int) -> torch.Tensor:
-    raise NotImplementedError("mpk::attention exists only to be traced")
-
-
-@_attention.register_fake
-def _(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layer: int) -> torch.Tensor:
     return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
 
@@ -182,13 +177,10 @@ def _distinct_length(model: PreTrainedModel) -> int:
 
 def _change_in(module: torch.nn.Module) -> str:
     """What to say of a submodule that does not compile, if the user has changed it."""
-    if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in _hooks_of(module)):
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks):
         return ", which has a hook"
     return ", whose forward was replaced" if "forward" in vars(module) else ""
-
-
-def _hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def _single_numbers(module: torch.fx.GraphModule) -> dict[Node, torch.Tensor]:
@@ -199,6 +191,6 @@ def _single_numbers(module: torch.fx.GraphModule) -> dict[Node, torch.Tensor]:
             value = getattr(module, str(node.target))
             if value.ndim == 0 and value.is_floating_point() and not value.is_meta:
                 numbers[node] = value.float().cpu()
-        elif node.target in COPIES and node.args[0] in numbers and dtype_at(node) in (torch.bfloat16, torch.float32):
+        elif node.target in COPIES and node.args[0] in numbers and tracing.dtype_at(node) in WIDE_RANGE:
             numbers[node] = numbers[node.args[0]]
     return numbers

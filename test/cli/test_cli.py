@@ -121,9 +121,9 @@ def test_missing_model(error_of, tmp_path):
 
 
 def test_unsupported_op(error_of, tmp_path):
-    tiny_config("llama", hidden_act="mish").save_pretrained(tmp_path)
+    tiny_config("llama", hidden_act="prelu").save_pretrained(tmp_path)
     message = error_of("compile", "--model", tmp_path, "--emit", "tensor")
-    assert "aten.mish.default in model.layers.0.mlp.act_fn" in message and "docs/models.md" in message
+    assert "aten._prelu_kernel in model.layers.0.mlp.act_fn" in message and "docs/models.md" in message
 
 
 @pytest.mark.parametrize(

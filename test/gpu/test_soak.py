@@ -24,7 +24,7 @@ while True:
 SMALL_RUN = """
 import sys
 sys.path[:0] = [".", "test"]
-from mpk.runtime import kernel
+from mpk.runtime.launch import kernel
 from support import assert_correct, engine_for, random_model, tiny_config
 
 kernel.PATIENCE_MS = 120_000  # the sanitizer slows the kernel many times over

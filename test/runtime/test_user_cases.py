@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from transformers import DynamicCache
 
 import mpk
 from mpk.dialects import program
@@ -11,15 +10,12 @@ from mpk.passes.schedule.assign import Schedule
 from mpk.passes.tiling.tile import Tile
 from mpk.runtime.prefill import prefiller
 from support import (
-    ERROR_RATIO,
     FEW_SMS,
     assert_correct,
     assert_follows,
     engine_for,
-    in_bfloat16,
     random_model,
     random_tokens,
-    relative_error,
     tiny_config,
 )
 
@@ -135,22 +131,11 @@ ROPES = {
 ROPES["llama3"]["rope_scaling"] |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
-def stepwise_logits(model, tokens):
-    """Scalings that depend on the length give each key the frequencies of the step that made it."""
-    cache = DynamicCache()
-    with torch.no_grad():
-        for piece in torch.tensor([tokens]).split([64, len(tokens) - 68, 4], dim=1):
-            output = model(piece, None, None, cache)  # by position: the name of the cache differs between versions
-    return output.logits
-
-
 @pytest.mark.parametrize("scaling", ROPES)
 def test_rope_scaling_at_far_positions(scaling):
     model = random_model(tiny_config("llama", max_position_embeddings=512, **ROPES[scaling]))
     sequences = random_tokens(model, 1, 512)
-    exact, theirs = (stepwise_logits(each, sequences[0]) for each in (model, in_bfloat16(model)))
-    ours = engine_for(model, "cpu").logits(sequences, 508)
-    assert relative_error(ours, exact) <= ERROR_RATIO * relative_error(theirs, exact)
+    assert_follows(model, sequences, engine_for(model, "cpu").logits(sequences, 508))
 
 
 def test_more_workers_than_the_gpu_holds(model):

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 import mpk
 from support import assert_follows, random_model, random_tokens, tiny_config
@@ -37,6 +38,8 @@ def lost_leads(model, prompt, made):
         attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
         max_new_tokens=len(made),
         do_sample=False,
+        # When transformers 5.17 drops Phi-3's cache at the limit, it forgets to run the earlier tokens again.
+        use_cache=model.config.model_type != "phi3" or not transformers.__version__.startswith("5.17."),
         prefix_allowed_tokens_fn=lambda _, ids: [sequence[len(ids)]],
         output_logits=True,
         return_dict_in_generate=True,

@@ -20,7 +20,7 @@ CONTENTS = b"kernel" * 1000
 # Stops in the middle of its work, at the point that its argument names, until it is told to go on.
 BUILDER = f"""
 import os, sys
-from mpk.runtime import compile_cache
+from mpk.runtime.launch import compile_cache
 
 def pause(point):
     if point == sys.argv[1]:

@@ -17,7 +17,7 @@ from mpk.dialects.ranks import SHARE_ALIGNMENT
 from mpk.dialects.types import shape_of
 from mpk.dialects.worker import MAX_ROWS
 from mpk.layers.graph import Choice, Graph, Projection
-from mpk.layers.tensors import Attached, Tensor, expect_floats, expect_handle, expect_integers, interleave, rows_of
+from mpk.layers.tensors import Attached, Tensor, as_weight, expect_floats, expect_handle, expect_integers, interleave
 
 IO_CATEGORIES = ("cuda_tensor", "nvshmem_tensor")
 EPS = 1e-6
@@ -104,7 +104,7 @@ class Builder:
         graph, width = self._graph(), self._activation("input", input)
         expect_floats("weight_norm", weight_norm, width)
         self._activation("output", output, expect_floats("weight_linear", weight_linear, None, width)[0])
-        graph.keep_constant([*rows_of(weight_norm)[0], *rows_of(weight_linear)[0]])
+        graph.keep_constant([*as_weight(weight_norm).parts, *as_weight(weight_linear).parts])
         graph.write(output, Projection(graph.read(input), weight_norm, weight_linear, _eps(eps)))
 
     def attention_layer(
@@ -211,18 +211,18 @@ class Builder:
         """Writes a pair of (values, indices) for `argmax_reduce_layer`."""
         graph, width = self._graph(), self._activation("input", input)
         values, indices = self._pair("output", output)
-        choice = Choice(graph.content(input), width)
-        graph.write(values, replace(choice, part="values"))
-        graph.write(indices, replace(choice, part="indices"))
+        choice = Choice(graph.content(input), width, partial=True)
+        graph.write(values, choice)
+        graph.write(indices, choice)
 
     def argmax_reduce_layer(
         self, input: Sequence[Tensor], output: Tensor, grid_dim: Hint = None, block_dim: Hint = None
     ) -> None:
         """Ends the argmax that `argmax_partial_layer` began."""
         values, indices = map(self._graph().content, self._pair("input", input))
-        if not (isinstance(values, Choice) and isinstance(indices, Choice) and values.logits is indices.logits):
+        if not isinstance(values, Choice) or values is not indices:
             raise Error("the input of argmax_reduce_layer must be the output of one argmax_partial_layer")
-        self._write_choice(output, replace(values, part=None))
+        self._write_choice(output, replace(values, partial=False))
 
     def _add_linear(self, x: SSAValue, weight: Tensor, residual: Tensor, output: Tensor, role: str) -> None:
         graph, width = self._graph(), expect_floats("weight", weight, None, shape_of(x)[1])[0]

@@ -17,7 +17,7 @@ from mpk.dialects import program, task, tensor
 from mpk.dialects.ranks import RANKS
 from mpk.dialects.syntax import Op
 from mpk.dialects.types import DYNAMIC, shape_of, tensor_type
-from mpk.layers.tensors import Attached, Fused, Order, Tensor, rows_of
+from mpk.layers.tensors import Attached, Order, Tensor, Weight, as_weight
 from mpk.layers.weights import Weights
 
 
@@ -32,36 +32,23 @@ class Projection:
 
 
 @dataclass(frozen=True, eq=False)
-class Given:
-    """An attached tensor that no layer has written: an argument of the function."""
-
-    tensor: Attached
-
-
-@dataclass(frozen=True, eq=False)
 class Choice:
-    """The argmax of `logits`, or with `part` one of the two tensors that lead to it."""
+    """The argmax of `logits`, or if `partial` either of the two tensors that lead to it."""
 
     logits: Content
     width: int
-    part: str | None = None
+    partial: bool = False
 
 
-Content = SSAValue | Projection | Given | Choice
-
-
-@dataclass
-class Program:
-    module: ModuleOp
-    inputs: list[tuple[Attached, Order]]
-    """The arguments after tokens, positions and slots, with the order of their columns."""
-    outputs: list[Attached]
-    """What takes each result; in a token loop, each row's last token."""
+Content = SSAValue | Projection | Choice | Attached
+"""An attached tensor that no layer has written is its own content: an argument of the function."""
 
 
 class Graph:
     def __init__(self, ranks: int) -> None:
         self.ranks = ranks
+        self.module = ModuleOp([])
+        """Empty until `finish`."""
         self.block = Block(arg_types=[tensor_type([DYNAMIC], i32)] * 3)
         self.tokens, self.positions, self.slots = self.block.args
         self.tokens.name_hint, self.positions.name_hint, self.slots.name_hint = "tokens", "positions", "slots"
@@ -76,6 +63,7 @@ class Graph:
         self.with_residual: dict[SSAValue, tuple[SSAValue, SSAValue]] = {}
         """The residual and the product that such a layer's output is the sum of."""
         self.inputs: list[tuple[Attached, Order]] = []
+        """The arguments after tokens, positions and slots, with the order of their columns."""
         self.choice: Choice | None = None
         """The last argmax, which a token loop takes its tokens from."""
         self.vocabulary: int | None = None
@@ -88,10 +76,10 @@ class Graph:
             return self.contents[handle]
         if not isinstance(handle, Attached):
             raise Error(f"'{handle.name}' is read before any layer of this kernel has written it")
-        return Given(handle)
+        return handle
 
     def write(self, handle: Tensor, content: Content) -> None:
-        if isinstance(handle, Fused) or handle in self.constants:
+        if isinstance(handle, Weight) or handle in self.constants:
             raise Error(f"'{handle.name}' is a weight or a cache, so it cannot be a layer's output")
         self.contents[handle] = content
 
@@ -108,10 +96,10 @@ class Graph:
                 role = reader, content.weight.dims
                 x = self.norm(content.input, content.gain, content.eps, role)
                 value = self.linear(x, content.weight, role, order, element)
-            case Given():
+            case Attached():
                 value = self.block.insert_arg(tensor_type((DYNAMIC, len(order)), bf16), len(self.block.args))
-                value.name_hint = program.identifier(content.tensor.name)
-                self.inputs.append((content.tensor, order))
+                value.name_hint = program.identifier(content.name)
+                self.inputs.append((content, order))
             case Choice():
                 raise Error("what argmax_partial_layer writes is only for argmax_reduce_layer to read")
             case _ if np.array_equal(order, np.arange(len(order))):
@@ -152,12 +140,10 @@ class Graph:
         return self.map("add", residual, self.emit(tensor.AllReduceOp(partial, bf16)))
 
     def weight(self, handle: Tensor, role: Hashable, order: Order | None = None, element: Attribute = bf16) -> SSAValue:
-        parts, rows = rows_of(handle)
-        self.keep_constant(parts)
+        weight = as_weight(handle) if order is None else as_weight(handle).rows(order)
+        self.keep_constant(weight.parts)
         self.rounds |= element == bf16 and handle.dtype != torch.bfloat16
-        rows = rows if order is None else rows[order]
-        name = self.weights.name((role, handle.dims), handle.name, parts, rows)
-        return self.emit(tensor.WeightOp([name], (len(rows), *handle.dims[1:]), element))
+        return self.emit(tensor.WeightOp([self.weights.name((role, handle.dims), weight)], weight.dims, element))
 
     def row_at_position(self, table: Tensor, role: str) -> SSAValue:
         """[row, 1, size], from a table with a row for each position."""
@@ -182,9 +168,13 @@ class Graph:
                 raise Error(f"'{part.name}' is a layer's output, so it cannot be a weight or a cache")
         self.constants.update(parts)
 
-    def finish(self, rows: int) -> Program:
+    def outputs(self) -> list[Attached]:
+        """What takes each result; in a token loop, each row's last token."""
+        return [handle for handle in self.contents if isinstance(handle, Attached)]
+
+    def finish(self, rows: int) -> None:
         """A decode step if the layers lead from tokens to tokens, else a function that fills the attached outputs."""
-        outputs = [handle for handle in self.contents if isinstance(handle, Attached)]
+        outputs = self.outputs()
         next_token = None if self.vocabulary is None else self.choice
         if next_token:
             results = self._choose(next_token)
@@ -206,12 +196,12 @@ class Graph:
         if self.ranks > 1:
             function.attributes[RANKS] = IntegerAttr(self.ranks, i64)
             region_dce(function.body)  # the sums that all_reduce took apart
-        program.verify(module := ModuleOp([function]))
-        return Program(module, self.inputs, outputs)
+        self.module = ModuleOp([function])
+        program.verify(self.module)
 
     def _result(self, handle: Attached) -> SSAValue:
         content = self.contents[handle]
-        return self._choose(content)[1] if isinstance(content, Choice) and not content.part else self.read(handle)
+        return self._choose(content)[1] if isinstance(content, Choice) and not content.partial else self.read(handle)
 
     def _choose(self, choice: Choice) -> list[SSAValue]:
         # A head may be padded, but a token that has no embedding must never win.

@@ -25,7 +25,7 @@ from mpk.dialects.target import Target
 from mpk.dialects.types import ceil_div
 from mpk.engine.building import cached_ir, tuning
 from mpk.layers.builder import Builder
-from mpk.layers.graph import Graph, Program
+from mpk.layers.graph import Graph
 from mpk.layers.loaded import Loaded
 from mpk.passes import pipeline
 from mpk.passes.schedule.assign import Schedule
@@ -77,21 +77,21 @@ class PersistentKernel(Builder):
         ends: Sequence[Any] = eos_token_id if isinstance(eos_token_id, list | tuple) else [eos_token_id]
         self._stop_tokens = [expect_integer("eos_token_id", end, -1, 2**31 - 1) for end in ends if end is not None]
         self._device = devices.choose(device)
-        self._card = gpu.target_of(devices.memory_of("cuda")) if self._device == "cuda" else Target.named("h100")
-        self._target = replace(self._card, sms=_workers(num_workers, num_local_schedulers, self._card.sms))
+        self._gpu = gpu.target_of(devices.memory_of("cuda")) if self._device == "cuda" else Target.named("h100")
+        self._target = replace(self._gpu, sms=_workers(num_workers, num_local_schedulers, self._gpu.sms))
         self._times = _as_times(profiler_tensor)
         if self._times is not None and self._device == "cpu":
             notice("profiler_tensor has no effect on the cpu")
             self._times = None
-        self._built: tuple[Graph, Program] | None = None
+        self._built: Graph | None = None
         self._loaded: Loaded | None = None
         self._folder = Path()
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def compile(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Builds the kernel and loads its weights. `output_dir` gets kernel.mlir, kernel.cu and any trace."""
-        with self._turn:
-            graph, built = self._finish()
+        with self._lock:
+            graph = self._finish()
             if output_dir is not None:
                 self._folder = _make_folder(output_dir)
                 for name, text in zip(("kernel.mlir", "kernel.cu"), self._texts(), strict=True):
@@ -101,7 +101,7 @@ class PersistentKernel(Builder):
             if graph.rounds:
                 notice("some weights are not bfloat16; mpk rounds them to it")
             with devices.out_of_memory_as_error(), torch.inference_mode(False):
-                loaded = Loaded(graph, built, self._device, self._length, self._options(), self._connect())
+                loaded = Loaded(graph, self._device, self._length, self._options(), self._connect())
             if self._times is not None and isinstance(loaded.executor, Kernel):
                 needed = loaded.executor.layout.times
                 if len(self._times) < needed:
@@ -110,7 +110,7 @@ class PersistentKernel(Builder):
 
     def __call__(self) -> None:
         """Decodes until `eos_token_id` or the end of the room for tokens, in one launch."""
-        with self._turn, torch.inference_mode(), devices.out_of_memory_as_error():
+        with self._lock, torch.inference_mode(), devices.out_of_memory_as_error():
             if self._loaded is None:
                 raise Error("call compile() before running the kernel" if self._open or self._built else FINALIZED)
             self._loaded(self._step, self._tokens, self._stop_tokens)
@@ -123,7 +123,7 @@ class PersistentKernel(Builder):
 
     def finalize(self) -> None:
         """Frees the kernel and lets go of the attached tensors, which keep their values."""
-        with self._turn:
+        with self._lock:
             self._open = self._built = self._loaded = None
             self._attached.clear()
         gc.collect()
@@ -157,27 +157,27 @@ class PersistentKernel(Builder):
             )
         return ranks
 
-    def _finish(self) -> tuple[Graph, Program]:
+    def _finish(self) -> Graph:
+        if self._open is not None:
+            self._open.finish(self._rows or 1)
+            graph, self._open = self._open, None
+            self._target.attach(graph.module)
+            pipeline.run_passes(graph.module, pipeline.STAGES["fused"])
+            self._built = graph
         if self._built is None:
-            if self._open is None:
-                raise Error(FINALIZED)
-            graph, built = self._open, self._open.finish(self._rows or 1)
-            self._open = None
-            self._target.attach(built.module)
-            pipeline.run_passes(built.module, pipeline.STAGES["fused"])
-            self._built = graph, built
+            raise Error(FINALIZED)
         return self._built
 
     def _texts(self) -> tuple[str, str]:
-        module, source = cached_ir.scheduled(self._finish()[1].module, self._options())
+        module, source = cached_ir.scheduled(self._finish().module, self._options())
         return f"{module!s}\n", source
 
     def _options(self) -> list[ModulePass]:
         """As for an imported model of the same shape, those of a tuning record."""
-        graph, built = self._finish()
+        graph = self._finish()
         options = []
-        if self._device == "cuda" and self._target == self._card and self._ranks == 1:
-            record = tuning.record_path(program.entry_of(built.module), torch.cuda.get_device_name())
+        if self._device == "cuda" and self._target == self._gpu and self._ranks == 1:
+            record = tuning.record_path(program.entry_of(graph.module), torch.cuda.get_device_name())
             options = tuning.load(record, min([self._length, *graph.lengths]))
         schedule = next((option for option in options if isinstance(option, Schedule)), Schedule())
         remote = max(1, self._remote_schedulers)

@@ -13,7 +13,7 @@ from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.target import Target
 from mpk.engine.building import cached_ir
 from mpk.layers.caches import Caches
-from mpk.layers.graph import Graph, Program
+from mpk.layers.graph import Graph
 from mpk.runtime.distributed.ranks import Ranks
 from mpk.runtime.interpret.decoding import InterpretedDecoder, Row
 from mpk.runtime.launch import devices
@@ -25,13 +25,10 @@ DIFFERENT_LAYERS = "have different layers, sizes or options; build the same kern
 
 
 class Loaded:
-    def __init__(
-        self, graph: Graph, built: Program, device: str, length: int, options: Sequence[ModulePass], ranks: Ranks
-    ) -> None:
-        """`built` is fused already, and `length` bounds the sequences."""
-        function = program.entry_of(built.module)
-        self.built, self.weights = built, graph.weights
-        self.vocabulary = graph.vocabulary
+    def __init__(self, graph: Graph, device: str, length: int, options: Sequence[ModulePass], ranks: Ranks) -> None:
+        """`graph` is fused already, and `length` bounds the sequences."""
+        function = program.entry_of(graph.module)
+        self.graph, self.vocabulary = graph, graph.vocabulary
         self.rows = program.rows_of(function)
         self.loops = program.DECODE in function.attributes
         # A token loop never embeds the last token of a sequence.
@@ -41,12 +38,12 @@ class Loaded:
             (op.name, op.result_types, None if isinstance(op, SymbolOp) else op.properties)
             for op in function.body.walk()
         ]
-        ranks.agree((device, Target.of(built.module), self.rows, self.context, options, layers), DIFFERENT_LAYERS)
+        ranks.agree((device, Target.of(graph.module), self.rows, self.context, options, layers), DIFFERENT_LAYERS)
         memory = devices.memory_of(device)
         self.state = state = State(graph.weights, memory, self.rows, max(self.context, 1), None, ranks)
         self.executor: InterpretedDecoder | Kernel
         # The schedule comes first: if it is refused, no attached tensor has moved.
-        scheduled = None if device == "cpu" else cached_ir.scheduled(built.module, options)
+        scheduled = None if device == "cpu" else cached_ir.scheduled(graph.module, options)
         graph.weights.load(function, state)
         if scheduled is None:
             self.executor = InterpretedDecoder(function, state)
@@ -56,7 +53,7 @@ class Loaded:
         self.caches = Caches(function, state, attached)
 
     def __call__(self, step: torch.Tensor, tokens: torch.Tensor, stop_tokens: Sequence[int]) -> None:
-        self.weights.refresh()
+        self.graph.weights.refresh()
         if self.vocabulary is None and not self.caches.blocks:
             return self._run_once([Row(0, 0, slot, 1) for slot in range(self.rows)])
         rows = self._rows_at(step.flatten().expand(self.rows).tolist(), tokens)
@@ -70,7 +67,7 @@ class Loaded:
             if new:
                 self.caches.copy_out(row.slot, row.position, row.position + len(new))
                 tokens[row.slot, row.position + 1 : row.position + 1 + len(new)] = torch.tensor(new)
-                for output in self.built.outputs:
+                for output in self.graph.outputs():
                     output.memory[torch.unravel_index(torch.tensor(row.slot), output.dims)] = new[-1]
         counts = [len(new) for new in made]
         step += max(counts) if step.numel() == 1 else torch.tensor(counts).to(step).view_as(step)
@@ -95,8 +92,8 @@ class Loaded:
     def _run_once(self, rows: list[Row]) -> None:
         device = self.state.device
         indices = torch.tensor([row[:3] for row in rows], dtype=torch.int32, device=device).T
-        inputs = [handle.memory[:, order].to(device, torch.bfloat16) for handle, order in self.built.inputs]
-        for output, result in zip(self.built.outputs, self.executor(*indices, *inputs), strict=True):
+        inputs = [handle.memory[:, order].to(device, torch.bfloat16) for handle, order in self.graph.inputs]
+        for output, result in zip(self.graph.outputs(), self.executor(*indices, *inputs), strict=True):
             output.memory.copy_(result.view(output.dims))
         for row in rows:
             self.caches.copy_out(row.slot, row.position, row.position + 1)

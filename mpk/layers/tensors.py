@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -33,24 +33,44 @@ class Tensor:
 class Attached(Tensor):
     memory: torch.Tensor
 
+    def read(self) -> torch.Tensor:
+        if self.memory.shape != self.dims:
+            shapes = f"with shape {list(self.dims)}, but now has {list(self.memory.shape)}"
+            raise Error(f"'{self.name}' was attached {shapes}")
+        return self.memory.detach()
+
 
 @dataclass(frozen=True, eq=False)
-class Fused(Tensor):
+class Weight(Tensor):
+    """Rows of attached tensors, as `fuse_tensors` gives them."""
+
     parts: tuple[Attached, ...]
     order: Order
     """For each row, its place among the parts' rows laid end to end."""
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is just its parts, end to end."""
+        return np.array_equal(self.order, np.arange(sum(part.dim(0) for part in self.parts)))
 
-def rows_of(tensor: Tensor) -> tuple[tuple[Attached, ...], Order]:
-    """The attached tensors behind a weight, and the order of their rows."""
-    if isinstance(tensor, Fused):
-        return tensor.parts, tensor.order
-    if not isinstance(tensor, Attached):
+    def rows(self, order: Order) -> Weight:
+        return replace(self, dims=(len(order), *self.dims[1:]), order=self.order[order])
+
+    def read(self) -> torch.Tensor:
+        first, *others = (part.read() for part in self.parts)
+        joined = torch.cat([first, *(other.to(first.device) for other in others)]) if others else first
+        return joined if self.is_plain else joined[torch.from_numpy(self.order)]
+
+
+def as_weight(tensor: Tensor) -> Weight:
+    if isinstance(tensor, Attached):
+        return Weight(tensor.name, tensor.dims, tensor.dtype, (tensor,), np.arange(tensor.dim(0)))
+    if not isinstance(tensor, Weight):
         raise Error(f"'{tensor.name}' is scratch, but weights come from attach_input or fuse_tensors")
-    return (tensor,), np.arange(tensor.dim(0))
+    return tensor
 
 
-def interleave(inputs: Sequence[Tensor], groups: int, name: str) -> Fused:
+def interleave(inputs: Sequence[Tensor], groups: int, name: str) -> Weight:
     """The first of `groups` shares of each input's rows, then the second of each, and so on."""
     parts: list[Attached] = []
     shares = []
@@ -59,11 +79,11 @@ def interleave(inputs: Sequence[Tensor], groups: int, name: str) -> Fused:
             raise Error(f"'{inputs[0].name}' and '{tensor.name}' must be alike but for the size of their first axis")
         if tensor.dim(0) % groups:
             raise Error(f"the {tensor.dim(0)} rows of '{tensor.name}' do not split into {groups} groups")
-        own, order = rows_of(tensor)
-        shares.append(order.reshape(groups, -1) + sum(part.dim(0) for part in parts))
-        parts += own
+        weight = as_weight(tensor)
+        shares.append(weight.order.reshape(groups, -1) + sum(part.dim(0) for part in parts))
+        parts += weight.parts
     order = np.concatenate(shares, axis=1).ravel()
-    return Fused(name, (len(order), *inputs[0].dims[1:]), inputs[0].dtype, tuple(parts), order)
+    return Weight(name, (len(order), *inputs[0].dims[1:]), inputs[0].dtype, tuple(parts), order)
 
 
 def expect_floats(role: str, tensor: object, *dims: int | None) -> tuple[int, ...]:

@@ -3,33 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable
 
-import numpy as np
 import torch
 from xdsl.dialects import func
 
-from mpk.common.errors import Error
+from mpk.checkpoint.checkpoint import LazyWeights
 from mpk.dialects import program
-from mpk.layers.tensors import Attached, Order
+from mpk.layers.tensors import Attached, Weight
 from mpk.runtime.state.storage import State, is_cache, symbols_in
 
 
-@dataclass(frozen=True)
-class _Source:
-    parts: tuple[Attached, ...]
-    order: Order
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is just its parts, end to end."""
-        return np.array_equal(self.order, np.arange(sum(part.dim(0) for part in self.parts)))
-
-
-class Weights(Mapping[str, torch.Tensor]):
+class Weights(LazyWeights):
     def __init__(self) -> None:
-        self.sources: dict[str, _Source] = {}
+        super().__init__({})
+        self.sources: dict[str, Weight] = {}
         self.names: dict[Hashable, str] = {}
         self.labels: dict[Hashable, str] = {}
         self.counts: Counter[Hashable] = Counter()
@@ -37,27 +25,15 @@ class Weights(Mapping[str, torch.Tensor]):
         """Where in the kernel's memory each attached tensor goes."""
         self.reordered: list[tuple[str, torch.Tensor]] = []
 
-    def name(self, role: Hashable, label: str, parts: tuple[Attached, ...], order: Order) -> str:
-        """Weights of one role differ in their first number only, whatever the user calls them: the first's label."""
-        key = parts, order.tobytes()
+    def name(self, role: Hashable, weight: Weight) -> str:
+        """Weights of one role differ in their first number only, whatever the user calls them: the first's name."""
+        key = weight.parts, weight.order.tobytes()
         if key not in self.names:
-            self.labels.setdefault(role, f"{len(self.labels)}.{program.identifier(label)}")
-            self.names[key] = f"{self.counts[role]}.{self.labels[role]}.weight"
-            self.sources[self.names[key]] = _Source(parts, order)
+            self.labels.setdefault(role, f"{len(self.labels)}.{program.identifier(weight.name)}")
+            name = self.names[key] = f"{self.counts[role]}.{self.labels[role]}.weight"
+            self.sources[name], self.readers[name] = weight, weight.read
             self.counts[role] += 1
         return self.names[key]
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        source = self.sources[name]
-        first, *others = map(_memory_of, source.parts)
-        joined = torch.cat([first, *(other.to(first.device) for other in others)]) if others else first
-        return joined if source.is_plain else joined[torch.from_numpy(source.order)]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.sources)
-
-    def __len__(self) -> int:
-        return len(self.sources)
 
     def load(self, function: func.FuncOp, state: State) -> None:
         """A kernel wants all layers of a weight in one block, so the attached tensors move in there, block by block."""
@@ -65,7 +41,7 @@ class Weights(Mapping[str, torch.Tensor]):
         for op in symbols_in(function):
             if not is_cache(op):
                 for layer, names in zip(state[op], op.recipe.sources_by_layer(), strict=True):
-                    sizes = [len(self.sources[name].order) for name in names]
+                    sizes = [self.sources[name].dim(0) for name in names]
                     for name, place in zip(names, layer.split(sizes), strict=True):
                         self._place(name, place)
         state.load(function)
@@ -74,7 +50,7 @@ class Weights(Mapping[str, torch.Tensor]):
         """Copies the weights that lie elsewhere. No cheaper test sees a change that was made through `.data`."""
         for part, place in self.places:
             if part.memory.device != place.device or not part.memory.is_set_to(place):
-                place.copy_(_memory_of(part))
+                place.copy_(part.read())
         for name, place in self.reordered:
             place.copy_(self[name])
 
@@ -87,12 +63,6 @@ class Weights(Mapping[str, torch.Tensor]):
             given = part.memory
             if _can_move(given) and rows.is_contiguous() and (given.device, given.dtype) == (rows.device, rows.dtype):
                 given.data = rows
-
-
-def _memory_of(part: Attached) -> torch.Tensor:
-    if part.memory.shape != part.dims:
-        raise Error(f"'{part.name}' was attached with shape {list(part.dims)}, but now has {list(part.memory.shape)}")
-    return part.memory.detach()
 
 
 def _can_move(given: torch.Tensor) -> bool:

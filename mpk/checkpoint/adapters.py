@@ -50,8 +50,8 @@ def base_of(adapter: Repository) -> Repository:
     return base
 
 
-def load(adapter: Repository, twin: PreTrainedModel, weights: Mapping[str, torch.Tensor], tokens: int) -> Any:
-    """A PeftModel on a model like `twin`. As in PEFT, its embedding grows to hold the adapter's `tokens`."""
+def load(adapter: Repository, skeleton: PreTrainedModel, weights: Mapping[str, torch.Tensor], tokens: int) -> Any:
+    """A PeftModel on a model like `skeleton`. As in PEFT, its embedding grows to hold the adapter's `tokens`."""
     try:
         from peft import PeftModel
     except ImportError:
@@ -62,7 +62,9 @@ def load(adapter: Repository, twin: PreTrainedModel, weights: Mapping[str, torch
     # Left to itself, transformers would fetch and run any kernels that the config names.
     plain: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
     try:
-        base = type(twin).from_pretrained(None, config=twin.config, state_dict=state, dtype=torch.bfloat16, **plain)
+        base = type(skeleton).from_pretrained(
+            None, config=skeleton.config, state_dict=state, dtype=torch.bfloat16, **plain
+        )
         if tokens > base.config.get_text_config().vocab_size:
             base.resize_token_embeddings(tokens)
         return PeftModel.from_pretrained(base, folder, torch_device="cpu", strict_adapter_check="error")

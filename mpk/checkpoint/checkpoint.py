@@ -216,28 +216,28 @@ class Checkpoint:
 
     def weights(self) -> Mapping[str, torch.Tensor]:
         """The parameters by their names in the module. Call it before importing: it may untie the config."""
-        twin = skeleton_of(self.architecture)
-        stored = self._module_readers() if self.module else self._file_readers(twin)
+        skeleton = skeleton_of(self.architecture)
+        stored = _module_readers(self.module) if self.module else self._file_readers(skeleton)
         aliases: dict[int, list[str]] = defaultdict(list)
-        for name, parameter in twin.named_parameters(remove_duplicate=False):
+        for name, parameter in skeleton.named_parameters(remove_duplicate=False):
             aliases[id(parameter)].append(name)
         readers: dict[str, Reader] = {}
+        prefix = f"{skeleton.base_model_prefix}."  # which a checkpoint of the bare model leaves out
         for names in aliases.values():
-            # A checkpoint of the bare model leaves out the prefix.
-            keys = {n: key for n in names for key in (n.removeprefix(f"{twin.base_model_prefix}."), n) if key in stored}
+            keys = {name: key for name in names for key in (name.removeprefix(prefix), name) if key in stored}
             if not keys:
                 raise Error(f"the weights of '{self._base.name}' lack '{names[0]}'; do they belong to its config.json?")
             first, *others = keys.values()
             if any(not torch.equal(stored[first](), stored[other]()) for other in others):
                 self.config.tie_word_embeddings = False
             readers |= {name: stored[keys.get(name, first)] for name in names}
-        self._check_types(readers, twin)
+        self._check_types(readers, skeleton)
         return LazyWeights(readers)
 
-    def _check_types(self, readers: dict[str, Reader], twin: PreTrainedModel) -> None:
+    def _check_types(self, readers: dict[str, Reader], skeleton: PreTrainedModel) -> None:
         types = set()
         for name, reader in readers.items():
-            if not twin.get_parameter(name).is_floating_point():
+            if not skeleton.get_parameter(name).is_floating_point():
                 continue
             # Reading maps the file, and copies nothing.
             experts = reader.apart().matrices if isinstance(reader, ExpertsReader) else [[reader()]]
@@ -251,22 +251,22 @@ class Checkpoint:
         if types - {"bfloat16"}:
             notice(f"the weights are {' and '.join(sorted(types))}; mpk rounds them to bfloat16")
 
-    def _module_readers(self) -> dict[str, Reader]:
-        assert self.module is not None
-        _check_in_memory(self.module)
-        return {name: weight.detach for name, weight in self.module.named_parameters(remove_duplicate=False)}
-
-    def _file_readers(self, twin: PreTrainedModel) -> dict[str, Reader]:
+    def _file_readers(self, skeleton: PreTrainedModel) -> dict[str, Reader]:
         readers: dict[str, Reader] = {}
         for path in self._base.weight_files(getattr(self.config, "transformers_weights", None)):
             readers |= read_safetensors(path).readers
-        if extra := unexpected(readers, twin):
+        if extra := unexpected(readers, skeleton):
             more = f" and {len(extra) - 1} more" if extra[1:] else ""
             raise Error(
                 f"the weights of '{self._base.name}' hold '{extra[0]}'{more}, which its config.json does not ask for; "
                 "mend the config, or save the weights without them"
             )
-        return renamed(readers, twin)
+        return renamed(readers, skeleton)
+
+
+def _module_readers(model: PreTrainedModel) -> dict[str, Reader]:
+    _check_in_memory(model)
+    return {name: weight.detach for name, weight in model.named_parameters(remove_duplicate=False)}
 
 
 def _check_in_memory(model: Any) -> None:

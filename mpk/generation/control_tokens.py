@@ -89,29 +89,29 @@ class ControlTokens:
         return self._pattern.findall(text) == written and sum(token in self._names for token in tokens) <= allowed
 
     def encode(self, masked: str) -> list[int]:
-        twin, numbers = self._twin
+        aliased, numbers = self._aliased
         text = self._pattern.sub(lambda match: self._alias(match[0]), masked).translate(self._reveal)
-        tokens = twin.encode(text).ids
+        tokens = aliased.encode(text).ids
         if forged := self._names.keys() & set(tokens) - numbers.keys():
             raise Error(CANNOT_KEEP.format(f"{self._names[min(forged)]!r}", "the tokenizer"))
         return [numbers.get(token, token) for token in tokens]
 
     @cached_property
-    def _twin(self) -> tuple[Tokenizer, dict[int | None, int]]:
+    def _aliased(self) -> tuple[Tokenizer, dict[int | None, int]]:
         """The tokenizer with secret aliases for its control tokens, and the true ids of its added tokens."""
         if not self._tokenizer.is_fast:
             raise Error(CANNOT_KEEP.format("a control token", "a tokenizer with no tokenizer.json"))
         backend = self._tokenizer.backend_tokenizer
-        twin = Tokenizer(backend.model)
-        twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        aliased = Tokenizer(backend.model)
+        aliased.normalizer, aliased.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
         added = {
             number: AddedToken(self._alias(token.content), lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
             if token.content in self._ids
             else token
             for number, token in self._added.items()
         }
-        twin.add_tokens(list(added.values()))
-        return twin, {twin.token_to_id(token.content): number for number, token in added.items()}
+        aliased.add_tokens(list(added.values()))
+        return aliased, {aliased.token_to_id(token.content): number for number, token in added.items()}
 
     def _alias(self, name: str) -> str:
         return f"<{self._secret}{self._ids[name]}>"

@@ -34,7 +34,7 @@ class Detokenizer:
     def add(self, token: int) -> str | None:
         """The text that is now certain, or None for a token that has none, such as a special one."""
         text = self._decode([*self._window, token])
-        text = text[len(os.path.commonprefix([self._told, text])) :]  # noqa: RUF071
+        text = text[len(os.path.commonprefix([self._emitted, text])) :]  # noqa: RUF071
         if text == self.draft and self._is_hidden(token):
             return None
         self._window.append(token)
@@ -50,7 +50,7 @@ class Detokenizer:
         if run := self._last_bytes(window):  # a letter stands in for them, since the window may cut a character
             window = self._tokenizer.encode("a", add_special_tokens=False) + window[len(window) - _unfinished(run) :]
         self._window = window
-        self._told = self._decode(window).removesuffix(self.draft)
+        self._emitted = self._decode(window).removesuffix(self.draft)
 
     def _last_bytes(self, tokens: list[int]) -> bytes:
         matches = (BYTE_TOKEN.fullmatch(self._tokenizer.convert_ids_to_tokens(token)) for token in reversed(tokens))

@@ -131,18 +131,17 @@ def superoptimize(
     examples: Any = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
     if not isinstance(examples, tuple | list) or not all(isinstance(x, torch.Tensor) for x in examples):
         raise Error("example_inputs must be a tuple of tensors; fix any other argument with functools.partial")
-    own: Weights | None
     if callable(module):
-        traced, own = Traced(module, examples), {}
-        ir, original = to_ir(traced, own), _Original(traced.watch())
+        if weights is not None:
+            raise Error("weights are for IR; a module or a function brings its own")
+        traced, weights = Traced(module, examples), {}
+        ir, original = to_ir(traced, weights), _Original(traced.watch())
+        device = choose_device(device, [*examples, *weights.values()])
     else:
-        (ir, own), original = _imported(module, examples), None
-    if own is not None and weights is not None:
-        raise Error("weights are for IR; a module or a function brings its own")
-    device = devices.choose(device) if own is None else choose_device(device, [*examples, *own.values()])
+        ir, original, device = _imported(module, examples)[0], None, devices.choose(device)
     if device == "cuda" and target.ATTRIBUTE not in ir.attributes:
         gpu.target_of(devices.memory_of(device)).attach(ir)
-    loaded = partial(load, weights=weights if own is None else own, device=device, max_context=max_context)
+    loaded = partial(load, weights=weights, device=device, max_context=max_context)
     found = candidates.find(ir, budget, _context_of(program.entry_of(ir), examples), with_default=True)
     if device == "cuda":
         found = _timed(found, loaded, examples)
@@ -158,7 +157,7 @@ def _context_of(function: func.FuncOp, examples: Sequence[torch.Tensor]) -> int:
 
 
 def _timed(found: list[Candidate], loaded: Callable[..., Program], examples: Sequence[torch.Tensor]) -> list[Candidate]:
-    """The candidates by their times on this card, which are remembered."""
+    """The candidates by their times on this GPU, which are remembered."""
 
     def measure() -> bytes:
         modules = [run_passes(program.parse(candidate.tiled), [Pipeline()]) for candidate in found]

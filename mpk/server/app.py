@@ -57,7 +57,7 @@ def create_app(service: Service, name: str, api_keys: list[str] | None, max_queu
         _expect_model(asked, name)
         return model
 
-    generate = partial(Generate, service, name, Places(service.engine.rows + max_queue), metrics)
+    generate = partial(Generate, service, name, Capacity(service.engine.rows + max_queue), metrics)
     app.router.routes += [
         Route("/v1/completions", generate(CompletionBody, Answer), methods=["POST"]),
         Route("/v1/chat/completions", generate(ChatBody, ChatAnswer), methods=["POST"]),
@@ -96,7 +96,7 @@ def _credentials(scope: Scope) -> tuple[str, str]:
 
 
 @dataclass
-class Places:
+class Capacity:
     """How many prompts may be in the server at once, running or waiting."""
 
     size: int
@@ -121,7 +121,7 @@ class Generate:
 
     service: Service
     name: str
-    places: Places
+    capacity: Capacity
     metrics: Metrics
     body: type[Body]
     answer: type[Answer]
@@ -130,9 +130,9 @@ class Generate:
         outcome = "failed"
         try:
             raw = await self._read(Request(scope, receive))
-            with self.places.take(1):
+            with self.capacity.take(1):
                 answer, stream = await asyncio.to_thread(self._prepare, raw, _credentials(scope))
-            with self.places.take(len(answer.requests)):
+            with self.capacity.take(len(answer.requests)):
                 outcome = await Exchange(self.service.scheduler, answer, self.metrics).run(scope, receive, send, stream)
         except ClientDisconnect:
             outcome = "cancelled"

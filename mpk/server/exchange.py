@@ -45,7 +45,7 @@ class Exchange:
             if stream:
                 await self._stream(send)
             else:
-                async for _ in self._piles():
+                async for _ in self._coalesced():
                     pass
                 await Response(json.dumps(self.answer.whole()), media_type="application/json")(scope, receive, send)
             return "finished"
@@ -66,12 +66,12 @@ class Exchange:
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
         await _send_events(send, self.answer.first_chunks())
-        async for pile in self._piles():
-            await _send_events(send, [self.answer.chunk(index, update) for index, update in pile])
+        async for updates in self._coalesced():
+            await _send_events(send, [self.answer.chunk(index, update) for index, update in updates])
         await _send_events(send, self.answer.last_chunks(), end="data: [DONE]\n\n")
 
-    async def _piles(self) -> AsyncIterator[list[tuple[int, str | Completion]]]:
-        """All that came while the last pile was sent, with each prompt's text in one piece, and then its ending."""
+    async def _coalesced(self) -> AsyncIterator[list[tuple[int, str | Completion]]]:
+        """All that came while the last events were sent, with each prompt's text in one piece, and then its ending."""
         began, unfinished, is_first = time.perf_counter(), len(self.answer.requests), True
         while unfinished:
             arrived = [await self.updates.get(), *(self.updates.get_nowait() for _ in range(self.updates.qsize()))]

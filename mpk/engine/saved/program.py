@@ -26,7 +26,7 @@ from mpk.passes import pipeline
 from mpk.runtime.launch import compile_cache
 
 SAME_BANDWIDTH = 0.05
-"""A card's own figure differs by less than this share from the one that is published for it."""
+"""A GPU's own figure differs by less than this share from the one that is published for it."""
 
 
 class Origin(NamedTuple):

@@ -47,7 +47,7 @@ def _built(source: str, widths: tuple[int, ...]) -> tuple[Sequence[SSAValue], li
     return operands, build(source, list(operands))
 
 
-def _run(source: str, *inputs: torch.Tensor) -> torch.Tensor:
+def _run(inputs: list[torch.Tensor], source: str) -> torch.Tensor:
     rows = [torch.atleast_1d(x) for x in inputs]
     operands, ops = _built(source, tuple(int(x.shape[-1]) for x in rows))
     try:
@@ -63,20 +63,16 @@ def _run(source: str, *inputs: torch.Tensor) -> torch.Tensor:
     return result.to(inputs[0].dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def _forward(inputs: list[torch.Tensor], source: str) -> torch.Tensor:
-    return _run(source, *inputs)
-
-
 def _save(ctx: Any, inputs: tuple[list[torch.Tensor], str], output: torch.Tensor) -> None:
     ctx.save_for_backward(*inputs[0])
     ctx.source = inputs[1]
 
 
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[list[torch.Tensor], None]:
-    pull_back = torch.func.vjp(partial(_run, ctx.source), *ctx.saved_tensors)[1]
-    return list(pull_back(gradient)), None
+    pull_back = torch.func.vjp(partial(_run, source=ctx.source), list(ctx.saved_tensors))[1]
+    return pull_back(gradient)[0], None
 
 
-_custom = torch.library.custom_op("mpk::custom", _forward, mutates_args=())
-_custom.register_fake(_forward)
+_custom = torch.library.custom_op("mpk::custom", _run, mutates_args=())
+_custom.register_fake(_run)
 _custom.register_autograd(_backward, setup_context=_save)

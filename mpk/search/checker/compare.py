@@ -121,11 +121,11 @@ class _Comparison:
         found = {f: traits for f in functions if (traits := self.degree_of(f, exponents))}
         trials, differing = dict.fromkeys(found, 0), []
         self.verdicts |= dict.fromkeys(found, Verdict("cannot decide", "a program divides by zero at every point"))
-        for turn, seed in enumerate(self.seeds):
+        for trial, seed in enumerate(self.seeds):
             if not trials:
                 break
             point = Point(self.sizes, (TwoFields if exponents else Field)(safe_prime(seed), seed), seed)
-            point.draw_arguments(turn)
+            point.draw_arguments(trial)
             for _, expected in self.evaluate_each([self.reference], point):
                 for function, results in self.evaluate_each(list(trials), point):
                     degree, calls = own + found[function][0], sorted(own_calls | found[function][1])
@@ -149,8 +149,8 @@ class _Comparison:
         choices = [f"result {index}" for index, value in enumerate(returned) if element_of(value) in INDICES]
         values = [value for op in self.reference.walk() for value in (*op.results, *op.operands)]
         narrow = any(isinstance(v.type, TensorType) and element_of(v) in (bf16, f16) for v in values)
-        for turn, (name, spread) in enumerate(HARD_INPUTS.items()):
-            point.draw_arguments(turn, spread)
+        for trial, (name, spread) in enumerate(HARD_INPUTS.items()):
+            point.draw_arguments(trial, spread)
             truth, usual = (evaluate(self.reference, point, algebra) for algebra in (exact, rounding))
             for function in functions:
                 verdict = self.verdicts[function]

@@ -83,14 +83,14 @@ class Point:
     def generator(self, *key: object) -> np.random.Generator:
         return np.random.default_rng(int.from_bytes(hashlib.sha256(repr((self.seed, key)).encode()).digest()))
 
-    def draw_arguments(self, turn: int, spread: Callable[[Array], Array] | None = None) -> None:
-        """Indices differ from each other, as slots must. On even turns the first is as large as can be."""
+    def draw_arguments(self, trial: int, spread: Callable[[Array], Array] | None = None) -> None:
+        """Indices differ from each other, as slots must. On even trials the first is as large as can be."""
         self.arguments = []
         for index, (shape, element) in enumerate(self.sizes.arguments):
-            generator, count = self.generator(index, turn), math.prod(shape)
+            generator, count = self.generator(index, trial), math.prod(shape)
             if element in INDICES:
                 values = generator.permutation(max(count, self.sizes.context))
-                if turn % 2 == 0:
+                if trial % 2 == 0:
                     values = np.roll(values, -int(values.argmax()))
                 self.arguments.append(values[:count].reshape(shape))
             elif not isinstance(self.algebra, Floats):

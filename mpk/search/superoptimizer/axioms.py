@@ -21,7 +21,7 @@ LEAST_K = 16
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Uses:
     users: Mapping[Term, list[Term]]
     shared: frozenset[str]
     """The weights that several ops use. The GPU holds one copy of each, so these cannot be joined to others."""
@@ -51,7 +51,7 @@ def _scales_rows(scale: Term, x: Term) -> bool:
     return scale.shape[-1:] in ((), (1,)) and broadcast(scale.shape, x.shape) == x.shape
 
 
-def unfold_norm(term: Term, _: Surroundings) -> Changes:
+def unfold_norm(term: Term, _: Uses) -> Changes:
     """rms_norm(x) = x * rsqrt(mean(x * x) + eps)"""
     if term.is_a(tensor.RmsNormOp) and len(term.shape) == 2:
         (x,), eps = term.operands, make(tensor.ConstantOp, (), (), f32, value=term.head.properties["eps"])
@@ -59,14 +59,14 @@ def unfold_norm(term: Term, _: Surroundings) -> Changes:
         yield {term: apply("mul", x, apply("rsqrt", apply("add", mean, eps)), element=term.element)}
 
 
-def unfold_bias(term: Term, _: Surroundings) -> Changes:
+def unfold_bias(term: Term, _: Uses) -> Changes:
     """linear(x, W, b) = linear(x, W) + b"""
     if term.is_a(tensor.LinearOp) and not _is_product(term):
         x, weight, bias = term.operands
         yield {term: apply("add", linear(x, weight, f32), bias, element=term.element)}
 
 
-def reassociate(term: Term, _: Surroundings) -> Changes:
+def reassociate(term: Term, _: Uses) -> Changes:
     """(a * b) * c = (a * c) * b, and likewise with / for either *, or + for both"""
     family = ("add",) if term.function == "add" else ("mul", "div")
     for inner, c in _sides(term, *family):
@@ -77,7 +77,7 @@ def reassociate(term: Term, _: Surroundings) -> Changes:
             yield {term: apply(str(inner.function), first, b, element=term.element)}
 
 
-def scale_after_product(term: Term, _: Surroundings) -> Changes:
+def scale_after_product(term: Term, _: Uses) -> Changes:
     """linear(x * s, W) = linear(x, W) * s, for one s in each row, and likewise with /"""
     if _is_product(term):
         scaled, weight = term.operands
@@ -86,7 +86,7 @@ def scale_after_product(term: Term, _: Surroundings) -> Changes:
                 yield {term: apply(str(scaled.function), linear(x, weight, f32), scale, element=term.element)}
 
 
-def scale_before_product(term: Term, _: Surroundings) -> Changes:
+def scale_before_product(term: Term, _: Uses) -> Changes:
     """linear(x, W) * s = linear(x * s, W), for one s in each row, and likewise with /"""
     for product, scale in _sides(term, "mul", "div"):
         if _is_product(product) and _scales_rows(scale, product):
@@ -94,7 +94,7 @@ def scale_before_product(term: Term, _: Surroundings) -> Changes:
             yield {term: linear(apply(str(term.function), x, scale, element=x.element), weight, term.element)}
 
 
-def factor(term: Term, _: Surroundings) -> Changes:
+def factor(term: Term, _: Uses) -> Changes:
     """a * c + b * c = (a + b) * c, and linear(a, W) + linear(b, W) = linear(a + b, W)"""
     for left, right in _sides(term, "add")[:1]:
         for a, c in _sides(left, "mul"):
@@ -105,7 +105,7 @@ def factor(term: Term, _: Surroundings) -> Changes:
             yield {term: linear(total, left.operands[1], term.element)}
 
 
-def concatenate_inputs(term: Term, _: Surroundings) -> Changes:
+def concatenate_inputs(term: Term, _: Uses) -> Changes:
     """linear(a, V) + linear(b, W) = linear([a, b], [V, W])"""
 
     def joined(*sides: Term) -> Term:
@@ -119,14 +119,14 @@ def concatenate_inputs(term: Term, _: Surroundings) -> Changes:
                 yield {term: linear(joined(a, b), joined(first, second), term.element)}
 
 
-def concatenate_outputs(term: Term, around: Surroundings) -> Changes:
+def concatenate_outputs(term: Term, uses: Uses) -> Changes:
     """[linear(x, V), linear(x, W)] = linear(x, V stacked on W)"""
 
     def traits(product: Term) -> object:
         weights = product.operands[1:]
         if not product.is_a(tensor.LinearOp) or not all(weight.is_a(tensor.WeightOp) for weight in weights):
             return product
-        if product.shape[1] % QUAD or any(around.shared & {*weight.sources} for weight in weights):
+        if product.shape[1] % QUAD or any(uses.shared & {*weight.sources} for weight in weights):
             return product
         settings = [({**weight.head.properties, "sources": None}, weight.element) for weight in weights]
         return product.operands[0], product.element, settings
@@ -137,7 +137,7 @@ def concatenate_outputs(term: Term, around: Surroundings) -> Changes:
             tensor.WeightOp, (), (upper.shape[0] + lower.shape[0], *upper.shape[1:]), upper.element, **properties
         )
 
-    siblings = around.users[term.operands[0]] if term.is_a(tensor.LinearOp) else [term]
+    siblings = uses.users[term.operands[0]] if term.is_a(tensor.LinearOp) else [term]
     for other in siblings[siblings.index(term) + 1 :]:
         if traits(term) == traits(other):
             operands = [term.operands[0], *map(stacked, term.operands[1:], other.operands[1:])]
@@ -146,7 +146,7 @@ def concatenate_outputs(term: Term, around: Surroundings) -> Changes:
             yield {part: make(tensor.SliceOp, [both], part.shape, part.element, start=at) for part, at in starts}
 
 
-def split_reduction(term: Term, _: Surroundings) -> Changes:
+def split_reduction(term: Term, _: Uses) -> Changes:
     """A sum of products is the sum of the sums over its parts."""
     if not term.is_a(tensor.MatmulOp):
         return
@@ -172,7 +172,7 @@ def _view(x: Term, layout: Layout, shape: Shape) -> Term:
     return make(tensor.StridedOp, [x], shape, x.element, **tensor.StridedOp.properties_for(layout))
 
 
-AXIOMS: dict[str, Callable[[Term, Surroundings], Changes]] = {
+AXIOMS: dict[str, Callable[[Term, Uses], Changes]] = {
     "unfold a norm": unfold_norm,
     "unfold a bias": unfold_bias,
     "reassociate": reassociate,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from mpk.dialects import tensor
-from mpk.search.superoptimizer.axioms import AXIOMS, Surroundings
+from mpk.search.superoptimizer.axioms import AXIOMS, Uses
 from mpk.search.superoptimizer.grouping import Grouper
 from mpk.search.superoptimizer.terms import Term, in_order, substitute, users_in
 
@@ -25,7 +25,7 @@ class Form:
 
 
 @dataclass(order=True)
-class _Lead:
+class _Node:
     to_beat: float
     detour: int
     number: int
@@ -37,22 +37,22 @@ def forms_of(roots: tuple[Term, ...], grouper: Grouper, shared: frozenset[str]) 
     """Each form as it is priced, the given one first."""
     yield (first := Form(roots, (), grouper.groups(roots)[0]))
     seen, numbers, best = {roots}, count(), [first.cost]
-    leads = [_Lead(first.cost, 0, next(numbers), first, set())]
-    while leads and (lead := heapq.heappop(leads)).to_beat <= best[-1]:
-        terms = in_order(lead.form.roots)
-        around = Surroundings(users_in(terms), shared)
-        near = [term for term in terms if not lead.detour or not lead.made.isdisjoint((term, *term.operands))]
-        for name, changes in ((n, c) for term in near for n, axiom in AXIOMS.items() for c in axiom(term, around)):
-            if (roots := substitute(lead.form.roots, changes)) in seen:
+    frontier = [_Node(first.cost, 0, next(numbers), first, set())]
+    while frontier and (node := heapq.heappop(frontier)).to_beat <= best[-1]:
+        terms = in_order(node.form.roots)
+        uses = Uses(users_in(terms), shared)
+        near = [term for term in terms if not node.detour or not node.made.isdisjoint((term, *term.operands))]
+        for name, changes in ((n, c) for term in near for n, axiom in AXIOMS.items() for c in axiom(term, uses)):
+            if (roots := substitute(node.form.roots, changes)) in seen:
                 continue
             seen.add(roots)
-            yield (form := Form(roots, (*lead.form.steps, _describe(name, *changes)), grouper.groups(roots)[0]))
-            if form.cost < lead.to_beat - NOISE:
+            yield (form := Form(roots, (*node.form.steps, _describe(name, *changes)), grouper.groups(roots)[0]))
+            if form.cost < node.to_beat - NOISE:
                 best = sorted({*best, form.cost})[:BEAM]
-                heapq.heappush(leads, _Lead(form.cost, 0, next(numbers), form, set()))
-            elif lead.detour < DETOUR:
-                made = set(in_order(changes.values(), around.users.__contains__)) - around.users.keys()
-                heapq.heappush(leads, _Lead(lead.to_beat, lead.detour + 1, next(numbers), form, made))
+                heapq.heappush(frontier, _Node(form.cost, 0, next(numbers), form, set()))
+            elif node.detour < DETOUR:
+                made = set(in_order(changes.values(), uses.users.__contains__)) - uses.users.keys()
+                heapq.heappush(frontier, _Node(node.to_beat, node.detour + 1, next(numbers), form, made))
 
 
 def _describe(axiom: str, *changed: Term) -> str:

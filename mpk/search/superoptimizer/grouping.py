@@ -88,7 +88,7 @@ class Grouper:
         return estimate(function, self.target, self.context)
 
     def groups(self, roots: Sequence[Term]) -> tuple[float, list[Group]]:
-        """Starts with every value in memory, and again and again drops the one whose trip there costs most."""
+        """Starts with every value in memory, and again and again drops the one whose store and loads cost most."""
         terms = in_order(roots)
         users = users_in(terms)
         stored = dict.fromkeys(t for t in terms if not t.is_given and (t in roots or _starts_stored(t, users[t])))

@@ -54,10 +54,10 @@ def assemble(module: ModuleOp, choices: Mapping[Piece, tuple[Sequence[Term], Seq
     """A copy of `module` in which each piece is made of other roots, in the given groups."""
     copies: dict[SSAValue, SSAValue] = {}
     result = module.clone(copies)
-    twins = dict(zip(module.walk(), result.walk(), strict=True))
+    clones = dict(zip(module.walk(), result.walk(), strict=True))
     for piece, (roots, groups) in choices.items():
         values: dict[Term, SSAValue] = {}
-        place = InsertPoint.before(twins[piece.ops[0]])
+        place = InsertPoint.before(clones[piece.ops[0]])
 
         def value_of(term: Term, values: dict[Term, SSAValue] = values) -> SSAValue:
             return copies[term.head.source] if isinstance(term.head.source, SSAValue) else values[term]
@@ -72,6 +72,6 @@ def assemble(module: ModuleOp, choices: Mapping[Piece, tuple[Sequence[Term], Seq
             copies[output].replace_all_uses_with(value_of(root))
             copies[output] = value_of(root)
         for op in reversed(piece.ops):
-            Rewriter.erase_op(twins[op])
+            Rewriter.erase_op(clones[op])
     program.verify(result)
     return result

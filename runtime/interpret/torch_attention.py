@@ -42,12 +42,6 @@ class SlotRows:
     consecutive: bool
     masks: dict[int | None, torch.Tensor] = field(default_factory=dict)
 
-    def attend(self, op: tensor.AttentionOp, cache: torch.Tensor, *operands: torch.Tensor) -> torch.Tensor:
-        query, key, value = (operand[self.rows] for operand in operands)
-        paged_cache.write(cache, self.pages, self.positions, key, value)
-        keys, values = paged_cache.read(cache, self.pages, self.length)
-        return self.average(op, query.to(cache.dtype).transpose(0, 1), keys, values).transpose(0, 1)
-
     def average(
         self, op: tensor.AttentionOp, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
     ) -> torch.Tensor:
@@ -80,3 +74,13 @@ def by_slot(positions: torch.Tensor, slots: torch.Tensor, page_table: torch.Tens
         consecutive = listed == list(range(listed[0], listed[0] + len(own)))
         groups.append(SlotRows(rows, own, page_table[slot].long(), max(listed) + 1, consecutive))
     return groups
+
+
+def attend(op: tensor.AttentionOp, sequences: list[SlotRows], *operands: torch.Tensor) -> torch.Tensor:
+    query, key, value, cache = operands
+    output = torch.empty_like(query, dtype=cache.dtype)
+    for own in sequences:
+        paged_cache.write(cache, own.pages, own.positions, key[own.rows], value[own.rows])
+        queries = query[own.rows].to(cache.dtype).transpose(0, 1)
+        output[own.rows] = own.average(op, queries, *paged_cache.read(cache, own.pages, own.length)).transpose(0, 1)
+    return output

@@ -12,7 +12,7 @@ from mpk.dialects import program, tensor
 from mpk.dialects.types import shape_of
 from mpk.dialects.worker import BLOCK_POSITIONS
 from mpk.runtime.prefill.attention import Chunk, Past
-from mpk.runtime.prefill.plan import Plan
+from mpk.runtime.prefill.plan import PrefillPlan
 from mpk.runtime.state.storage import State
 
 CHUNK = 1024
@@ -26,7 +26,7 @@ class Prefiller:
 
     def __init__(self, function: func.FuncOp, state: State, chunk: int | None = None) -> None:
         self.state = state
-        self.plans, self.past = [Plan(function, own) for own in state.of_each_rank()], Past(state)
+        self.plan, self.past = PrefillPlan(function, state), Past(state)
         head = program.returned_by(function)[0].owner  # which prefill leaves out
         head = next((op.input.owner for op in head.walk() if isinstance(op, tensor.AllGatherOp)), head)
         linears = [op for op in function.walk() if isinstance(op, tensor.LinearOp) and not head.is_ancestor(op)]
@@ -43,11 +43,7 @@ class Prefiller:
         positions = torch.arange(start, start + len(tokens), dtype=torch.int32, device=self.state.device)
         with torch.inference_mode():
             chunk = Chunk(positions, start, self.state.page_table[slot], self.past)
-            arguments = ids, positions, torch.full_like(ids, slot), chunk
-            if len(self.plans) == 1:
-                self.plans[0](*arguments)
-            else:
-                Plan.in_step(self.plans, arguments)
+            self.plan.run(ids, positions, torch.full_like(ids, slot), chunk)
 
     def run(self, tokens: Sequence[int], slot: int, goes_on: Callable[[], bool] = lambda: True) -> bool:
         """All of `tokens`, from position 0. False if it was told to stop."""

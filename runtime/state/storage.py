@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from xdsl.dialects import func
@@ -70,21 +70,21 @@ def layer_shape(op: SymbolOp) -> Shape:
 
 
 def weight_bytes(function: func.FuncOp) -> int:
-    weights = {op.recipe: op for op in symbols_in(function) if not is_cache(op) and DYNAMIC not in layer_shape(op)}
-    return sum(len(recipe.sources_by_layer()) * _layer_bytes(op) for recipe, op in weights.items())
-
-
-def _layer_bytes(op: SymbolOp) -> int:
-    shape = layer_shape(op)
-    if encoding := op.recipe.encoding:
-        return ENCODINGS[encoding].matrix_bytes(*shape)
-    return math.prod(shape) * dtype_of(element_of(op.results[0])).itemsize
+    return _bytes(op for op in symbols_in(function) if not is_cache(op) and DYNAMIC not in layer_shape(op))
 
 
 def cache_bytes_per_position(function: func.FuncOp) -> int:
-    caches = {op.recipe: op for op in symbols_in(function) if is_cache(op)}
-    elements = sum(len(recipe.sources_by_layer()) * math.prod(layer_shape(op)) for recipe, op in caches.items())
-    return elements * torch.bfloat16.itemsize // BLOCK_POSITIONS
+    return _bytes(filter(is_cache, symbols_in(function))) // BLOCK_POSITIONS
+
+
+def _bytes(symbols: Iterable[SymbolOp]) -> int:
+    sizes = {}
+    for op in symbols:
+        shape, element = layer_shape(op), bf16 if is_cache(op) else element_of(op.results[0])
+        encoding = op.recipe.encoding
+        layer = ENCODINGS[encoding].matrix_bytes(*shape) if encoding else math.prod(shape) * dtype_of(element).itemsize
+        sizes[op.recipe] = len(op.recipe.sources_by_layer()) * layer
+    return sum(sizes.values())
 
 
 class State:
@@ -143,7 +143,7 @@ class State:
                 # NaN, so that a read of a position that was never written cannot go unnoticed.
                 made = torch.full(whole, math.nan, dtype=torch.bfloat16, device=self.device)
             elif recipe.encoding:
-                made = self._encode(recipe, shape)
+                made = self._encode(op)
             else:
                 made = self._assemble(recipe, shape, dtype)
             self.tensors[key] = made
@@ -156,29 +156,27 @@ class State:
 
     def decoded(self, op: SymbolOp) -> torch.Tensor:
         """The values of all layers. Those of an encoded weight are decoded once, and kept."""
-        if op.recipe.encoding is None:
+        if op.encoding is None:
             return self[op]
         key = op.recipe, layer_shape(op), "decoded", self.rank if op.shard else None
         if key not in self.tensors:
-            self.tensors[key] = torch.stack(list(self._encoded(op.recipe, layer_shape(op), self[op])))
+            self.tensors[key] = torch.stack(list(self._encoded(op, self[op])))
         return self.tensors[key]
 
-    def layers(self, op: SymbolOp) -> Sequence[torch.Tensor]:
+    def layers(self, op: SymbolOp) -> torch.Tensor | EncodedWeight:
         """The values layer by layer. A GPU keeps only the encoded copy, and decodes a layer when asked."""
-        if op.recipe.encoding and self.device.type == "cuda":
-            return self._encoded(op.recipe, layer_shape(op), self[op])
-        return self.decoded(op).unbind()
+        return self._encoded(op, self[op]) if op.encoding and self.device.type == "cuda" else self.decoded(op)
+
+    def _encoded(self, op: SymbolOp, memory: torch.Tensor) -> EncodedWeight:
+        return EncodedWeight(str(op.recipe.encoding), len(op.recipe.sources_by_layer()), layer_shape(op), memory)
 
     def _reader(self) -> Reader:
         return Reader(self.sources, self.rank, self.marks if len(self.ranks.own) < self.ranks.count else None)
 
-    def _encoded(self, recipe: Recipe, shape: Shape, memory: torch.Tensor) -> EncodedWeight:
-        return EncodedWeight(str(recipe.encoding), len(recipe.sources_by_layer()), shape, memory)
-
-    def _encode(self, recipe: Recipe, shape: Shape) -> torch.Tensor:
-        weight = self._encoded(recipe, shape, torch.empty(0, dtype=torch.uint8, device=self.device))
-        for layer, names in enumerate(recipe.sources_by_layer()):
-            for first, piece in self._reader().pieces(names, recipe, shape):
+    def _encode(self, op: SymbolOp) -> torch.Tensor:
+        weight = self._encoded(op, torch.empty(0, dtype=torch.uint8, device=self.device))
+        for layer, names in enumerate(op.recipe.sources_by_layer()):
+            for first, piece in self._reader().pieces(names, op.recipe, layer_shape(op)):
                 weight.write(layer, first, piece)
         return weight.memory
 

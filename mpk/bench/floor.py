@@ -44,14 +44,12 @@ def read_bandwidth(device: torch.device) -> float:
 
 def floor_bytes(function: func.FuncOp, positions: float) -> float:
     """Linears' and chosen experts' weights as bfloat16, and the KV cache. Gathered tables are free."""
-    linears = [op for op in function.walk() if isinstance(op, tensor.LinearOp)]
-    elements: float = sum(tensor.trips_of(op) * math.prod(shape_of(op.weight)) for op in linears)
+    elements, rows = 0.0, program.rows_of(function)
     for op in function.walk():
-        if isinstance(op, tensor.ExpertsOp):
-            experts, *matrix = shape_of(op.weight)
-            elements += (
-                tensor.trips_of(op) * math.prod(matrix) * experts_read(experts, op.chosen, program.rows_of(function))
-            )
+        if isinstance(op, tensor.ProjectionOp):
+            *experts, outputs, k = shape_of(op.weight)
+            read = experts_read(experts[0], op.chosen, rows) if isinstance(op, tensor.ExpertsOp) else 1
+            elements += tensor.trips_of(op) * outputs * k * read
     return elements * torch.bfloat16.itemsize + cache_bytes(function, positions)
 
 

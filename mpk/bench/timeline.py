@@ -49,10 +49,10 @@ class Timeline:
         """
         table = {label: dict.fromkeys(CAUSES, 0.0) for label in self.layout.grids}
         attentions = sum(_cause_of_work(run.grid) == "attention" for run in self.spans)
-        busy_until = np.zeros(self.layout.workers)
+        busy_until, producers_end = np.zeros(self.layout.workers), self._producers_end()
         for run, span in self.spans.items():
             row, work = table[run.grid.label], _cause_of_work(run.grid)
-            marks = [span.start, *(np.clip(t, span.start, span.inputs) for t in self._producers_end(run)), span.inputs]
+            marks = [span.start, *producers_end[:, run.tasks].clip(span.start, span.inputs), span.inputs]
             for cause, begin, end in zip((*CAUSES[:3], work), marks, [*marks[1:], span.end], strict=True):
                 row[cause] += float((end - begin).sum()) / self.layout.workers
             for worker, start, end in zip(span.workers, span.start, span.end, strict=True):
@@ -63,27 +63,21 @@ class Timeline:
         row["waiting"] += float((self.length - busy_until).mean())
         return table
 
-    def _producers_end(self, run: Run) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """For each task, when its average producer ended and when its last did."""
-        average, last = np.zeros(run.count), np.zeros(run.count)
-        for family in task.events_in(self.layout.function):
-            if family.ends[1] == run.grid.label and (producer := self.graph.latest(family.ends[0], run)):
-                for event in family.events:
-                    ends, consumers = self.spans[producer].end[event.producers.tasks], event.consumers.tasks
-                    average[consumers] = np.maximum(average[consumers], ends.mean())
-                    last[consumers] = np.maximum(last[consumers], ends.max())
-        return average, last
+    def _producers_end(self) -> NDArray[np.float64]:
+        """[2, task]: when each task's average producer ended, and when its last did."""
+        times = np.zeros((2, self.graph.task_count))
+        for wait in self.graph.waits():
+            own = times[:, wait.consumer.tasks]
+            for consumers, producers in wait.groups:
+                ends = self.spans[wait.producer].end[producers]
+                own[:, consumers] = np.maximum(own[:, consumers], [[ends.mean()], [ends.max()]])
+        return times
 
 
 def _cause_of_work(grid: task.GridOp) -> str:
-    kinds = {type(op) for op in grid.body.ops}
-    return (
-        "attention"
-        if tile.AttentionOp in kinds
-        else "streaming"
-        if kinds & {tile.MatmulOp, tile.ExpertsOp}
-        else "other"
-    )
+    if any(isinstance(op, tile.AttentionOp) for op in grid.body.ops):
+        return "attention"
+    return "streaming" if tile.streamed_weights(grid) else "other"
 
 
 def _weight_bytes(grid: task.GridOp) -> float:

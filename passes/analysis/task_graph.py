@@ -119,6 +119,18 @@ class Conflict:
     """[later task, earlier task]"""
 
 
+@dataclass(frozen=True)
+class Wait:
+    """Groups of one run's tasks, each waiting for a group of an earlier run's."""
+
+    producer: Run
+    consumer: Run
+    groups: list[tuple[Integers, Integers]]
+    """Consumers and their producers, numbered within their runs."""
+    family: task.EventsOp | None
+    """None for tags, which show only that the producers' reads are over. A counter publishes their writes too."""
+
+
 class TaskGraph:
     def __init__(self, function: func.FuncOp, max_trips: int | None = None, ranks: int = 1) -> None:
         self.function, grids = function, list(task.grids_in(function))
@@ -146,12 +158,17 @@ class TaskGraph:
         """The run of `grid` that `before` waits for, if it waits for that grid."""
         return next((run for run in reversed(self.runs_of[grid]) if run.first < before.first), None)
 
-    def waits(self) -> Iterator[tuple[task.EventsOp, Run, Run]]:
-        """Each family of events, with each run that signals it and the run that then waits."""
+    def waits(self) -> Iterator[Wait]:
+        """For each family of events, and each run that waits for it."""
         for family in task.events_in(self.function):
+            source, waiting = (self.runs_of[end][0] for end in family.ends)
+            groups: list[tuple[Integers, Integers]] = []
+            for event in family.events:
+                ends = waiting.on_each_rank(event.consumers.tasks), source.on_each_rank(event.producers.tasks)
+                groups += [(ends[0].ravel(), ends[1].ravel())] if family.remote else zip(*ends, strict=True)
             for run in self.runs_of[family.ends[1]]:
-                if producer := self.latest(family.ends[0], run):
-                    yield family, producer, run
+                if groups and (producer := self.latest(family.ends[0], run)):
+                    yield Wait(producer, run, groups, family)
 
     def run_of(self, task_number: int) -> Run:
         return next(run for run in self.runs if task_number < run.first + run.count)

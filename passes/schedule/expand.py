@@ -1,6 +1,7 @@
 """Spells a small task program out, for people and tests."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from xdsl.dialects import func
@@ -34,11 +35,10 @@ class Expand(FunctionPass):
         _expect_few(sum(grid.count * grid.trips for grid in task.grids_in(function)), MAX_TASKS, "tasks")
         graph = TaskGraph(function)
         waits = {
-            (_label(producer, first), _label(run, second)): family.remote is not None
-            for family, producer, run in graph.waits()
-            for event in family.events
-            for second in event.consumers.tasks
-            for first in event.producers.tasks
+            (_label(wait.producer, first), _label(wait.consumer, second)): bool(wait.family and wait.family.remote)
+            for wait in graph.waits()
+            for group in wait.groups
+            for second, first in product(*group)
         }
         _expect_few(len(waits), MAX_WAITS, "waits")
         old = [op for op in function.body.ops if isinstance(op, task.GridOp | task.RepeatOp | task.EventsOp)]

@@ -10,7 +10,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.dialects import tensor
 from mpk.dialects.by_trip import excepted_trips
-from mpk.dialects.symbols import LAYER_MARK, SymbolOp
+from mpk.dialects.symbols import LAYER_MARK, Recipe, SymbolOp
+from mpk.dialects.syntax import Op
 from mpk.dialects.target import Target
 from mpk.passes.base import FunctionPass, users_of
 from mpk.passes.tensor.unify_attention import NUMBER, properties_but_numbers, unify_attention
@@ -37,9 +38,7 @@ class _Loop:
     trips: list[Sequence[Operation]]
     carried: dict[SSAValue, int] = field(default_factory=dict)
     """For each value that enters the first trip, which of a trip's results takes its place in the next."""
-    numbered: dict[SymbolOp, tuple[list[str], int, int]] = field(default_factory=dict)
-    """For symbols of the first trip: their patterns, first number and step."""
-    varying: dict[Operation, dict[str, Any]] = field(default_factory=dict)
+    varying: dict[Op, dict[str, Any]] = field(default_factory=dict)
     """For ops of the first trip that differ in others: their new properties."""
 
     def is_consistent(self) -> bool:
@@ -75,17 +74,17 @@ class _Loop:
                 continue
             found = [_pattern(*pair) for pair in zip(symbols[0].names, symbols[1].names, strict=True)]
             patterns, (_, first, step) = [pattern for pattern, _, _ in found], found[0]
-            for trip, symbol in enumerate(symbols):
-                if step <= 0 or symbol.names != tuple(
-                    p.replace(LAYER_MARK, str(first + trip * step)) for p in patterns
-                ):
-                    return False
-            self.numbered[symbols[0]] = patterns, first, step
+            if step <= 0:
+                return False
+            recipe = Recipe(tuple(patterns), False, range(first, first + step * len(symbols), step))
+            if recipe.sources_by_layer() != [list(symbol.names) for symbol in symbols]:
+                return False
+            self.varying[symbols[0]] = {"sources": patterns, "first": first, "step": step}
         return True
 
     def find_exceptions(self) -> bool:
         for ops in zip(*([inner for op in trip for inner in op.walk()] for trip in self.trips), strict=True):
-            if name := _varying_property(ops[0]):
+            if isinstance(first := ops[0], Op) and (name := _varying_property(first)):
                 values = [
                     None if isinstance(op, tensor.ConstantOp) and not op.value.value.data else op.properties.get(name)
                     for op in ops
@@ -93,10 +92,8 @@ class _Loop:
                 if len(usual := set(values) - {None}) > 1:
                     return False
                 if usual and None in values:
-                    self.varying[ops[0]] = {
-                        name: usual.pop(),
-                        "except_on": [trip for trip, value in enumerate(values) if value is None],
-                    }
+                    excepted = [trip for trip, value in enumerate(values) if value is None]
+                    self.varying[first] = {name: usual.pop(), "except_on": excepted}
         return True
 
     def only_carried_values_leave(self) -> bool:
@@ -110,11 +107,7 @@ class _Loop:
         )
 
     def build(self) -> None:
-        for symbol, (patterns, first, step) in self.numbered.items():
-            patterned = symbol.like(symbol, symbol.result_types, sources=patterns, first=first, step=step)
-            Rewriter.replace_op(symbol, patterned)
         for op, changes in self.varying.items():
-            assert isinstance(op, tensor.ValueOp)
             Rewriter.replace_op(op, op.like(op, op.result_types, **changes))
         body = Block(arg_types=[value.type for value in self.carried])
         inside: dict[SSAValue, SSAValue] = dict(zip(self.carried, body.args, strict=True))

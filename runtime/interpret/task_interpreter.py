@@ -59,11 +59,10 @@ class TaskInterpreter:
             yield from tasks
             return
         needs: list[list[int]] = [[] for _ in tasks]
-        for family, producer, run in self.graph.waits():
-            for event in family.events:
-                sources = producer.first + producer.on_each_rank(event.producers.tasks)
-                for (rank, _), consumer in np.ndenumerate(run.first + run.on_each_rank(event.consumers.tasks)):
-                    needs[consumer] += (sources.ravel() if family.remote else sources[rank]).tolist()
+        for wait in self.graph.waits():
+            for consumers, producers in wait.groups:
+                for consumer in wait.consumer.first + consumers:
+                    needs[consumer] += (wait.producer.first + producers).tolist()
         # Depth first from random tasks, so that late tasks run as early as their events let them.
         done: set[int] = set()
         stack = self.random.sample(range(len(tasks)), len(tasks))

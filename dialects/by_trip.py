@@ -3,12 +3,10 @@
 On the trips in its `except_on`, a constant is 0, and an attention has no window.
 """
 
-from typing import TypeVar
-
 from xdsl.dialects.builtin import DenseArrayBase, FloatAttr, f64
 from xdsl.ir import Operation
 
-AnyOp = TypeVar("AnyOp", bound=Operation)
+from mpk.dialects.syntax import AnyOp
 
 
 def excepted_trips(op: Operation) -> list[int]:

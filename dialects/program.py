@@ -1,7 +1,5 @@
 """What makes a module an mpk program: its functions, their attributes, and reading it from text."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """Programs that run on several GPUs: each is a rank, and all ranks run the same program."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

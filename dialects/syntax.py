@@ -5,8 +5,6 @@
 Operand types are left out, since every operand is defined above its use.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The bases of tensor ops, and the ops whose regions hold them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -37,11 +37,8 @@ class StridedOp(ValueOp):
 
     @property
     def walks(self) -> tuple[list[int], list[int], int]:
-        return (
-            list(map(int, self.sizes.get_values())),
-            list(map(int, self.strides.get_values())),
-            self.offset.value.data,
-        )
+        sizes, strides = (list(map(int, array.get_values())) for array in (self.sizes, self.strides))
+        return sizes, strides, self.offset.value.data
 
     @property
     def layout(self) -> Layout:

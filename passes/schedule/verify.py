@@ -95,28 +95,23 @@ def _check_events(function: func.FuncOp, schedule: sched.ScheduleOp) -> None:
 
 
 def _check_bounds(access: Access) -> None:
-    shape = shape_of(access.view.buffer)
+    buffer, users, grid = access.view.buffer, tile.users_of(access.view), f"@{access.run.grid.label}"
     outside = ((access.starts < 0) | (access.starts >= access.stops)).any(1)
     if outside.any():
         index = int(outside.argmax())
-        start = access.starts[index]
+        place = _place(buffer, access.starts[index], access.starts[index] + access.view.sizes)
+        raise ScheduleError(f"{access.run.describe(index)} reaches {place}, outside {buffer.type}")
+    shape, gathers = shape_of(buffer), [user for user in users if isinstance(user, tile.GatherOp)]
+    if DYNAMIC in shape and (len(gathers) < len(users) or access.starts[:, shape.index(DYNAMIC)].any()):
         raise ScheduleError(
-            f"{access.run.describe(index)} reaches {_place(access.view.buffer, start, start + access.view.sizes)}, "
-            f"outside {access.view.buffer.type}"
-        )
-    gathers = [user for user in tile.users_of(access.view) if isinstance(user, tile.GatherOp)]
-    if DYNAMIC in shape and (
-        len(gathers) < len(list(tile.users_of(access.view))) or access.starts[:, shape.index(DYNAMIC)].any()
-    ):
-        raise ScheduleError(
-            f"@{access.run.grid.label} may reach outside {_name(access.view.buffer)}: "
+            f"{grid} may reach outside {_name(buffer)}: "
             "a table of unknown length can only be gathered from, from its first row"
         )
     is_cut = (access.stops - access.starts != access.view.sizes).any()
-    if is_cut and any(isinstance(user, tile.IndexedOp) for user in tile.users_of(access.view)):
-        raise ScheduleError(f"@{access.run.grid.label} picks from a region past the end of {_name(access.view.buffer)}")
+    if is_cut and any(isinstance(user, tile.IndexedOp) for user in users):
+        raise ScheduleError(f"{grid} picks from a region past the end of {_name(buffer)}")
     if is_cut and any(gather.indices is access.view.view for gather in gathers):
-        raise ScheduleError(f"@{access.run.grid.label} gathers by indices past the end of {_name(access.view.buffer)}")
+        raise ScheduleError(f"{grid} gathers by indices past the end of {_name(buffer)}")
 
 
 def _check_alignment(access: Access) -> None:

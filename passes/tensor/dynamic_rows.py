@@ -1,7 +1,5 @@
 """Turns a function of a fixed number of tokens into one whose first axis, `?`, counts any number."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

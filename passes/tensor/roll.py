@@ -107,8 +107,8 @@ class _Loop:
         )
 
     def build(self) -> None:
-        for op, changes in self.varying.items():
-            Rewriter.replace_op(op, op.like(op, op.result_types, **changes))
+        for first, changes in self.varying.items():
+            Rewriter.replace_op(first, first.like(first, first.result_types, **changes))
         body = Block(arg_types=[value.type for value in self.carried])
         inside: dict[SSAValue, SSAValue] = dict(zip(self.carried, body.args, strict=True))
         body.add_ops([op.clone(inside) for op in self.trips[0]])

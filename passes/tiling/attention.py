@@ -13,7 +13,7 @@ from mpk.passes.tiling.task_builder import Span, TaskBuilder, Window
 ROW = Span.part(0, 1)
 
 
-def lower_attention(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.AttentionOp, most_stripes: int) -> None:
+def lower_attention(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.AttentionOp) -> None:
     """Splits each KV head's context into stripes, so that all workers share the reading of the cache."""
     rows, heads, size = builder.static_shape(op.query)
     kv_heads = shape_of(op.key)[1]
@@ -24,7 +24,7 @@ def lower_attention(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.Atte
     if list(fused.yielded) != [op.result]:
         raise UnsupportedError("a group with attention must yield just its result; move what follows to another group")
     # The split does not depend on the rows, so a row's result is the same in any batch.
-    stripes = max(1, min(most_stripes, builder.workers // kv_heads))
+    stripes = max(1, min(builder.most_stripes, builder.workers // kv_heads))
     own = Span.part(2, min(stripes, WARPS) if builder.batched else 1)
     kv_head, group, columns = Span.part(1, 1), Span.part(1, heads // kv_heads), Span.whole(size)
 

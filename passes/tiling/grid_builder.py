@@ -25,9 +25,9 @@ OWN_QUADS = 4
 
 
 class GridBuilder:
-    def __init__(self, function: func.FuncOp, workers: int, batched: bool) -> None:
+    def __init__(self, function: func.FuncOp, workers: int, batched: bool, most_stripes: int) -> None:
         self.function = function
-        self.workers = workers
+        self.workers, self.most_stripes = workers, most_stripes
         self.batched = batched
         """Whether tasks read their inputs in place, a part at a time, since all rows would not fit registers."""
         self.buffers: dict[object, SSAValue] = {}

@@ -45,10 +45,6 @@ class Tile(FunctionPass):
 
 
 class _Tiler(GridBuilder):
-    def __init__(self, function: func.FuncOp, workers: int, batched: bool, stripes: int) -> None:
-        super().__init__(function, workers, batched)
-        self.stripes = stripes
-
     def run(self) -> None:
         *old, end = self.function.body.ops
         for op in old:
@@ -84,7 +80,7 @@ class _Tiler(GridBuilder):
         matmul = next((inner for inner in op.body.ops if isinstance(inner, tensor.MatmulOp)), None)
         anchor = next(iter(op.anchors), None)
         if isinstance(anchor, tensor.AttentionOp):
-            lower_attention(self, op, anchor, self.stripes)
+            lower_attention(self, op, anchor)
         elif anchor or collectives or any(isinstance(inner, tensor.ArgmaxOp) for inner in op.body.ops):
             ColumnCut(self, op).run()
         elif matmul:

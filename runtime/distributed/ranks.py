@@ -1,7 +1,5 @@
 """Where a program's ranks run: all in this process, or one in each process of torch.distributed."""
 
-from __future__ import annotations
-
 import os
 import zlib
 from collections.abc import Iterator, Sequence

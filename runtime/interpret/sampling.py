@@ -1,7 +1,5 @@
 """How a row picks its next token: the settings and their meaning. include/mpk/loop/sample.cuh is the kernel's side."""
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass
 from numbers import Real

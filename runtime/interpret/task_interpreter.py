@@ -42,9 +42,8 @@ class TaskInterpreter:
             match op:
                 case task.AllocOp():
                     dtype = dtype_of(element_of(op.buffer))
-                    buffers[op.buffer] = torch.full(
-                        shape_of(op.buffer), math.nan if dtype.is_floating_point else -1, dtype=dtype
-                    )
+                    unwritten = math.nan if dtype.is_floating_point else -1
+                    buffers[op.buffer] = torch.full(shape_of(op.buffer), unwritten, dtype=dtype)
                 case task.ArgumentOp():
                     buffers[op.buffer] = given[op.tensor].reshape(shape_of(op.buffer))
                 case task.WeightOp():

@@ -1,7 +1,5 @@
 """The ops' meanings in torch, and faster kernels for those that a model spends its time in."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Gives a kernel the caller's tensors by address, and fresh ones for its results."""
 
-from __future__ import annotations
-
 import math
 import operator
 import struct

@@ -1,7 +1,5 @@
 """The kernel of a decode step, which loops over tokens: the host's side of include/mpk/loop/decode.cuh."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """`mpk.attention` for a chunk of one prompt, with no wait for the GPU and no memory that grows with the past."""
 
-from __future__ import annotations
-
 import torch
 
 from mpk.dialects import tensor

@@ -1,7 +1,5 @@
 """Writes a prompt's keys and values into the cache, a chunk at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import torch

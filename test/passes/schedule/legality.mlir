@@ -100,3 +100,57 @@ func.func @f() {
   }
   func.return
 }
+
+// -----
+
+// CHECK: a matmul takes whole rows of one encoded weight
+func.func @f() {
+  %v = mpk_task.weight ["v"] encoding(fp8) : memref<8x128xbf16>
+  %w = mpk_task.weight ["w"] encoding(fp8) : memref<8x128xbf16>
+  mpk_task.grid @g shape([2]) {
+    %a = mpk_task.view read %v at((d0)[s0] -> (0, 0)) : memref<8x128xbf16>
+    %b = mpk_task.view read %w at((d0)[s0] -> (0, 0)) : memref<8x128xbf16>
+    %x = mpk_tile.constant 1.0 : vector<1x128xf32>
+    %y, %z = mpk_tile.matmul %x, %a, %b : vector<1x8xf32>, vector<1x8xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: @encoded picks from a region that is encoded or starts inside a quad
+func.func @f() {
+  %w = mpk_task.weight ["w"] encoding(fp8) : memref<8x128xbf16>
+  mpk_task.grid @encoded shape([2]) {
+    %from = mpk_task.view read %w at((d0)[s0] -> (0, 0)) : memref<1x4xbf16>
+    %x = mpk_tile.pick %from at((d0, d1, d2) -> (d2)) : vector<1x4xf32>
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: @encoded reads in place from a region that is encoded or cut short
+func.func @f() {
+  %in = mpk_task.weight ["x"] encoding(fp8) : memref<2x128xbf16>
+  %w = mpk_task.weight ["w"] : memref<8x128xbf16>
+  mpk_task.grid @encoded shape([2]) {
+    %x = mpk_task.view read %in at((d0)[s0] -> (0, 0)) : memref<2x128xbf16>
+    %a = mpk_task.view read %w at((d0)[s0] -> (0, 0)) : memref<8x128xbf16>
+    %y = mpk_tile.matmul %x, %a : vector<2x8xf32>
+  }
+  func.return
+}
+
+// -----
+
+// The second task's row is cut short.
+// CHECK: a row of 16 elements cannot be cut into a tile of [2, 8]
+func.func @f() {
+  %w = mpk_task.weight ["w"] : memref<1x24xbf16>
+  mpk_task.grid @g shape([2]) {
+    %from = mpk_task.view read %w at((d0)[s0] -> (0, d0 * 16)) : memref<1x16xbf16>
+    %x = mpk_tile.load %from : vector<2x8xf32>
+  }
+  func.return
+}

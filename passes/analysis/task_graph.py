@@ -60,15 +60,20 @@ class Access:
     @cached_property
     def starts(self) -> Integers:
         """[task, axis]"""
-        if self.run.ranks == 1:
-            return _starts(self.view, self.run.layer)
-        return self._on_all_ranks(self.of_one_rank.starts, 0)
+        if self.run.ranks > 1:
+            return self._on_all_ranks(self.of_one_rank.starts, 0)
+        sizes, count = self.run.grid.sizes, self.run.count
+        # Affine expressions evaluate on arrays as they do on numbers.
+        starts = self.view.at.data.eval(list(np.indices(sizes).reshape(len(sizes), count)), [self.run.layer])
+        return np.stack([np.broadcast_to(start, count) for start in starts], axis=1).astype(np.int64)
 
     @cached_property
     def stops(self) -> Integers:
-        if self.run.ranks == 1:
-            return _stops(self.view, self.starts)
-        return self._on_all_ranks(self.of_one_rank.stops, 1)
+        if self.run.ranks > 1:
+            return self._on_all_ranks(self.of_one_rank.stops, 1)
+        extents = [np.iinfo(np.int64).max if size == DYNAMIC else size for size in self.view.extents]
+        stops: Integers = np.minimum(self.starts + self.view.sizes, extents)
+        return stops
 
     @cached_property
     def of_one_rank(self) -> Access:
@@ -94,6 +99,10 @@ class Access:
     def regions(self) -> tuple[task.ViewOp, bytes]:
         """Equal for accesses of the same tasks to the same elements."""
         return self.view, self.starts.tobytes()
+
+    def mark(self, elements: Mask) -> None:
+        for start, stop in set(zip(map(tuple, self.starts.tolist()), map(tuple, self.stops.tolist()), strict=True)):
+            elements[tuple(map(slice, start, stop))] = True
 
     def overlap(self, earlier: Access) -> Mask | None:
         """[own task, earlier task]: whether their regions share an element. None if no two do."""
@@ -178,7 +187,7 @@ class TaskGraph:
         key = access.regions
         if key not in self._covers:
             whole = access.hull == [(0, size) for size in access.view.extents]
-            self._covers[key] = whole and bool(regions_of([access.view], access.run.layer).all())
+            self._covers[key] = whole and bool(reached_by([access], access.view.extents).all())
         return self._covers[key]
 
     def conflicts(self) -> Iterator[Conflict]:
@@ -202,19 +211,12 @@ class TaskGraph:
                     live = [access]
 
 
-def regions_of(views: Iterable[task.ViewOp], layer: int = 0) -> Mask:
-    """The elements of their buffer that any task reaches through `views`."""
-    views = list(views)
-    reached = np.zeros(views[0].extents, bool)
-    for view in views:
-        starts = _starts(view, layer)
-        mark(reached, starts, _stops(view, starts))
+def reached_by(accesses: Iterable[Access], space: Shape) -> Mask:
+    """The elements that any of their tasks touches."""
+    reached = np.zeros(space, bool)
+    for access in accesses:
+        access.mark(reached)
     return reached
-
-
-def mark(elements: Mask, starts: Integers, stops: Integers) -> None:
-    for start, stop in set(zip(map(tuple, starts.tolist()), map(tuple, stops.tolist()), strict=True)):
-        elements[tuple(map(slice, start, stop))] = True
 
 
 def by_distance(pairs: Mask, ranks: int) -> tuple[Mask, Mask]:
@@ -230,17 +232,3 @@ def equal_rows(pairs: Mask) -> list[tuple[Integers, Integers]]:
     for consumer in np.flatnonzero(pairs.any(1)).tolist():
         groups[pairs[consumer].tobytes()].append(consumer)
     return [(np.array(consumers), np.flatnonzero(pairs[consumers[0]])) for consumers in groups.values()]
-
-
-def _starts(view: task.ViewOp, layer: int) -> Integers:
-    sizes = view.grid.sizes
-    indices = np.indices(sizes).reshape(len(sizes), -1)
-    # Affine expressions evaluate on arrays as they do on numbers.
-    starts = view.at.data.eval(list(indices), [layer])
-    return np.stack([np.broadcast_to(start, indices.shape[1]) for start in starts], axis=1).astype(np.int64)
-
-
-def _stops(view: task.ViewOp, starts: Integers) -> Integers:
-    extents = [np.iinfo(np.int64).max if size == DYNAMIC else size for size in view.extents]
-    stops: Integers = np.minimum(starts + view.sizes, extents)
-    return stops

@@ -1,6 +1,5 @@
 """Lets values whose lifetimes do not overlap share a buffer."""
 
-import math
 from dataclasses import dataclass
 
 from xdsl.dialects import func
@@ -10,7 +9,7 @@ from xdsl.rewriter import Rewriter
 from mpk.dialects import task
 from mpk.dialects.target import Target
 from mpk.dialects.types import shape_of
-from mpk.passes.analysis.task_graph import regions_of
+from mpk.passes.analysis.task_graph import Access, Run, reached_by
 from mpk.passes.base import FunctionPass
 
 
@@ -51,4 +50,5 @@ def _plain_views(buffer: SSAValue, place: dict[task.GridOp, int]) -> list[task.V
     if [view.writes for view in views] != [True] + [False] * (len(views) - 1) or views[0].grid is views[1].grid:
         return []
     # A word that nobody reads would leave its two writes unordered under tags.
-    return views if regions_of(views[1:]).sum() == math.prod(shape_of(buffer)) else []
+    reads = [Access(Run(view.grid, 0, 0, view.grid.count), view) for view in views[1:]]
+    return views if reached_by(reads, shape_of(buffer)).all() else []

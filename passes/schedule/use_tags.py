@@ -14,8 +14,8 @@ from mpk.common.notices import notice
 from mpk.dialects import program, sched, task, tile
 from mpk.dialects.ranks import ranks_of
 from mpk.dialects.target import Target
-from mpk.dialects.types import element_of, shape_of
-from mpk.passes.analysis.task_graph import Access, Mask, TaskGraph, by_distance, mark
+from mpk.dialects.types import element_of
+from mpk.passes.analysis.task_graph import Access, Mask, TaskGraph, by_distance, reached_by
 from mpk.passes.base import FunctionPass
 from mpk.passes.schedule.events import TRIPS_THAT_SHOW_ALL
 
@@ -87,13 +87,7 @@ def _obstacle(buffer: SSAValue, graph: TaskGraph) -> str | None:
 def _is_read_between_writes(accesses: list[Access]) -> bool:
     """Without counters, only a reader that has seen a word keeps its next write from overtaking it."""
     writes = [index for index, access in enumerate(accesses) if access.view.writes]
-    for first, second in pairwise(writes):
-        seen = np.zeros(shape_of(accesses[first].view.buffer), bool)
-        for read in accesses[first + 1 : second]:
-            mark(seen, read.starts, read.stops)
-        if not seen.all():
-            return False
-    return True
+    return all(reached_by(accesses[a + 1 : b], accesses[a].space).all() for a, b in pairwise(writes))
 
 
 def _within(family: task.EventsOp, pairs: Mask) -> bool:

@@ -13,7 +13,7 @@ from mpk.dialects.target import Target
 from mpk.dialects.types import DYNAMIC, shape_of
 from mpk.passes.analysis import shared_memory
 from mpk.passes.analysis.ordering import Ordering
-from mpk.passes.analysis.task_graph import Access, Conflict, Integers, Mask, TaskGraph, mark
+from mpk.passes.analysis.task_graph import Access, Conflict, Integers, Mask, TaskGraph, reached_by
 from mpk.passes.base import FunctionPass
 
 TAG_VALUES = 2**16
@@ -148,7 +148,7 @@ def _check_written(graph: TaskGraph, buffer: SSAValue, accesses: list[Access]) -
         if access.view.writes:
             if graph.covers_buffer(access):
                 return
-            mark(written, access.starts, access.stops)
+            access.mark(written)
             continue
         for index, (start, stop) in enumerate(zip(access.starts, access.stops, strict=True)):
             if not written[tuple(map(slice, start, stop))].all():
@@ -225,10 +225,8 @@ def _seen_between(conflict: Conflict, conflicts: list[Conflict]) -> Mask:
     That reader conflicts with the later write, and so is checked to come before it.
     """
     earlier, later = conflict.earlier, conflict.later
-    seen = np.zeros(earlier.space, bool)
-    for other in conflicts:
-        if other.earlier is earlier and other.later.view.reads:
-            mark(seen, other.later.starts, other.later.stops)
+    reads = [other.later for other in conflicts if other.earlier is earlier and other.later.view.reads]
+    seen = reached_by(reads, earlier.space)
     result = np.full(conflict.pairs.shape, seen.all())
     for second, first in zip(*np.nonzero(conflict.pairs & ~result), strict=True):
         result[second, first] = seen[tuple(map(slice, *_shared(earlier, first, later, second)))].all()

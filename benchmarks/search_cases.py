@@ -72,9 +72,10 @@ def random_weight(*shape: int) -> torch.Tensor:
 def decode_step(model: str) -> ModuleOp:
     from transformers import AutoConfig
 
-    from mpk.frontend.causal_lm.decode_step import import_decode_step
+    from mpk.frontend.causal_lm.decode_step import import_trace
+    from mpk.frontend.causal_lm.trace import DecodeStep
 
-    return import_decode_step(AutoConfig.from_pretrained(MODELS / model), 1)[0]
+    return import_trace(DecodeStep(AutoConfig.from_pretrained(MODELS / model)).trace(), 1)
 
 
 @dataclass

@@ -4,8 +4,6 @@ A tile is a `vector<rows x columns x f32>` in registers. Values are rounded only
 or enter a matrix product. A tile that comes from a region cut short has fewer columns that count.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar

@@ -33,7 +33,7 @@ class LowerToy(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for cap in [inner for inner in op.walk() if isinstance(inner, SoftCapOp)]:
-            limit = ConstantOp(cap.limit.value.data)
+            limit = ConstantOp.scalar(cap.limit.value.data)
             scaled = MapOp("div", cap.input, limit.result)
             bent = MapOp("tanh", scaled.result)
             capped = MapOp("mul", bent.result, limit.result)

@@ -1,7 +1,5 @@
 """A kernel's interface: what it is launched with, and how its buffers, counters and reports are laid out."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from itertools import accumulate

@@ -22,10 +22,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from torch import bfloat16, int64
+
     from mpk.engine.llm import LLM
     from mpk.frontend.language.op import custom_op
     from mpk.interop.api import emit_cuda, run_pipeline
-    from mpk.layers import PersistentKernel, bfloat16, int64
+    from mpk.layers.kernel import PersistentKernel
     from mpk.modules.compile import compile, import_module
     from mpk.modules.load import load
     from mpk.search.api import equivalent, superoptimize
@@ -36,7 +38,8 @@ else:
         "load": "mpk.modules.load",
         **dict.fromkeys(("compile", "import_module"), "mpk.modules.compile"),
         **dict.fromkeys(("run_pipeline", "emit_cuda"), "mpk.interop.api"),
-        **dict.fromkeys(("PersistentKernel", "bfloat16", "int64"), "mpk.layers"),
+        "PersistentKernel": "mpk.layers.kernel",
+        **dict.fromkeys(("bfloat16", "int64"), "torch"),
         **dict.fromkeys(("equivalent", "superoptimize"), "mpk.search.api"),
         "custom_op": "mpk.frontend.language.op",
     }

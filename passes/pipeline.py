@@ -39,11 +39,7 @@ STAGES: dict[str, tuple[ModulePass, ...]] = {
         PlanBuffers(),  # before the events, which must order a reuse after the old reads
         Events(),
     ),
-    "sched": (
-        Schedule(),
-        UseTags(),
-        VerifySchedule(),
-    ),
+    "sched": (Schedule(), UseTags(), VerifySchedule()),
 }
 """Each stage's passes take the stage before to it."""
 

@@ -8,8 +8,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 import mpk
 from mpk.dialects import program, tensor
 from mpk.dialects.types import shape_of, tensor_type
-from mpk.frontend.causal_lm.decode_step import import_decode_step
-from support import ERROR_RATIO, FEW_SMS, in_bfloat16, reference_logits, relative_error
+from support import ERROR_RATIO, FEW_SMS, import_decode_step, in_bfloat16, reference_logits, relative_error
 
 NEAR_TIE = 0.05
 """The gap between the last chosen and the first unchosen logit of a router, as a share of their spread."""

@@ -12,6 +12,8 @@ from mpk.checkpoint.checkpoint import Checkpoint
 from mpk.dialects import program, sched
 from mpk.dialects.target import Target
 from mpk.engine.engine import Engine, EngineOptions
+from mpk.frontend.causal_lm.decode_step import import_trace
+from mpk.frontend.causal_lm.trace import DecodeStep
 from mpk.lowering.cuda import KernelPrinter
 from mpk.lowering.layout import KernelLayout
 from mpk.passes import pipeline
@@ -56,6 +58,12 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template)
 
 
+def import_decode_step(architecture, rows=1):
+    """The IR, and the maker of its RoPE tables."""
+    step = DecodeStep(architecture)
+    return import_trace(step.trace(), rows), step.rope
+
+
 def random_model(config, seed=0, device="cpu", eager=False):
     """A float32 model whose weights are exact in bfloat16, with no ones or zeros to hide a fault behind."""
     torch.manual_seed(seed)
@@ -80,7 +88,9 @@ def engine_for(model, device, ranks=None, **options):
 
 
 def random_tokens(model, *shape, seed=0):
-    return torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(seed)).tolist()
+    return torch.randint(
+        model.config.get_text_config().vocab_size, shape, generator=torch.Generator().manual_seed(seed)
+    ).tolist()
 
 
 def in_bfloat16(model):

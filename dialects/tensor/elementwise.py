@@ -11,7 +11,7 @@ from mpk.dialects.meaning import Evaluator, RowAlgebra, Value
 from mpk.dialects.syntax import define
 from mpk.dialects.tensor.base import CompositeOp, ValueOp
 from mpk.dialects.traits import Elementwise, Free
-from mpk.dialects.types import broadcast, element_of, shape_of, shapes_text
+from mpk.dialects.types import broadcast, element_of, shape_of, shapes_text, tensor_type
 
 
 @define("mpk.constant", Free(), head="value")
@@ -24,12 +24,9 @@ class ConstantOp(ValueOp):
     value = prop_def(FloatAttr)
     except_on = opt_prop_def(DenseArrayBase)
 
-    def __init__(self, value: float) -> None:
-        super().__init__((), (), f32, value=value)
-
     @classmethod
     def scalar(cls, value: float) -> Self:
-        return cls(value)
+        return cls.of((), [tensor_type((), f32)], value=value)
 
     def verify_(self) -> None:
         self.expect_shape(())

@@ -1,7 +1,5 @@
 """Where a model's configuration, tokenizer and weights come from: the Hub, a folder, or a loaded module."""
 
-from __future__ import annotations
-
 import copy
 import os
 from collections import defaultdict

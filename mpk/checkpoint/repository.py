@@ -1,7 +1,5 @@
 """The files of a model, in a folder or on the Hub, chosen as transformers chooses them."""
 
-from __future__ import annotations
-
 import codecs
 import json
 import os

@@ -1,7 +1,5 @@
 """From the names that a checkpoint gives its weights to those that the module has."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

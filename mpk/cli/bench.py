@@ -31,9 +31,9 @@ from mpk.frontend.causal_lm.rope import context_limit
 from mpk.passes.pipeline import parse_options, spell_options
 from mpk.passes.schedule.assign import Schedule
 from mpk.passes.tensor.encode_weights import EncodeWeights
-from mpk.runtime.interpret.decoding import Decoder
 from mpk.runtime.launch import devices, gpu
 from mpk.runtime.launch.kernel import Kernel
+from mpk.runtime.launch.token_loop import Decoder
 from mpk.runtime.state.storage import State, cache_bytes_per_position, weight_bytes
 
 LOSSY = ("fp8", "int4")

@@ -1,7 +1,5 @@
 """The `mpk` command's options, and how it ends. Nothing slow is imported until a sub-command runs."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import os
@@ -63,7 +61,6 @@ def build_parser() -> argparse.ArgumentParser:
     summary = "save a model's kernels, or print its IR or CUDA; needs only its config.json"
     sub = command("compile", "mpk.cli.compile:compile_model", summary)
     add_model(sub)
-    add_sources(sub)
     sub.add_argument("--emit", choices=STAGES, help="print this stage, and save no program")
     sub.add_argument(
         "--target", default="h100", metavar="GPU", help="such as a100, or native for this GPU (default: %(default)s)"
@@ -112,7 +109,6 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
 def add_workload(parser: argparse.ArgumentParser) -> None:
     """The options of every sub-command that times a model."""
     add_model(parser)
-    add_sources(parser)
     parser.add_argument("--random-weights", action="store_true", help="needs only the model's config.json")
     parser.add_argument("--batch", type=int, default=1, metavar="B", help="default: %(default)s")
     parser.add_argument("--context", type=int, default=512, metavar="N", help="the prompt's tokens (default: 512)")
@@ -124,7 +120,6 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
 def add_model_options(parser: argparse.ArgumentParser, max_batch: int = 1) -> None:
     """The options of every sub-command that loads a model."""
     add_model(parser, "a Hugging Face Hub id, a folder, or a program saved by mpk compile")
-    add_sources(parser)
     parser.set_defaults(weights=None)  # a saved program has its own
     parser.add_argument(
         "--checkpoint", metavar="MODEL", help="a saved program's weights (default: the model it was compiled from)"
@@ -149,9 +144,6 @@ def add_model(parser: argparse.ArgumentParser, meaning: str = "a Hugging Face Hu
     parser.add_argument(
         "--weights", default="bf16", metavar="FORMAT", help="bf16 (the default), packed (also exact), fp8 or int4"
     )
-
-
-def add_sources(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", metavar="MODEL", help="a Hub id or a folder (default: the model's own)")
     parser.add_argument("--revision", metavar="NAME", help="the model's branch, tag or commit on the Hub")
 

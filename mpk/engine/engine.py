@@ -1,7 +1,5 @@
 """A model compiled and loaded on one device, in terms of token ids."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections import ChainMap
@@ -31,9 +29,9 @@ from mpk.frontend.causal_lm.skeleton import Architecture, config_of, skeleton_of
 from mpk.passes.tensor.shard import Shard
 from mpk.passes.tiling.grid_builder import path_of
 from mpk.runtime.distributed.ranks import Ranks
-from mpk.runtime.interpret.decoding import Decoder, InterpretedDecoder, Listener, Row
+from mpk.runtime.interpret.decoding import InterpretedDecoder, Listener, Row
 from mpk.runtime.launch import devices, gpu
-from mpk.runtime.launch.token_loop import DecodeKernel
+from mpk.runtime.launch.token_loop import DecodeKernel, Decoder
 from mpk.runtime.prefill.prefiller import Prefiller
 from mpk.runtime.state.storage import State, cache_bytes_per_position, weight_bytes
 from mpk.runtime.weights.stacked import Stacked

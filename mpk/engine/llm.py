@@ -1,7 +1,5 @@
 """`mpk.LLM`: a compiled model, in terms of prompts and text."""
 
-from __future__ import annotations
-
 import gc
 import logging
 from collections.abc import Generator, Mapping, Sequence

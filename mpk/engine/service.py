@@ -1,7 +1,5 @@
 """A loaded model that takes requests. `mpk.LLM`, `mpk generate` and the server are all fronts for it."""
 
-from __future__ import annotations
-
 import queue
 import secrets
 import weakref

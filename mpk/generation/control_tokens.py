@@ -4,8 +4,6 @@ A chat is rendered a second time, with stand-ins for each of the users' characte
 token. The control tokens that are left in that text are the template's own, however it trims, cuts or joins strings.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import re
 import secrets

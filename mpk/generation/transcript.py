@@ -1,7 +1,5 @@
 """From new tokens to text, in pieces as they come, up to a stop string."""
 
-from __future__ import annotations
-
 import codecs
 import os
 import re

@@ -45,19 +45,11 @@ class CudaTarget(Target):
     name = "cuda"
 
     def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
-        from mpk.lowering.cuda import emit_cuda
-
-        output.write(emit_cuda(module))
+        output.write(resolve_name(f"mpk.lowering.{self.name}:emit_{self.name}")(module))
 
 
-@dataclass(frozen=True)
-class DotTarget(Target):
+class DotTarget(CudaTarget):
     name = "dot"
-
-    def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
-        from mpk.lowering.dot import emit_dot
-
-        output.write(emit_dot(module))
 
 
 UNIVERSE = Universe(

@@ -1,7 +1,5 @@
 """The calls that declare tensors and add layers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Copies between attached KV caches, [request, position, head, size], and a kernel's paged ones."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
 import torch

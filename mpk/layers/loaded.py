@@ -1,7 +1,5 @@
 """A kernel's layers, compiled and loaded: what one call does."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Names attached weights so that layers roll into a loop, and keeps the kernel's memory up with their values."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable
 

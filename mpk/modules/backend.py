@@ -1,7 +1,5 @@
 """The torch.compile backend "mpk"."""
 
-from __future__ import annotations
-
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """`mpk.compile` and `mpk.import_module`: any supported module or function as one kernel, or as IR."""
 
-from __future__ import annotations
-
 import inspect
 import operator
 from collections.abc import Callable, MutableMapping, Sequence

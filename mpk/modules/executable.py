@@ -1,7 +1,5 @@
 """A trace as a callable: its kernels, and the views and unsupported ops that PyTorch runs around them."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext

@@ -1,7 +1,5 @@
 """`mpk.load`: IR of any level as a callable on torch tensors."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable, Mapping

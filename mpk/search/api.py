@@ -1,8 +1,5 @@
 """`mpk.equivalent` and `mpk.superoptimize`: the checker and the search, for modules and for IR."""
 
-from __future__ import annotations
-
-import json
 import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -159,14 +156,14 @@ def _context_of(function: func.FuncOp, examples: Sequence[torch.Tensor]) -> int:
 def _timed(found: list[Candidate], loaded: Callable[..., Program], examples: Sequence[torch.Tensor]) -> list[Candidate]:
     """The candidates by their times on this GPU, which are remembered."""
 
-    def measure() -> bytes:
+    def measure() -> list[float]:
         modules = [run_passes(program.parse(candidate.tiled), [Pipeline()]) for candidate in found]
         with ThreadPoolExecutor() as pool:  # each load then finds its kernel in the cache
             list(pool.map(nvcc.compile_source, map(emit_cuda, modules), [target.Target.of(m).arch for m in modules]))
-        return json.dumps([_time(loaded(module), examples) for module in modules]).encode()
+        return [_time(loaded(module), examples) for module in modules]
 
     key = [torch.cuda.get_device_name(), repr(found), *compile_cache.header_texts(compile_cache.INCLUDE)]
-    times = json.loads(compile_cache.contents_of(compile_cache.cached(key, ".times", measure)))
+    times = compile_cache.cached_json(key, ".times", measure)
     return [replace(found[n], measured=times[n]) for n in sorted(range(len(found)), key=times.__getitem__)]
 
 

@@ -1,7 +1,5 @@
 """The options that a request's body may hold, and the requests that it stands for."""
 
-from __future__ import annotations
-
 import codecs
 import json
 from collections.abc import Iterator

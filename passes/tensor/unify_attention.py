@@ -96,7 +96,7 @@ def _can_share(own: list[_Layer], others: list[_Layer]) -> bool:
 
 
 def _both_ways(layer: _Layer, first: _Layer, second: _Layer) -> tensor.FusedOp:
-    body = Block([flag := tensor.ConstantOp(float(layer.kind == first.kind))])
+    body = Block([flag := tensor.ConstantOp.scalar(float(layer.kind == first.kind))])
     made = {layer.keys[value]: value for value in layer.outer}
 
     def make(model: _Layer, value: SSAValue) -> SSAValue:

@@ -1,7 +1,7 @@
 """What every executor's token loop has in common, and that loop for the CPU executor."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
@@ -25,20 +25,13 @@ Listener = Callable[[list[list[int]]], bool]
 """Is shown every row's new tokens so far, and answers whether to go on."""
 
 
-class Decoder(Protocol):
-    def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
-        """One step, from (tokens, positions, slots) to (logits, next tokens)."""
+class InterpretedDecoder(TensorInterpreter):
+    """Like a `DecodeKernel`, a call is one step: from (tokens, positions, slots) to (logits, next tokens)."""
 
     def generate(
         self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
     ) -> list[list[int]]:
         """New tokens for each row, up to and including a stop token."""
-
-
-class InterpretedDecoder(TensorInterpreter):
-    def generate(
-        self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
-    ) -> list[list[int]]:
         made: list[list[int]] = [[] for _ in rows]
         running = {index: row for index, row in enumerate(rows) if row.wanted}
         self.state.ranks.agree((rows, stop_tokens), DIFFERENT_REQUESTS)

@@ -1,11 +1,15 @@
 """Compiled kernels and IR on disk, keyed by everything that went into them."""
 
 import hashlib
+import json
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import platformdirs
 
@@ -32,6 +36,15 @@ def header_texts(*folders: Path) -> list[str]:
 
 def digest(texts: Iterable[str]) -> str:
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()
+
+
+@cache
+def code_digest(*packages: ModuleType) -> str:
+    return digest(path.read_text() for part in packages for path in sorted(Path(*part.__path__).rglob("*.py")))
+
+
+def cached_json(key: Iterable[str], suffix: str, build: Callable[[], object]) -> Any:
+    return json.loads(contents_of(cached(key, suffix, lambda: json.dumps(build()).encode())))
 
 
 def cached(key: Iterable[str], suffix: str, build: Callable[[], bytes]) -> Path:

@@ -1,14 +1,11 @@
 """A scheduled program as a loaded kernel: its memory, its launches, and what it reports back."""
 
-from __future__ import annotations
-
 import math
 import struct
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -39,13 +36,6 @@ EPOCH = struct.Struct("Q")
 """The first field of a launch."""
 
 
-class Launcher(Protocol):
-    def launch(self, launch: bytes, buffers: bytes) -> None: ...
-    def enqueue(self, launch: bytes, buffers: bytes) -> None: ...
-    def finished(self) -> bool: ...
-    def wait(self) -> None: ...
-
-
 class Kernel:
     def __init__(self, module: ModuleOp, state: State, source: str | None = None, cubin: bytes | None = None) -> None:
         """Loads onto the state's device; on the CPU, into the emulator. `source` is `emit_cuda(module)`."""
@@ -58,7 +48,7 @@ class Kernel:
         gpu_launcher = GpuLauncher
         if self.peers and self.peers.needs_nvshmem:
             source, gpu_launcher = f"#define MPK_FAR {FAR}\n{source}", NvshmemLauncher
-        self.launcher: Launcher = (
+        self.launcher: GpuLauncher | EmulatorLauncher = (
             gpu_launcher(source, layout, state.device, here, cubin)
             if on_gpu
             else EmulatorLauncher(source, layout, here)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from xdsl.dialects.builtin import ModuleOp
 
-from mpk.runtime.interpret.decoding import Listener, Row
+from mpk.runtime.interpret.decoding import InterpretedDecoder, Listener, Row
 from mpk.runtime.interpret.sampling import Sampling
 from mpk.runtime.launch.kernel import Kernel
 from mpk.runtime.state.storage import State
@@ -62,3 +62,6 @@ class DecodeKernel(Kernel):
         }
         self._run(fields, collect, lambda: max(map(len, made)), (words, stop_tokens))
         return made
+
+
+Decoder = DecodeKernel | InterpretedDecoder

@@ -10,11 +10,10 @@ import torch
 import mpk
 from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.target import TARGETS
-from mpk.frontend.causal_lm.decode_step import import_decode_step
 from mpk.lowering.cuda import emit_cuda
 from mpk.lowering.layout import KernelLayout
 from mpk.passes.pipeline import passes_up_to, run_passes
-from support import ROOT, published_config
+from support import ROOT, import_decode_step, published_config
 
 INCLUDE = ROOT / "runtime" / "include"
 

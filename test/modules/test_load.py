@@ -4,9 +4,17 @@ from safetensors.torch import save_file
 
 import mpk
 from mpk.dialects import program
-from mpk.frontend.causal_lm.decode_step import import_decode_step
 from mpk.passes import pipeline
-from support import EXAMPLE, FEW_SMS, assert_example_result, assert_follows, example_tensors, random_model, tiny_config
+from support import (
+    EXAMPLE,
+    FEW_SMS,
+    assert_example_result,
+    assert_follows,
+    example_tensors,
+    import_decode_step,
+    random_model,
+    tiny_config,
+)
 
 LOOK_UP = """
 func.func @look_up(%ids: tensor<?xi32>) -> tensor<?x16xf32> attributes {mpk.rows = 2} {

@@ -8,7 +8,6 @@ from mpk.checkpoint.checkpoint import Checkpoint
 from mpk.common.errors import KernelError
 from mpk.dialects import program, sched, task, tile
 from mpk.dialects.target import Target
-from mpk.frontend.causal_lm.decode_step import import_decode_step
 from mpk.passes import pipeline
 from mpk.passes.schedule.assign import Schedule
 from mpk.passes.tensor.encode_weights import EncodeWeights
@@ -17,7 +16,7 @@ from mpk.runtime.interpret.decoding import Row
 from mpk.runtime.interpret.task_interpreter import TaskInterpreter
 from mpk.runtime.launch.token_loop import DecodeKernel
 from mpk.runtime.state.storage import State, is_cache, symbols_in
-from support import FEW_SMS, random_model, relative_error, tiny_config
+from support import FEW_SMS, import_decode_step, random_model, relative_error, tiny_config
 
 CONTEXT = 640
 NO_BULK_COPY = Target(86, 3, 99 * 1024)

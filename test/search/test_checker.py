@@ -13,7 +13,6 @@ from torch import nn
 import mpk
 from mpk.dialects import program
 from mpk.dialects.functions import FUNCTIONS
-from mpk.frontend.causal_lm.decode_step import import_decode_step
 from mpk.passes.pipeline import run_passes
 from mpk.passes.schedule.expand import Expand
 from mpk.passes.tensor.encode_weights import EncodeWeights
@@ -24,7 +23,7 @@ from mpk.runtime.interpret.torch_kernels import torch_function
 from mpk.search.checker.compare import WANTED_BOUND, compare
 from mpk.search.checker.fields import K_AT_ONCE, Field, safe_prime
 from mpk.search.checker.floats import Floats
-from support import tiny_config
+from support import import_decode_step, tiny_config
 
 X, Y, Z = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0))
 

@@ -15,11 +15,11 @@ import support
 from mpk.dialects import program, sched, task, tensor, tile
 from mpk.dialects.target import Target
 from mpk.dialects.types import shape_of
-from mpk.frontend.causal_lm.decode_step import import_decode_step
 from mpk.passes import pipeline
 from mpk.search.superoptimizer import axioms, candidates, forms
 from mpk.search.superoptimizer.candidates import find
 from mpk.search.superoptimizer.superoptimize import Superoptimize
+from support import import_decode_step
 
 AMPLE = 600
 """Seconds. These searches run out of forms long before."""

@@ -1,7 +1,5 @@
 """Deals out the pages of the KV cache, and shares those of common prefixes."""
 
-from __future__ import annotations
-
 import hashlib
 from array import array
 from collections import OrderedDict

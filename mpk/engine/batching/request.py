@@ -1,7 +1,5 @@
 """What a request asks for, how far it has come, and how it ends."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field

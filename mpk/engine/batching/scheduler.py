@@ -1,7 +1,5 @@
 """The one thread that uses the engine. A round is: admit, prefill one chunk, launch, retire."""
 
-from __future__ import annotations
-
 import math
 import queue
 import threading

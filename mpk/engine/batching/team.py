@@ -1,7 +1,5 @@
 """Commands under torchrun: rank 0 takes the requests, and the others repeat its engine's calls."""
 
-from __future__ import annotations
-
 import logging
 import os
 import signal

@@ -1,11 +1,9 @@
 """A model's fused IR, schedule and CUDA, kept in the compile cache so that a second start skips the compiler."""
 
-import hashlib
 import json
 from collections.abc import Callable, Sequence
-from functools import cache
 from importlib.metadata import version
-from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedConfig
 from xdsl.dialects.builtin import ModuleOp
@@ -65,16 +63,6 @@ def scheduled(module: ModuleOp, options: Sequence[ModulePass]) -> tuple[ModuleOp
     return program.parse(text), source
 
 
-def _cached(key: list[str], build: Callable[[], list[str]]) -> list[str]:
-    path = compile_cache.cached([*key, _compiler()], ".ir", lambda: json.dumps(build()).encode())
-    texts: list[str] = json.loads(compile_cache.contents_of(path))
-    return texts
-
-
-@cache
-def _compiler() -> str:
-    files = [
-        path for part in (frontend, dialects, passes, lowering) for path in sorted(Path(*part.__path__).rglob("*.py"))
-    ]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-    return " ".join([digest, *map(version, ("torch", "transformers", "xdsl"))])
+def _cached(key: list[str], build: Callable[[], list[str]]) -> Any:
+    compiler = compile_cache.code_digest(frontend, dialects, passes, lowering)
+    return compile_cache.cached_json([*key, compiler, *map(version, ("torch", "transformers", "xdsl"))], ".ir", build)

@@ -38,12 +38,7 @@ class Origin(NamedTuple):
 
 
 def save(
-    path: Path,
-    origin: Origin,
-    checkpoint: Checkpoint,
-    fused: ModuleOp,
-    weights: str,
-    options: list[ModulePass],
+    path: Path, origin: Origin, checkpoint: Checkpoint, fused: ModuleOp, weights: str, options: list[ModulePass]
 ) -> None:
     """`fused` is the IR of `checkpoint`, and `options` are for scheduling it."""
     sizes = kernels.batch_sizes(program.rows_of(program.entry_of(fused)))

@@ -1,7 +1,5 @@
 """The ATen ops that are rewritten into others while a module is traced. All else keeps its own kernel in PyTorch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import cache

@@ -1,7 +1,5 @@
 """The ATen ops that are made of maps, and how their operands are lined up as matrices."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -64,7 +62,7 @@ class Elementwise(Views):
             raise Refusal("its constants must be real numbers")
         if function == "add" and (element or self.element) == i1:
             raise Refusal("mpk does not add truth values")
-        values = [x if isinstance(x, SSAValue) else self.add(tensor.ConstantOp(float(x))) for x in operands]
+        values = [x if isinstance(x, SSAValue) else self.add(tensor.ConstantOp.scalar(float(x))) for x in operands]
         return self.emit(tensor.MapOp(function, *values, element=element or self.element))
 
     def matrix(self, view: View, shape: Shape | None = None) -> SSAValue:

@@ -3,8 +3,6 @@
 Every value that is computed is a matrix: the last axis gives its columns, and all others its rows.
 """
 
-from __future__ import annotations
-
 import inspect
 import math
 import operator

@@ -1,7 +1,5 @@
 """Cuts a trace into the parts that become kernels, and the ops that stay with PyTorch."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

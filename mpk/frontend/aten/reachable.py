@@ -4,8 +4,6 @@ The walk follows containers, closures and the globals that code loads. It follow
 has named it, so what a module merely holds, such as a data set or a log, costs a call nothing.
 """
 
-from __future__ import annotations
-
 import dis
 import functools
 import gc

@@ -1,7 +1,5 @@
 """The Python state that a trace builds in, as it once was: to undo what tracing did, and to notice later changes."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial

@@ -1,7 +1,5 @@
 """Traces a function of tensors into ATen ops of known shapes, none of which works in place on its own results."""
 
-from __future__ import annotations
-
 import operator
 import sys
 import traceback

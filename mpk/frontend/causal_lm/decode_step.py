@@ -1,7 +1,5 @@
 """From a language model's trace to the tensor IR of one decode step."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,9 +31,7 @@ from mpk.frontend.aten.importer import ModuleImporter
 from mpk.frontend.aten.tracing import dtype_at, op_name, shape_at
 from mpk.frontend.aten.views import Refusal, View
 from mpk.frontend.causal_lm.experts import keeps_experts_apart
-from mpk.frontend.causal_lm.rope import RopeTables
-from mpk.frontend.causal_lm.skeleton import Architecture
-from mpk.frontend.causal_lm.trace import DecodeStep, StepTrace, place_of
+from mpk.frontend.causal_lm.trace import StepTrace, place_of
 from mpk.passes.tensor.dynamic_rows import DynamicRows, RowsError
 
 aten = torch.ops.aten
@@ -43,13 +39,8 @@ ARGUMENTS, RESULTS = ("tokens", "positions", "slots"), ("logits", "next_tokens")
 SEE_DOCS = "docs/models.md lists what it can compile"
 
 
-def import_decode_step(architecture: Architecture, rows: int = 1) -> tuple[ModuleOp, RopeTables]:
-    """A function from (tokens, positions, slots) to (logits, next tokens), and the maker of its RoPE tables."""
-    step = DecodeStep(architecture)
-    return import_trace(step.trace(), rows), step.rope
-
-
 def import_trace(trace: StepTrace, rows: int) -> ModuleOp:
+    """A function from (tokens, positions, slots) to (logits, next tokens)."""
     block = Block(arg_types=[tensor_type([trace.length], i32)] * len(ARGUMENTS))
     for argument, name in zip(block.args, ARGUMENTS, strict=True):
         argument.name_hint = name

@@ -1,7 +1,5 @@
 """A model's modules with no memory behind their weights: built from a config, or copied from the user's own model."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import math

@@ -1,7 +1,5 @@
 """Traces a transformers causal language model as one decode step, with no code for any architecture."""
 
-from __future__ import annotations
-
 import itertools
 import threading
 from collections.abc import Callable, Iterator

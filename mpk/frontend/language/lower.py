@@ -1,7 +1,5 @@
 """Turns an op's source into `mpk.custom`, for operands of known shapes."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any

@@ -1,15 +1,12 @@
 """The whole search: forms, groups and tilings, ranked by the cost model, and the best few checked."""
 
-import hashlib
-import json
 import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import partial
 from itertools import product
-from pathlib import Path
 
 from tqdm import tqdm  # type: ignore[import-untyped]
 from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, IntegerAttr, ModuleOp, StringAttr, i64
@@ -74,20 +71,11 @@ def find(
     expect_integer("the search's context", context, 1)
     if level_of(program.entry_of(module)) != "tensor":
         raise Error("the search starts from tensor IR, but this program is already cut into tasks")
-
-    def build() -> bytes:
-        return json.dumps(list(map(asdict, _Search(module, context).run(budget, with_default)))).encode()
-
-    key = [str(module), repr((float(budget), context, with_default)), _compiler()]
-    entries = json.loads(compile_cache.contents_of(compile_cache.cached(key, ".search", build)))
+    compiler = compile_cache.code_digest(checker, dialects, lowering, passes, superoptimizer)
+    key = [str(module), repr((float(budget), context, with_default)), compiler]
+    search = partial(_Search, module, context)
+    entries = compile_cache.cached_json(key, ".search", lambda: list(map(asdict, search().run(budget, with_default))))
     return [Candidate(**entry | {"steps": tuple(entry["steps"])}) for entry in entries]
-
-
-@cache
-def _compiler() -> str:
-    parts = checker, dialects, lowering, passes, superoptimizer
-    files = [path for part in parts for path in sorted(Path(*part.__path__).rglob("*.py"))]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 class _Search:

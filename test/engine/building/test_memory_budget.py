@@ -6,9 +6,8 @@ import torch
 import mpk
 from mpk.dialects import program
 from mpk.engine.building.memory_budget import GB, cache_room, fitting_context
-from mpk.frontend.causal_lm.decode_step import import_decode_step
 from mpk.runtime.state.storage import State
-from support import published_config
+from support import import_decode_step, published_config
 
 WEIGHTS, PER_POSITION = 16.38 * GB, 36 * 2 * 8 * 128 * 2
 

@@ -7,8 +7,15 @@ from routing import assert_follows_but_for_near_ties, assert_follows_with_our_ro
 import mpk
 from mpk.common.errors import UnsupportedError
 from mpk.dialects import program
-from mpk.frontend.causal_lm.decode_step import import_decode_step
-from support import FEW_SMS, engine_for, generate_and_replay, random_model, random_tokens, tiny_config
+from support import (
+    FEW_SMS,
+    engine_for,
+    generate_and_replay,
+    import_decode_step,
+    random_model,
+    random_tokens,
+    tiny_config,
+)
 
 FAMILIES = {
     "qwen3_moe": {"num_experts": 40, "num_experts_per_tok": 6, "moe_intermediate_size": 24, "norm_topk_prob": True},

@@ -5,24 +5,29 @@ import json
 import time
 from argparse import Namespace
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from xdsl.passes import ModulePass
 
-from mpk.bench import floor, peers, trace
+from mpk.bench import first_token_peer, floor, peers, serving, trace
 from mpk.bench.measure import Measurement, measure
 from mpk.bench.random_weights import random_weights
 from mpk.bench.timeline import CAUSES, Timeline
 from mpk.bench.tune import search
 from mpk.checkpoint.checkpoint import Checkpoint
+from mpk.cli.main import BENCH_CONTEXT, BENCH_NEW_TOKENS
 from mpk.common.errors import Error, expect_integer, first_line
 from mpk.common.files import write_file
 from mpk.common.notices import notice
 from mpk.dialects import tensor
 from mpk.dialects.target import Target
+from mpk.dialects.worker import BLOCK_POSITIONS, MAX_ROWS
+from mpk.engine.batching.scheduler import Scheduler
 from mpk.engine.building import tuning
 from mpk.engine.building.memory_budget import GB
 from mpk.engine.engine import Engine, EngineOptions
@@ -37,22 +42,25 @@ from mpk.runtime.launch.token_loop import Decoder
 from mpk.runtime.state.storage import State, cache_bytes_per_position, weight_bytes
 
 LOSSY = ("fp8", "int4")
+MAX_CLIENTS = 1024
+MEMORY = "Peak memory: {peak_memory_gb:.2f} GB, with {weights_gb:.2f} of weights and {kv_cache_gb:.2f} of KV cache"
+Result = TypeVar("Result")
 
 
-class Workload:
-    """A loaded model with a random prompt prefilled in each row, ready to be timed."""
+class Subject:
+    """A model that is opened, and the GPU to time it on."""
 
-    def __init__(self, options: Namespace, *, tuned: bool = True) -> None:
-        self.prompt = expect_integer("--context", options.context, 1)
-        self.tokens = expect_integer("--max-new-tokens", options.max_new_tokens, 2)
+    def __init__(self, options: Namespace) -> None:
+        self.options = options
         self.passes = parse_options(options.passes)
         if any(isinstance(option, EncodeWeights) for option in self.passes):
             raise Error("choose the weights' format with --weights, not --passes")
-        passes = [EncodeWeights(options.weights), *self.passes]
+        self.encoding = EncodeWeights(options.weights)
         folder.expect_model(options.model)
         self.checkpoint = Checkpoint(options.model, options.tokenizer, options.revision)
-        if self.prompt + self.tokens > (limit := context_limit(self.checkpoint.config)):
-            raise Error(f"--context and --max-new-tokens add up to more than this model's limit of {limit}")
+        self.limit = context_limit(self.checkpoint.config)
+
+    def load(self, context: int, rows: int, *, tuned: bool = True, batching: bool = False) -> Engine:
         if obstacle := gpu.obstacle():
             raise Error(f"this command measures a GPU, but {obstacle}")
         device = devices.memory_of("cuda")
@@ -61,14 +69,44 @@ class Workload:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
-        config = self.checkpoint.config
+        options, config = self.options, self.checkpoint.config
         self.weights = random_weights(config, device) if options.random_weights else self.checkpoint.weights()
-        sizes = self.prompt + self.tokens, options.batch, options.gpu_memory
-        began = time.perf_counter()
+        passes, began = [self.encoding, *self.passes], time.perf_counter()
+        chosen = EngineOptions(context, rows, options.gpu_memory, passes=passes, tuned=tuned, batching=batching)
         with devices.out_of_memory_as_error():
-            chosen = EngineOptions(*sizes, passes=passes, tuned=tuned)
-            self.engine = engine = Engine(self.checkpoint.architecture, self.weights, "cuda", chosen)
-            self.start_seconds = time.perf_counter() - began - engine.loading_seconds
+            self.engine = Engine(self.checkpoint.architecture, self.weights, "cuda", chosen)
+        self.start_seconds = time.perf_counter() - began - self.engine.loading_seconds
+        return self.engine
+
+    def facts(self) -> dict[str, Any]:
+        engine, (free, total) = self.engine, torch.cuda.mem_get_info()
+        return {
+            "model": self.options.model,
+            "card": self.card,
+            "weights": self.options.weights,
+            "passes": spell_options(engine.passes),
+            "batch": engine.rows,
+            "bandwidth_tb_per_s": self.bandwidth / 1e12,
+            "start_seconds": self.start_seconds,
+            "weights_gb": weight_bytes(engine.function) / GB,
+            "kv_cache_gb": cache_bytes_per_position(engine.function) * len(engine.pool) * BLOCK_POSITIONS / GB,
+            # Torch's peak, and what the card holds outside torch: the CUDA context, libraries and any other program.
+            "peak_memory_gb": (torch.cuda.max_memory_reserved() + total - free - torch.cuda.memory_reserved()) / GB,
+        }
+
+
+class Workload(Subject):
+    """A loaded model with a random prompt prefilled in each row, ready to be timed."""
+
+    def __init__(self, options: Namespace, *, tuned: bool = True) -> None:
+        given = options.context, options.max_new_tokens
+        self.prompt = expect_integer("--context", BENCH_CONTEXT if given[0] is None else given[0], 1)
+        self.tokens = expect_integer("--max-new-tokens", BENCH_NEW_TOKENS if given[1] is None else given[1], 2)
+        super().__init__(options)
+        if self.prompt + self.tokens > self.limit:
+            raise Error(f"--context and --max-new-tokens add up to more than this model's limit of {self.limit}")
+        engine = self.load(self.prompt + self.tokens, 1 if options.batch is None else options.batch, tuned=tuned)
+        with devices.out_of_memory_as_error():
             shape, generator = (engine.rows, self.prompt), torch.Generator().manual_seed(0)
             prompts = torch.randint(engine.vocabulary, shape, generator=generator).tolist()
             self.rows = engine.start(prompts, [self.tokens] * engine.rows)
@@ -82,37 +120,67 @@ class Workload:
 
 
 def bench(options: Namespace) -> None:
+    if options.traffic is None and options.first_token is None:
+        return _bench_steps(options)
+    if (options.context, options.max_new_tokens) != (None, None):
+        raise Error("--traffic and --first-token have lengths of their own; leave out --context and --max-new-tokens")
+    (_bench_first_tokens if options.traffic is None else _bench_traffic)(options)
+
+
+def _bench_traffic(options: Namespace) -> None:
+    clients, shape = expect_integer("--traffic", options.traffic, 1, MAX_CLIENTS), serving.Traffic()
+    subject = Subject(options)
+    if shape.context > subject.limit:
+        raise Error(f"--traffic needs a context of {shape.context}, but this model's limit is {subject.limit}")
+    rows = min(clients, MAX_ROWS) if options.batch is None else options.batch
+    with closing(Scheduler(subject.load(shape.context, rows, batching=True))) as scheduler:
+        report = serving.measure_traffic(scheduler, clients, shape) | subject.facts()
+    summary = (
+        "{model} on the {card}: {weights} weights, batch {batch}, {requests} requests from {clients} clients\n"
+        "{tokens_per_s:.0f} tokens a second: {new_tokens} after prompts of {prompt_tokens}, in {seconds:.1f} s\n"
+        "First token: {first_token_median_ms:.1f} ms in the median, {first_token_p99_ms:.1f} at the 99th percentile\n"
+        "Later tokens: {ms_per_token:.2f} ms each, for the median request\n" + MEMORY
+    )
+    print(json.dumps(report) if options.json else summary.format(**report))
+
+
+def _bench_first_tokens(options: Namespace) -> None:
+    subject = Subject(options)
+    lengths = [expect_integer("each of --first-token", each, 1, subject.limit - 1) for each in options.first_token]
+    shape = serving.FirstTokens(lengths, None) if lengths else serving.FirstTokens().within(subject.limit)
+    rows = 1 if options.batch is None else options.batch
+    with closing(Scheduler(subject.load(shape.context, rows, batching=True))) as scheduler:
+        results, report = serving.measure_first_tokens(scheduler, shape), subject.facts()
+    if not options.no_peers:
+        run = partial(first_token_peer.measure_forward, subject.checkpoint.config, shape.prompts)
+        for name, ms in _each_alone({"transformers": run}).get("transformers", {}).items():
+            results[name]["transformers_ms"] = ms
+    if options.json:
+        return print(json.dumps({**report, "results": results}))
+    print(("{model} on the {card}: {weights} weights, batch {batch}\n" + MEMORY + "\n").format(**report))
+    table = [["prompt", "tokens reused", "ms", "transformers' ms"]]
+    for name, row in results.items():
+        theirs = f"{row['transformers_ms']:.1f}" if "transformers_ms" in row else "-"
+        table.append([name, str(row["reused"]), f"{row['ms']:.1f}", theirs])
+    _print_table(table)
+
+
+def _bench_steps(options: Namespace) -> None:
     work = Workload(options)
-    engine = work.engine
-    results = {"mpk": work.measure(engine.decoder)}
-    free, total = torch.cuda.mem_get_info()
-    report = {
-        "model": options.model,
-        "card": work.card,
-        "weights": options.weights,
-        "passes": spell_options(engine.passes),
-        "batch": engine.rows,
-        "context": work.prompt,
-        "new_tokens": work.tokens,
-        "bandwidth_tb_per_s": work.bandwidth / 1e12,
-        "floor_ms": work.floor_ms((work.tokens + 1) / 2),
-        "start_seconds": work.start_seconds,
-        "weights_gb": weight_bytes(work.function) / GB,
-        "kv_cache_gb": cache_bytes_per_position(work.function) * engine.context * engine.rows / GB,
-        # Torch's peak, and what the card holds outside torch: the CUDA context, libraries and any other program.
-        "peak_memory_gb": (torch.cuda.max_memory_reserved() + total - free - torch.cuda.memory_reserved()) / GB,
-    }
+    results = {"mpk": work.measure(work.engine.decoder)}
+    sizes = {"context": work.prompt, "new_tokens": work.tokens, "floor_ms": work.floor_ms((work.tokens + 1) / 2)}
+    report = work.facts() | sizes
     if not options.no_peers:
         results |= _measure_peers(work)
     rows = {name: {**asdict(r), "times_floor": r.ms_per_token / report["floor_ms"]} for name, r in results.items()}
     if options.json:
         return print(json.dumps({**report, "results": rows}))
-    print(
+    summary = (
         "{model} on the {card}: {weights} weights, batch {batch}, {new_tokens} tokens after a prompt of {context}\n"
-        "Floor: {floor_ms:.3f} ms a token, at the {bandwidth_tb_per_s:.2f} TB/s measured\n"
-        "Peak memory: {peak_memory_gb:.2f} GB, with {weights_gb:.2f} of weights and {kv_cache_gb:.2f} of KV cache\n"
-        "Start, apart from loading weights: {start_seconds:.1f} s\n".format(**report)
+        "Floor: {floor_ms:.3f} ms a token, at the {bandwidth_tb_per_s:.2f} TB/s measured\n" + MEMORY + "\n"
+        "Start, apart from loading weights: {start_seconds:.1f} s\n"
     )
+    print(summary.format(**report))
     if options.weights in LOSSY:
         print(f"{options.weights} changes the model's answers; docs/speed.md gives its perplexity beside its speed\n")
     table = [["", "ms a token", "x floor", "J a token"]]
@@ -128,7 +196,7 @@ def _measure_peers(work: Workload) -> dict[str, Measurement]:
     for op in function.walk():
         if isinstance(op, tensor.WeightOp):
             op.encoding = None
-    sources = ChainMap(engine.tables, work.weights)  # type: ignore[arg-type]
+    sources = ChainMap(engine.rope_rows.tables, work.weights)  # type: ignore[arg-type]
 
     def torch_peer(sdpa: bool) -> Measurement:
         state = State(sources, engine.state.device, engine.rows, engine.context)
@@ -142,6 +210,10 @@ def _measure_peers(work: Workload) -> dict[str, Measurement]:
         ),
     }
     engine.release()
+    return _each_alone(runs)
+
+
+def _each_alone(runs: Mapping[str, Callable[[], Result]]) -> dict[str, Result]:
     results = {}
     for name, run in runs.items():
         notice(f"timing {name}")

@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from mpk.cli.main import PLAIN_NEW_TOKENS
 from mpk.cli.starting import lead_or_follow, loading_for
 from mpk.common.errors import Error, expect_integer
 from mpk.common.files import read_text
@@ -30,7 +31,8 @@ def generate(options: Namespace) -> None:
 
 
 def _generate(options: Namespace, team: Team | None) -> None:
-    expect_integer("--max-new-tokens", options.max_new_tokens, 0)
+    if (limit := options.max_new_tokens) is not None:
+        expect_integer("--max-new-tokens", limit, 0)
     sampling = options.temperature, options.top_k, options.top_p, options.seed
     settings = Settings(*sampling, options.stop, options.stop_token_id)
     variables = _template_variables(options.chat_template_kwargs)
@@ -45,14 +47,16 @@ def _generate(options: Namespace, team: Team | None) -> None:
     else:
         encoded = [text.encode(checkpoint, prompt) for prompt in prompts]
     with closing(loading.service(team)) as service:
+        if limit is None:
+            limit = service.engine.context if isinstance(encoded[0], text.Chat) else PLAIN_NEW_TOKENS
         if not options.prompts:
-            return _print_stream(service.stream(service.request(encoded[0], options.max_new_tokens, settings)))
+            return _print_stream(service.stream(service.request(encoded[0], limit, settings)))
         for number, tokens in enumerate(encoded, 1):
             try:
                 service.encode(tokens)
             except Error as error:
                 raise Error(f"prompt {number} of {options.prompts}: {error}") from None
-        requests = [service.request(tokens, options.max_new_tokens, settings) for tokens in encoded]
+        requests = [service.request(tokens, limit, settings) for tokens in encoded]
         reasons = Counter[str]()
         for prompt, made in zip(prompts, service.complete(requests), strict=True):
             print(json.dumps({"prompt": prompt, "text": made.text, "finish_reason": made.finish_reason}), flush=True)

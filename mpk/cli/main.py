@@ -13,6 +13,8 @@ from mpk.common.errors import Error
 
 STAGES = ("tensor", "fused", "task", "sched", "cuda")
 SERVING_BATCH = 8
+PLAIN_NEW_TOKENS = 256
+BENCH_CONTEXT, BENCH_NEW_TOKENS = 512, 128
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -34,7 +36,9 @@ def build_parser() -> argparse.ArgumentParser:
     prompts.add_argument(
         "--prompts", type=Path, metavar="FILE", help="UTF-8 text with one prompt a line; prints a line of JSON for each"
     )
-    sub.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
+    sub.add_argument(
+        "--max-new-tokens", type=int, metavar="N", help=f"default: no limit in a chat, else {PLAIN_NEW_TOKENS}"
+    )
     sub.add_argument("--raw", action="store_true", help="skip the model's chat template")
     sub.add_argument(
         "--chat-template-kwargs",
@@ -78,6 +82,15 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command("bench", "mpk.cli.bench:bench", "time a model on the GPU, beside its floor and PyTorch")
     add_workload(sub)
+    modes = sub.add_mutually_exclusive_group()
+    modes.add_argument("--traffic", type=int, metavar="N", help="time N clients' requests; also the default of --batch")
+    modes.add_argument(
+        "--first-token",
+        type=int,
+        nargs="*",
+        metavar="N",
+        help="time the first token of prompts of these lengths (default: 32 to 8192, and a chat's next turn)",
+    )
     sub.add_argument(
         "--no-peers", action="store_true", help="skip PyTorch and transformers, which take a minute or two"
     )
@@ -110,9 +123,9 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
     """The options of every sub-command that times a model."""
     add_model(parser)
     parser.add_argument("--random-weights", action="store_true", help="needs only the model's config.json")
-    parser.add_argument("--batch", type=int, default=1, metavar="B", help="default: %(default)s")
-    parser.add_argument("--context", type=int, default=512, metavar="N", help="the prompt's tokens (default: 512)")
-    parser.add_argument("--max-new-tokens", type=int, default=128, metavar="N", help="default: %(default)s")
+    parser.add_argument("--batch", type=int, metavar="B", help="the prompts that run at once (default: 1)")
+    parser.add_argument("--context", type=int, metavar="N", help=f"the prompt's tokens (default: {BENCH_CONTEXT})")
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help=f"default: {BENCH_NEW_TOKENS}")
     parser.add_argument("--passes", default="", metavar="PASSES", help="passes' options, such as 'mpk-tile{stripes=8}'")
     add_gpu_memory(parser)
 
@@ -129,7 +142,7 @@ def add_model_options(parser: argparse.ArgumentParser, max_batch: int = 1) -> No
         "--max-context",
         type=int,
         metavar="N",
-        help="tokens in a prompt and its continuation together (default: the model's limit, up to 8192, if it fits)",
+        help="tokens in a prompt and its continuation together (default: the model's limit, or what fits)",
     )
     add_max_batch(parser, max_batch, "a saved program's own")
     add_gpu_memory(parser)

@@ -3,12 +3,11 @@
 import math
 import time
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
@@ -22,7 +21,8 @@ from mpk.dialects.target import Target
 from mpk.dialects.types import ceil_div, shape_of
 from mpk.dialects.worker import BLOCK_POSITIONS, MAX_ROWS
 from mpk.engine.building import cached_ir, kernels, tuning
-from mpk.engine.building.memory_budget import GB, cache_room, fitting_context
+from mpk.engine.building.memory_budget import GB, cache_room, fitting_context, host_context, host_pages
+from mpk.engine.rope_rows import RopeRows
 from mpk.engine.saved.program import SavedProgram
 from mpk.frontend.causal_lm.rope import RopeTables, context_limit
 from mpk.frontend.causal_lm.skeleton import Architecture, config_of, skeleton_of
@@ -33,16 +33,15 @@ from mpk.runtime.interpret.decoding import InterpretedDecoder, Listener, Row
 from mpk.runtime.launch import devices, gpu
 from mpk.runtime.launch.token_loop import DecodeKernel, Decoder
 from mpk.runtime.prefill.prefiller import Prefiller
+from mpk.runtime.state.page_table import PageTable
 from mpk.runtime.state.storage import State, cache_bytes_per_position, weight_bytes
 from mpk.runtime.weights.stacked import Stacked
-
-DEFAULT_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
 class EngineOptions:
     context: int | None = None
-    """By default the model's limit, up to DEFAULT_CONTEXT, or what fits."""
+    """By default the model's limit, or what fits."""
     rows: int = 1
     gpu_memory: float | None = None
     target: Target | None = None
@@ -91,16 +90,23 @@ class Engine:
         self.function = program.entry_of(self.fused)
         self.vocabulary = shape_of(program.returned_by(self.function)[0])[1]
         self.context, self.pool = self._plan_cache(options, limit, ranks or Ranks())
-        self._announce_sizes(options, limit, ranks)
+        self._announce_sizes(ranks)
         if options.tuned and device == "cuda" and not (ranks or saved):
             self.passes[:0] = tuning.load(self.tuning_record, self.context)
-        self.tables = self.rope.compute(self.context)
+        self.rope_rows = RopeRows(self.rope, self.context)
         self.state, self.loading_seconds = self._load_weights(weights, ranks)
         batches = kernels.batch_sizes(self.rows) if options.batching and device != "cpu" else [self.rows]
         *smaller, self.decoder = self._decoders(batches, self.passes, saved)
         self._smaller = dict(zip(batches[:-1], smaller, strict=True))
         self.prefiller = Prefiller(self.function, self.state, options.chunk)
+        # torch's prefill has other bits than decoding, and they depend on where its chunks end.
+        self.reuse_unit, self.shares_generated = self.prefiller.chunk, False
+        """How many tokens of a prefix are reused at a time, and whether decoded ones are, if no bit is to change."""
+        self.host_pages = host_pages(self.function, len(self.state.ranks.own))
+        """The most that `save_pages` may hold."""
+        self._saved: dict[int, list[torch.Tensor]] = {}
         if options.batching:
+            self._page_table = PageTable(self.state.page_table)
             Engine.set_page_table(self, [self.pool[: self.state.page_table.shape[1]]])
             self.prefiller.warm_up(0)
 
@@ -123,7 +129,7 @@ class Engine:
 
     def _plan_cache(self, options: EngineOptions, limit: int, ranks: Ranks) -> tuple[int, range]:
         """The context, and the pages that requests may use."""
-        context = int(options.context or min(limit, DEFAULT_CONTEXT))
+        context = int(options.context or (limit if self.device == "cuda" else host_context(self.function, limit)))
         if self.device == "cuda":
             contexts, required = 1 if options.batching else self.rows, options.context is not None
             context = fitting_context(self.function, contexts, context, required, options.gpu_memory)
@@ -131,12 +137,13 @@ class Engine:
         pages = self.rows * ceil_div(context, BLOCK_POSITIONS)
         if not options.batching:
             return context, range(pages)
-        tokens = options.cache_tokens or max(context, cache_room(self.function, self.device, options.gpu_memory))
+        room = cache_room(self.function, context, self.device, options.gpu_memory)
+        tokens = options.cache_tokens or max(context, room)
         pages = min(pages, *ranks.numbers(ceil_div(tokens, BLOCK_POSITIONS)))
         # An idle row still writes a key and a value, so each row has a page of its own before the pool.
         return context, range(self.rows, self.rows + pages)
 
-    def _announce_sizes(self, options: EngineOptions, limit: int, ranks: Ranks | None) -> None:
+    def _announce_sizes(self, ranks: Ranks | None) -> None:
         tokens = len(self.pool) * BLOCK_POSITIONS
         sizes = weight_bytes(self.function) / GB, cache_bytes_per_position(self.function) * tokens / GB, tokens
         notice(
@@ -145,8 +152,6 @@ class Engine:
             self.rows,
             *sizes,
         )
-        if options.context is None and self.context < limit:
-            notice("the model allows a context of %d; --max-context, or max_context= in Python, raises ours", limit)
         if ranks:
             notice("those sizes are for each of %d ranks%s", ranks.count, _left_whole(self.function))
 
@@ -155,10 +160,11 @@ class Engine:
             notice("loading the weights")
         began = time.perf_counter()
         apart = experts_apart(weights) if ranks else {}
-        sources = ChainMap[str, torch.Tensor | Stacked](self.tables, apart, weights)  # type: ignore[arg-type]
+        tables = self.rope_rows.tables
+        sources = ChainMap[str, torch.Tensor | Stacked](tables, apart, weights)  # type: ignore[arg-type]
         state = State(sources, devices.memory_of(self.device), self.rows, self.context, self.pool.stop, ranks)
         state.load(self.function)
-        marks = [(name, mark) for name, mark in sorted(state.marks.items()) if name not in self.tables]
+        marks = [(name, mark) for name, mark in sorted(state.marks.items()) if name not in tables]
         state.ranks.agree(marks, "have different weights; give all the same --model")
         state.sources = {}
         return state, time.perf_counter() - began
@@ -176,22 +182,30 @@ class Engine:
         return torch.cuda.device(self.state.device if self.device == "cuda" else -1)
 
     def set_page_table(self, pages: Sequence[Sequence[int]]) -> None:
-        """Gives the first slots these pages. All other entries lead to their row's own page, never to a request's."""
-        table = np.empty(self.state.page_table.shape, np.int32)
-        table[:] = np.arange(self.rows)[:, None]
-        for entries, own in zip(table, pages, strict=False):
-            entries[: len(own)] = own
-        self.state.page_table.copy_(torch.from_numpy(table))
+        self._page_table.set(pages)
+
+    def save_pages(self, name: int, pages: Sequence[int]) -> None:
+        """Copies them to host memory, a layer at a time so that the GPU needs little room for it."""
+        index = torch.tensor(pages, device=self.state.device)
+        self._saved[name] = [layer[index].cpu() for layer in self.state.cache_layers()]
+
+    def restore_pages(self, name: int, first: int, pages: Sequence[int]) -> None:
+        """Writes a copy's pages from its `first` on into `pages`, and drops the copy."""
+        copy = self._saved.pop(name)
+        index = torch.tensor(pages, dtype=torch.long, device=self.state.device)
+        for layer, saved in zip(self.state.cache_layers(), copy, strict=True):
+            layer[index] = saved[first : first + len(pages)].to(layer.device)
 
     def prefill(self, tokens: Sequence[int], start: int, length: int) -> None:
         """One chunk of a prompt of `length`, into the first slot."""
-        with self._in_one_pass(start, start + len(tokens), length):
+        with self.rope_rows.in_one_pass(self.state, start, start + len(tokens), length):
             self.prefiller.run_chunk(tokens, start, 0)
 
     def decode(
         self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
     ) -> list[list[int]]:
         """One launch of the smallest kernel that holds `rows`, which are in the first slots."""
+        self.rope_rows.prepare(self.state, rows)
         size, decoder = self._smallest(len(rows))
         idle = [Row(0, 0, slot, 0) for slot in range(len(rows), size)]
         return decoder.generate([*rows, *idle], stop_tokens, listener)
@@ -202,9 +216,10 @@ class Engine:
         """Prefills all but each prompt's last token, which the decode step takes. Spare and cancelled rows idle."""
         rows = [Row(0, 0, slot, 0) for slot in range(self.rows)]
         for slot, (prompt, count) in enumerate(zip(prompts, wanted, strict=True)):
-            with self._in_one_pass(0, len(prompt), len(prompt)):
+            with self.rope_rows.in_one_pass(self.state, 0, len(prompt), len(prompt)):
                 if count and self.prefiller.run(prompt[:-1], slot, goes_on):
                     rows[slot] = Row(prompt[-1], len(prompt) - 1, slot, count)
+        self.rope_rows.prepare(self.state, rows)
         return rows
 
     def generate(
@@ -225,7 +240,7 @@ class Engine:
         slots, length = torch.arange(size, dtype=torch.int32), len(sequences[0])
         # One block, filled in place: the allocator could not give back the gaps between many small results.
         logits = torch.empty(count, length - prefilled, self.vocabulary, device="cpu", dtype=torch.float32)
-        with self._in_one_pass(0, length, length):
+        with self.rope_rows.in_one_pass(self.state, 0, length, length):
             for slot, sequence in enumerate(sequences):
                 self.prefiller.run(sequence[:prefilled], slot)
             for position in range(prefilled, length):
@@ -236,25 +251,9 @@ class Engine:
 
     def release(self) -> None:
         """Drops the weights and the cache now, though a traceback may keep this object for long."""
-        for name in ("decoder", "_smaller", "prefiller"):
+        for name in ("decoder", "_smaller", "prefiller", "_saved"):
             vars(self).pop(name, None)
         self.state.tensors.clear()
-
-    @contextmanager
-    def _in_one_pass(self, start: int, stop: int, length: int) -> Iterator[None]:
-        """Meanwhile RoPE turns those positions as in one pass over `length` tokens, not as in decode steps."""
-
-        def write(tables: Mapping[str, torch.Tensor]) -> None:
-            for name, rows in tables.items():
-                for memory in self.state.copies_of(name):
-                    memory[start:stop] = rows
-
-        tables = self.rope.in_one_pass(start, stop, length) if self.rope.regime(length) else {}
-        try:
-            write(tables)
-            yield
-        finally:
-            write({name: self.tables[name][start:stop] for name in tables})
 
     def _smallest(self, rows: int) -> tuple[int, Decoder]:
         return next((entry for entry in self._smaller.items() if entry[0] >= rows), (self.rows, self.decoder))

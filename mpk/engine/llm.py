@@ -88,12 +88,13 @@ class LLM:
     ) -> Completion:
         """The reply to messages such as {"role": "user", "content": "Hello"}, by the model's chat template.
 
-        Without `max_new_tokens` it has at most 64 tokens. A warning is logged if that, or a full context, cuts it.
+        Without `max_new_tokens` it runs to the end of the turn. A warning is logged if a full context cuts it.
         """
         settings = Settings(temperature, top_k, top_p, seed, stop, stop_token_ids)
         prompt = text.encode_chat(self._checkpoint, messages, chat_template_kwargs, self._service.engine.context)
-        (reply,) = self._service.complete([self._service.request(prompt, _limit(max_new_tokens), settings)])
-        _warn_if_cut(reply.finish_reason, max_new_tokens)
+        limit = self._service.engine.context if max_new_tokens is None else max_new_tokens
+        (reply,) = self._service.complete([self._service.request(prompt, limit, settings)])
+        _warn_if_cut(reply.finish_reason)
         return reply
 
     def stream(
@@ -120,8 +121,10 @@ class LLM:
         elif chat_template_kwargs:
             raise Error("chat_template_kwargs need a list of messages; no template is applied to a plain prompt")
         self._checkpoint.tokenizer()  # raises if there is none
-        pieces = self._service.stream(self._service.request(prompt, _limit(max_new_tokens), settings))
-        return _with_warning(pieces, max_new_tokens) if is_chat else pieces
+        if max_new_tokens is None:
+            max_new_tokens = self._service.engine.context if is_chat else DEFAULT_NEW_TOKENS
+        pieces = self._service.stream(self._service.request(prompt, max_new_tokens, settings))
+        return _with_warning(pieces) if is_chat else pieces
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         """[len(token_ids), vocabulary] in float32 on the CPU, each row made by the compiled decode step."""
@@ -140,19 +143,13 @@ class LLM:
         self.close()
 
 
-def _limit(given: int | None) -> int:
-    return DEFAULT_NEW_TOKENS if given is None else given
-
-
-def _with_warning(pieces: Generator[str, None, FinishReason], given: int | None) -> Generator[str, None, FinishReason]:
+def _with_warning(pieces: Generator[str, None, FinishReason]) -> Generator[str, None, FinishReason]:
     reason = yield from pieces
-    _warn_if_cut(reason, given)
+    _warn_if_cut(reason)
     return reason
 
 
-def _warn_if_cut(reason: FinishReason, given: int | None) -> None:
-    warn = logging.getLogger("mpk").warning
+def _warn_if_cut(reason: FinishReason) -> None:
     if reason == "context":
-        warn("the reply was cut because the context is full; shorten the chat, or raise max_context")
-    elif reason == "length" and given is None:
-        warn("the reply was cut at the default limit of %d tokens; give a larger max_new_tokens", DEFAULT_NEW_TOKENS)
+        message = "the reply was cut because the context is full; shorten the chat, or raise max_context"
+        logging.getLogger("mpk").warning(message)

@@ -12,7 +12,7 @@ import torch
 
 from mpk.checkpoint.checkpoint import Checkpoint
 from mpk.common.errors import Error, expect_integer
-from mpk.engine.batching.request import Completion, FinishReason, Request, Turn, Update
+from mpk.engine.batching.request import Completion, FinishReason, Request, Turn, Update, together
 from mpk.engine.batching.scheduler import CLOSED, Scheduler
 from mpk.engine.engine import Engine
 from mpk.generation import text
@@ -87,7 +87,7 @@ class Service:
         """Runs them all together, and gives their results in order. Closing the iterator cancels the rest."""
         endings: list[queue.SimpleQueue[Update]] = [queue.SimpleQueue() for _ in requests]
         try:
-            for request, ending in zip(requests, endings, strict=True):
+            for request, ending in zip(together(list(requests)), endings, strict=True):
                 self.scheduler.submit(request, partial(_put_unless_text, ending))
             for ending in endings:
                 yield _completion(ending.get())

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import from_json
 
 from mpk.common.errors import Error, first_line
-from mpk.engine.batching.request import Request
+from mpk.engine.batching.request import Request, together
 from mpk.engine.service import Service, Settings
 from mpk.generation import text
 from mpk.server.refusals import Refusal
@@ -103,7 +103,7 @@ class Body(_Strict):
         scope = json.dumps([credentials, self.cache_salt, self.user])
         try:
             settings = Settings(self.temperature, self.top_k, self.top_p, self.seed, self.stop, self.stop_token_ids)
-            return [self._request(service, prompt, settings, scope) for prompt in self.prompts(service)]
+            return together([self._request(service, prompt, settings, scope) for prompt in self.prompts(service)])
         except text.TooLongError as error:
             raise Refusal(400, str(error), param=self.PROMPT, code="context_length_exceeded") from None
         except Error as error:

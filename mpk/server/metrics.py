@@ -18,9 +18,11 @@ class Metrics:
         for name, meaning, read in [
             ("requests_running", "Prompts that hold pages of the KV cache", lambda: len(scheduler.active)),
             ("requests_waiting", "Prompts that wait for a row or for pages", lambda: len(scheduler.waiting)),
+            ("requests_aside", "Prompts that have given up their pages for now", lambda: len(scheduler.aside)),
             ("kv_pages", "Pages of 16 tokens in the KV cache", lambda: pool.size),
             ("kv_pages_free", "Pages that no request holds", lambda: pool.available),
             ("kv_pages_cached", "Free pages that still hold a prefix", lambda: pool.cached),
+            ("kv_pages_on_host", "Copies of pages, for prompts that are set aside", lambda: scheduler.host_pages),
         ]:
             Gauge(f"mpk_{name}", meaning, registry=registry).set_function(read)
         requests = Counter("mpk_requests", "Requests for text, by how they ended", ["outcome"], registry=registry)

@@ -12,6 +12,8 @@ from mpk.runtime.launch.kernel import Kernel
 from mpk.runtime.state.storage import State
 
 NOT_YET = -1
+FIRST_STEPS = 1024
+"""The buffer of new tokens has room for this many, and grows for a longer launch."""
 
 
 def _words_of(sampling: Sampling) -> tuple[int, ...]:
@@ -24,7 +26,7 @@ def _words_of(sampling: Sampling) -> tuple[int, ...]:
 class DecodeKernel(Kernel):
     def __init__(self, module: ModuleOp, state: State, source: str | None = None, cubin: bytes | None = None) -> None:
         super().__init__(module, state, source, cubin)
-        self.new_tokens = self._host_words(state.context * self.layout.rows)
+        self.new_tokens = self._host_words(FIRST_STEPS * self.layout.rows)
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
         rows = [Row(int(token), int(position), int(slot), 1) for token, position, slot in zip(*arguments, strict=True)]
@@ -40,6 +42,8 @@ class DecodeKernel(Kernel):
     ) -> list[list[int]]:
         """Every row's new tokens, from one launch."""
         steps = max(row.wanted for row in rows)
+        if steps * len(rows) > len(self.new_tokens):
+            self.new_tokens = self._host_words(steps * len(rows))
         table = self.new_tokens.numpy()[: steps * len(rows)].reshape(steps, len(rows))
         table[:] = NOT_YET
         words = [value for field in zip(*(row[:4] for row in rows), strict=True) for value in field]

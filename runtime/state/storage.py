@@ -23,6 +23,8 @@ from mpk.runtime.weights.encoded import EncodedWeight
 from mpk.runtime.weights.reader import Reader
 from mpk.runtime.weights.stacked import Stacked
 
+SMALL_POOL_BYTES = 2**22
+"""A larger pool of pages on the host is left untouched, so that it takes memory only as it is used."""
 DTYPES: dict[Attribute, torch.dtype] = {
     bf16: torch.bfloat16,
     f16: torch.float16,
@@ -87,6 +89,16 @@ def _bytes(symbols: Iterable[SymbolOp]) -> int:
     return sum(sizes.values())
 
 
+def table_bytes_per_position(function: func.FuncOp) -> int:
+    """Of the weights with a row for each position, which are RoPE's."""
+    tables = {op.recipe: op for op in symbols_in(function) if not is_cache(op) and DYNAMIC in layer_shape(op)}
+    return sum(len(recipe.sources_by_layer()) * _row_bytes(op) for recipe, op in tables.items())
+
+
+def _row_bytes(op: SymbolOp) -> int:
+    return math.prod(layer_shape(op)[1:]) * dtype_of(element_of(op.results[0])).itemsize
+
+
 class State:
     """Loads each symbol when it is first asked for, one source at a time. The sources are never changed."""
 
@@ -110,6 +122,7 @@ class State:
         self.context = context
         entries = slots * ceil_div(context, BLOCK_POSITIONS)
         self.pages = pages or entries
+        self._most_to_fill = SMALL_POOL_BYTES if pages and device.type == "cpu" else math.inf
         self.page_table = torch.arange(entries, dtype=torch.int32, device=device).view(slots, -1) % self.pages
         """[slot, position // 16]: the page that holds a position."""
         self.tensors: dict[tuple[Recipe, Shape, object, int | None], torch.Tensor] = {}
@@ -140,14 +153,20 @@ class State:
         if key not in self.tensors:
             if dtype is None:
                 whole = (len(recipe.sources_by_layer()), self.pages, *shape)
+                made = torch.empty(whole, dtype=torch.bfloat16, device=self.device)
                 # NaN, so that a read of a position that was never written cannot go unnoticed.
-                made = torch.full(whole, math.nan, dtype=torch.bfloat16, device=self.device)
+                if made.nbytes <= self._most_to_fill:
+                    made.fill_(math.nan)
             elif recipe.encoding:
                 made = self._encode(op)
             else:
                 made = self._assemble(recipe, shape, dtype)
             self.tensors[key] = made
         return self.tensors[key]
+
+    def cache_layers(self) -> list[torch.Tensor]:
+        """Each [page, ...] layer of the caches of this process's ranks."""
+        return [layer for (_, _, dtype, _), layers in self.tensors.items() if dtype is None for layer in layers]
 
     def copies_of(self, source: str) -> Iterator[torch.Tensor]:
         """The memory of each layer of a loaded weight that is just that source."""

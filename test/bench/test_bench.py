@@ -91,6 +91,7 @@ def test_a_model_is_still_right_with_an_optimisation_switched_off(switches):
         (["--passes", "mpk-tile{size=3}"], "cannot read the passes"),
         (["--passes", "mpk-encode-weights{format=int4}"], "with --weights"),
         (["--passes", "mpk-tile{"], "cannot read the passes"),
+        (["--traffic", "2"], "leave out --context"),
     ],
 )
 def test_bad_input_gets_one_message(arguments, message, tiny_folder, capsys, monkeypatch):

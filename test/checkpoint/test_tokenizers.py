@@ -104,16 +104,15 @@ def warnings(caplog):
 
 
 @pytest.mark.parametrize("method", ["chat", "stream"])
-def test_a_cut_chat_warns(tiny_folder, warnings, monkeypatch, method):
+def test_a_cut_chat_warns(tiny_folder, warnings, method):
     def warned(**limit):
         reply = getattr(llm, method)(CHAT, **limit)
         assert "".join(reply) if method == "stream" else reply.text
         return " ".join(warnings())
 
-    monkeypatch.setattr("mpk.engine.llm.DEFAULT_NEW_TOKENS", 4)
     llm = mpk.LLM(tiny_folder, "cpu", 20)
     assert warned(max_new_tokens=4) == ""
-    assert "default limit of 4 tokens; give a larger max_new_tokens" in warned()
+    assert "raise max_context" in warned()
     assert "raise max_context" in warned(max_new_tokens=50)
 
 

@@ -86,6 +86,14 @@ def test_generate_says_when_the_context_fills(command, generate):
     assert "the context is full" in command(*generate, "Hi", "--raw", "--max-context", 5)[2]
 
 
+def test_only_a_plain_prompt_has_a_default_limit(command, tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "longer")
+    update(folder / "config.json", max_position_embeddings=300)
+    generate = "generate", "--model", folder, "--device", "cpu", "Hi"
+    assert "the context is full" in command(*generate)[2]
+    assert "--max-new-tokens sets" in command(*generate, "--raw")[2]
+
+
 def test_prompts_file_gives_a_line_of_json_for_each(command, generate, llm, tmp_path):
     prompts = ["one", " twö\u2028too", "three"]
     (tmp_path / "prompts").write_bytes("one\r\n\r\n twö\u2028too\r\nthree".encode("utf-8-sig"))

@@ -71,6 +71,23 @@ def test_chat_applies_the_template(llm):
     assert "".join(llm.stream(HELLO, 9)) == llm.chat(HELLO, max_new_tokens=9).text
 
 
+def test_only_a_plain_prompt_has_a_default_limit(tiny_folder):
+    with mpk.LLM(tiny_folder, "cpu") as llm:
+        reply = llm.chat(HELLO)
+        assert (len(reply.token_ids), reply.finish_reason) == (128 - 13, "context")
+        assert "".join(llm.stream(HELLO)) == reply.text
+        assert "".join(llm.stream("a")) == llm.generate(["a"])[0].text == llm.generate(["a"], 64)[0].text
+
+
+def test_the_prompts_of_one_call_are_one_submission(llm, monkeypatch):
+    scheduler, submissions = llm._service.scheduler, []
+    submit = scheduler.submit
+    monkeypatch.setattr(scheduler, "submit", lambda *given: submissions.append(given[0].submission) or submit(*given))
+    for prompts in (["a", "b"], ["c"]):
+        llm.generate(prompts, 1)
+    assert submissions[0] is submissions[1] is not submissions[2]
+
+
 def test_a_loaded_model_needs_no_tokenizer_and_is_not_changed():
     model = random_model(tiny_config("llama"))
     before = {name: weight.clone() for name, weight in model.state_dict().items()}, model.config.to_dict()

@@ -1,5 +1,7 @@
+import queue
 import random
 from contextlib import closing
+from itertools import pairwise
 
 import pytest
 import torch
@@ -45,6 +47,34 @@ def test_a_reused_prefix_gives_the_same_tokens(model):
     with closing(Scheduler(engine_for(model, "cuda", context=CONTEXT, rows=2, batching=True))) as scheduler:
         assert run(scheduler, requests) == alone(single, requests)
     assert [request.reused for request in requests] == [0, *[len(common)] * 4]
+
+
+@pytest.mark.parametrize("host_pages", [10**6, 0], ids=["copied", "repeated"])
+def test_requests_that_are_set_aside_get_the_same_tokens_as_alone(model, host_pages):
+    prompts = [random_tokens(model, length, seed=length) for length in (5, 1500, 17, 300, 1100, 64, 700, 2)]
+    requests = requests_for(prompts, [2000] * len(prompts))
+    expected = alone(engine_for(model, "cuda", context=CONTEXT), requests)
+    engine = engine_for(model, "cuda", context=CONTEXT, rows=8, batching=True, cache_tokens=6000)
+    engine.host_pages = host_pages
+    with closing(Scheduler(engine)) as scheduler:
+        assert run(scheduler, requests) == expected
+        assert scheduler.set_asides and scheduler.pool.available == scheduler.pool.size
+
+
+def test_other_work_gets_the_gpu_during_an_answer_and_changes_no_token():
+    config = published_config("qwen3-0.6b")
+    weights = random_weights(config, torch.device("cuda"))
+    engine = Engine(config, weights, "cuda", EngineOptions(context=CONTEXT, batching=True, tuned=False))
+    request, ends, turns = Request([1, 2, 3], 4000), queue.SimpleQueue(), []
+    engine.set_page_table([engine.pool])
+    (in_one_launch,) = alone(engine, [request])
+    with closing(Scheduler(engine)) as scheduler:
+        scheduler.submit(request, ends.put)
+        while ends.empty():
+            torch.ones(1, device="cuda").item()
+            turns.append(len(request.tokens))
+        assert ends.get().token_ids == in_one_launch
+    assert max(later - earlier for earlier, later in pairwise(turns)) < 1000
 
 
 def test_a_context_of_32768_fills_to_its_last_position(model):

@@ -1,12 +1,18 @@
 """What every rank runs for test_processes.py: torchrun ... each_rank.py DEVICE, then the arguments of `mpk`."""
 
 import sys
+from contextlib import closing
 
 import pytest
 import torch
+from traffic import requests_for, run
 
 import mpk
+from mpk.checkpoint.checkpoint import Checkpoint
 from mpk.cli.main import main
+from mpk.engine.batching.scheduler import Scheduler
+from mpk.engine.batching.team import FINISHED, LeadingEngine, Team, follow
+from mpk.engine.engine import Engine, EngineOptions
 from mpk.runtime.distributed.ranks import Processes
 from mpk.runtime.interpret.decoding import Row
 from mpk.runtime.interpret.sampling import Sampling
@@ -28,6 +34,26 @@ def check_engine(ranks, device):
     cut = engine.decode([row], (), lambda made: ranks.rank != ranks.count - 1)[0]
     ranks.agree(cut, "ended on different steps")
     assert engine.decode([row._replace(wanted=len(cut))], ())[0] == cut
+
+
+def check_set_aside(device):
+    """Each rank saves and restores its own heads."""
+    model = random_model(tiny_config("qwen3", intermediate_size=128, num_attention_heads=8))
+    checkpoint, team = Checkpoint(model), Team()
+    options = EngineOptions(rows=2, batching=True, cache_tokens=96)
+    engine = (Engine if team.rank else LeadingEngine)(
+        checkpoint.architecture, checkpoint.weights(), device, options, team
+    )
+    if team.rank:
+        follow(team, engine)
+    else:
+        with closing(Scheduler(engine)) as scheduler:
+            prompts, counts = [[1] * 15, [2] * 31], [40, 30]
+            expected = [run(scheduler, [request])[0] for request in requests_for(prompts, counts)]
+            scheduler._steps = 1  # or a GPU could finish the first before the second joins
+            assert run(scheduler, requests_for(prompts, counts)) == expected and scheduler.set_asides == 1
+        team.call(None)
+    team.leave(FINISHED)
 
 
 def check_layers(ranks, device):
@@ -59,5 +85,6 @@ if __name__ == "__main__":
     if device == "cuda":
         torch.cuda.set_device(ranks.rank)
     check_engine(ranks, device)
+    check_set_aside(device)
     check_layers(ranks, device)
     sys.exit(main([*command, "--device", device]))

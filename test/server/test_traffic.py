@@ -42,9 +42,9 @@ def cases_alone(llm, count):
     """Prompts with common prefixes, each with a length and its answer when it runs alone."""
     chance, cases = random.Random(0), []
     prefixes = [[], *([chance.randrange(256) for _ in range(size)] for size in (16, 16, 32, 32, 48))]
-    for _ in range(count):
+    for number in range(count):
         prompt = chance.choice(prefixes) + [chance.randrange(256) for _ in range(chance.randint(1, 4))]
-        length = chance.randint(2, 4)
+        length = chance.randint(2, 4) if number else 70
         cases.append((prompt, length, llm.generate([prompt], length)[0].text))
     return cases
 
@@ -52,7 +52,6 @@ def cases_alone(llm, count):
 def test_2000_requests_from_64_clients_with_hang_ups_and_too_little_cache(serving, tiny_folder):
     with mpk.LLM(tiny_folder, "cpu") as llm:
         cases = cases_alone(llm, 24)
-    waited_for_pages = []
 
     def ask(number):
         prompt, length, expected = cases[number % len(cases)]
@@ -67,14 +66,16 @@ def test_2000_requests_from_64_clients_with_hang_ups_and_too_little_cache(servin
             choices = [event["choices"][0] for event in (events_of(response) if stream else [json.load(response)])]
         assert ("".join(choice["text"] for choice in choices), choices[-1]["finish_reason"]) == (expected, "length")
 
-    with serving(rows=8, cache_tokens=24 * 16) as server, ThreadPoolExecutor(64) as clients:
-        scheduler, fits = server.service.scheduler, server.service.scheduler.pool.fits
-        scheduler.pool.fits = lambda lease: fits(lease) or waited_for_pages.append(lease)
+    with serving(rows=8, cache_tokens=16 * 16) as server, ThreadPoolExecutor(64) as clients:
+        scheduler = server.service.scheduler
+        scheduler.engine.host_pages = 6
         list(clients.map(ask, range(2000)))
-        server.wait_for(requests_running=0, requests_waiting=0, kv_pages=24, kv_pages_free=24, refused=0, failed=0)
+        server.wait_for(requests_running=0, requests_waiting=0, kv_pages=16, kv_pages_free=16, refused=0, failed=0)
+        server.wait_for(requests_aside=0, kv_pages_on_host=0)
         metrics = server.metrics()
     assert metrics["finished"] + metrics["cancelled"] == 2000 and metrics["finished"] >= 1600
-    assert metrics["cancelled"] and metrics["cached_tokens_total"] and waited_for_pages
+    assert metrics["cancelled"] and metrics["cached_tokens_total"] and scheduler.set_asides >= 5
+    print("ASIDE", scheduler.set_asides)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -97,6 +98,21 @@ def test_a_full_queue_gets_429_and_hanging_up_cancels(serving, steps, stream):
         assert steps.count == 1
         server.client.completions.create(model="tiny", prompt="abc", max_tokens=2)
         server.wait_for(finished=1, prompt_tokens_total=5, generated_tokens_total=2, request_seconds_count=1)
+
+
+def test_the_prompts_of_one_request_take_turns_with_another(serving, steps):
+    with serving(rows=1) as server:
+        scheduler, body = server.service.scheduler, {"prompt": [[1]] * 20, "max_tokens": 1}
+        with closing(server.send("POST", "/v1/completions", json.dumps(body))) as many:
+            assert steps.held.wait(60)
+            with closing(server.send("POST", "/v1/completions", json.dumps(body | {"prompt": [2]}))) as one:
+                while len(scheduler.waiting) + scheduler._inbox.qsize() < 20:
+                    time.sleep(0.01)
+                order, decode = [], scheduler.engine.decode
+                scheduler.engine.decode = lambda rows, *others: order.append(rows[0].token) or decode(rows, *others)
+                steps.gate.set()
+                assert one.getresponse().status == many.getresponse().status == 200
+    assert order.index(2) == 1
 
 
 def test_a_slow_prompt_or_client_holds_up_no_other(serving, monkeypatch):

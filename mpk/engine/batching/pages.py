@@ -11,92 +11,106 @@ from mpk.dialects.types import ceil_div
 from mpk.dialects.worker import BLOCK_POSITIONS
 
 
+def pages_for(positions: int) -> int:
+    return ceil_div(positions, BLOCK_POSITIONS)
+
+
 @dataclass(eq=False)
 class Lease:
     """One request's part of the cache."""
 
-    page_count: int
-    keys: list[bytes]
-    """One for each full chunk of its prefill. A key stands for the scope and all tokens up to the chunk's end."""
+    scope: bytes
+    keys: list[bytes] = field(default_factory=list)
+    """One for each of its first pages that may be shared. Equal keys stand for equal bits."""
     pages: list[int] = field(default_factory=list)
-    """In the order of positions; empty until they are reserved."""
+    """In the order of positions."""
     shared: int = 0
-    """How many of its first chunks are written, and shared."""
+    """How many of its first pages are written, and shared. Nothing writes there again."""
 
 
 @dataclass
-class _Chunk:
-    pages: list[int]
-    users: int = 1
+class _Shared:
+    page: int
+    users: int = 0
 
 
 class PagePool:
-    """Only full chunks of prefill are shared: their bits do not depend on what follows, and nothing writes there."""
+    """Prefixes are reused in whole units of `unit` tokens. A page's bits may depend on all tokens of its unit."""
 
-    def __init__(self, pages: range, chunk: int) -> None:
+    def __init__(self, pages: range, unit: int) -> None:
         self.size = len(pages)
-        self.chunk = chunk
-        self._chunk_pages = chunk // BLOCK_POSITIONS
+        self._unit, self._unit_pages = unit, unit // BLOCK_POSITIONS
         self._free = list(reversed(pages))
-        self._chunks: dict[bytes, _Chunk] = {}
+        self._shared: dict[bytes, _Shared] = {}
         self._unused: OrderedDict[bytes, None] = OrderedDict()
-        """The chunks that no lease holds, in the order of eviction."""
+        """The shared pages that no lease holds, in the order of eviction."""
 
     @property
     def cached(self) -> int:
         """The pages that are kept only in case their prefix comes again."""
-        return len(self._unused) * self._chunk_pages
+        return len(self._unused)
 
     @property
     def available(self) -> int:
         return len(self._free) + self.cached
 
-    def lease(self, prefilled: Sequence[int], positions: int, scope: str = "") -> Lease:
-        """Not reserved yet, so any thread may make one."""
-        keys, digest = [], hashlib.sha256(hashlib.sha256(scope.encode()).digest())
-        for end in range(self.chunk, len(prefilled) + 1, self.chunk):
-            digest.update(array("i", prefilled[end - self.chunk : end]))
-            keys.append(digest.digest())
-        return Lease(ceil_div(positions, BLOCK_POSITIONS), keys)
+    def lease(self, tokens: Sequence[int], scope: str = "") -> Lease:
+        """It has no pages yet, so any thread may make one."""
+        lease = Lease(hashlib.sha256(scope.encode()).digest())
+        self.add_keys(lease, tokens)
+        return lease
 
-    def fits(self, lease: Lease) -> bool:
-        held_by_others = sum(key not in self._unused for key in self._known(lease))
-        return lease.page_count - held_by_others * self._chunk_pages <= self.available
+    def add_keys(self, lease: Lease, tokens: Sequence[int]) -> None:
+        """`tokens` follow those that have keys. Only whole units get any."""
+        for end in range(self._unit, len(tokens) + 1, self._unit):
+            link = array("i", tokens[end - self._unit : end]).tobytes()
+            for _ in range(self._unit_pages):
+                lease.keys.append(hashlib.sha256((lease.keys[-1] if lease.keys else lease.scope) + link).digest())
+                link = b""
 
-    def reserve(self, lease: Lease) -> None:
-        """All the pages that a lease will ever need. It must fit."""
-        self.reuse(lease)
-        while len(lease.pages) < lease.page_count:
-            if not self._free:
-                self._free += self._chunks.pop(self._unused.popitem(last=False)[0]).pages
-            lease.pages.append(self._free.pop())
+    def cost(self, lease: Lease, positions: int) -> int:
+        """How many of the available pages a lease that has none would take, with `reuse` and then `resize`."""
+        return pages_for(positions) - sum(key not in self._unused for key in self._found(lease))
+
+    def resize(self, lease: Lease, positions: int) -> None:
+        """Enough pages must be available."""
+        count = pages_for(positions)
+        while len(lease.pages) < count:
+            lease.pages.append(self._free.pop() if self._free else self._evict())
+        self._free += reversed(lease.pages[count:])
+        del lease.pages[count:]
 
     def reuse(self, lease: Lease) -> None:
-        """Takes the next chunks that others have written, in place of pages of its own."""
-        for key in self._known(lease):
-            chunk, span = self._chunks[key], self._next_span(lease)
-            chunk.users += 1
-            self._unused.pop(key, None)
-            self._free += lease.pages[span]
-            lease.pages[span] = chunk.pages
-            lease.shared += 1
+        """Takes the next pages that others have written, in place of any of its own."""
+        for key in self._found(lease):
+            self._hold(lease, key)
 
-    def share(self, lease: Lease) -> None:
-        """Prefill has written the lease's next chunk, which `reuse` did not find."""
-        self._chunks[lease.keys[lease.shared]] = _Chunk(lease.pages[self._next_span(lease)])
-        lease.shared += 1
+    def share(self, lease: Lease, written: int) -> None:
+        """Its first `written` positions are final. A page that another has written too is kept only once."""
+        for key in lease.keys[lease.shared : written // BLOCK_POSITIONS]:
+            self._shared.setdefault(key, _Shared(lease.pages[lease.shared]))
+            self._hold(lease, key)
 
     def release(self, lease: Lease) -> None:
-        self._free += lease.pages[lease.shared * self._chunk_pages :]
-        # Last chunk first, so that none outlasts the one before it.
+        self._free += reversed(lease.pages[lease.shared :])
+        # Last page first, so that none outlasts the one before it.
         for key in reversed(lease.keys[: lease.shared]):
-            self._chunks[key].users -= 1
-            if not self._chunks[key].users:
+            self._shared[key].users -= 1
+            if not self._shared[key].users:
                 self._unused[key] = None
         lease.pages, lease.shared = [], 0
 
-    def _known(self, lease: Lease) -> list[bytes]:
-        return list(takewhile(self._chunks.__contains__, lease.keys[lease.shared :]))
+    def _found(self, lease: Lease) -> list[bytes]:
+        keys = list(takewhile(self._shared.__contains__, lease.keys[lease.shared :]))
+        return keys[: len(keys) - len(keys) % self._unit_pages]
 
-    def _next_span(self, lease: Lease) -> slice:
-        return slice(lease.shared * self._chunk_pages, (lease.shared + 1) * self._chunk_pages)
+    def _hold(self, lease: Lease, key: bytes) -> None:
+        entry, place = self._shared[key], slice(lease.shared, lease.shared + 1)
+        entry.users += 1
+        self._unused.pop(key, None)
+        self._free += [page for page in lease.pages[place] if page != entry.page]
+        lease.pages[place] = [entry.page]
+        lease.shared += 1
+
+    def _evict(self) -> int:
+        return self._shared.pop(self._unused.popitem(last=False)[0]).page

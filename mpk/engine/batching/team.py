@@ -88,6 +88,14 @@ class LeadingEngine(Engine):
         with self._with_all("set_page_table", pages):
             super().set_page_table(pages)
 
+    def save_pages(self, name: int, pages: Sequence[int]) -> None:
+        with self._with_all("save_pages", name, pages):
+            super().save_pages(name, pages)
+
+    def restore_pages(self, name: int, first: int, pages: Sequence[int]) -> None:
+        with self._with_all("restore_pages", name, first, pages):
+            super().restore_pages(name, first, pages)
+
     def prefill(self, tokens: Sequence[int], start: int, length: int) -> None:
         with self._with_all("prefill", tokens, start, length):
             super().prefill(tokens, start, length)

@@ -5,13 +5,17 @@ from xdsl.dialects import func
 
 from mpk.common.errors import Error
 from mpk.dialects.worker import BLOCK_POSITIONS
-from mpk.runtime.state.storage import cache_bytes_per_position, weight_bytes
+from mpk.runtime.state.storage import cache_bytes_per_position, table_bytes_per_position, weight_bytes
 
 GB = 10**9
 WORKING_BYTES = GB
 """GPU memory left for prefill's activations, the kernel's buffers and the libraries."""
 HOST_CACHE_BYTES = 2 * GB
 """With no GPU, a pool of pages takes no more than this, unless one context does."""
+LEAST_HOST_CONTEXT = 8192
+"""With no GPU, the default context is not cut below this to fit."""
+SAVED_BYTES = 4 * GB
+"""The most host memory that a process gives to the pages of requests that are set aside."""
 
 
 def _available_bytes(limit_gb: float | None) -> int:
@@ -19,18 +23,29 @@ def _available_bytes(limit_gb: float | None) -> int:
     return min(torch.cuda.mem_get_info()[0], int(limit_gb * GB) if limit_gb is not None else 2**63)
 
 
-def cache_room(function: func.FuncOp, device: str, limit_gb: float | None) -> int:
+def cache_room(function: func.FuncOp, context: int, device: str, limit_gb: float | None) -> int:
     """The tokens of KV cache that there is memory for."""
     spare = HOST_CACHE_BYTES
     if device == "cuda":
         spare = _available_bytes(limit_gb) - weight_bytes(function) - WORKING_BYTES
-    return spare // max(cache_bytes_per_position(function), 1)
+    return (spare - context * table_bytes_per_position(function)) // max(cache_bytes_per_position(function), 1)
+
+
+def host_context(function: func.FuncOp, limit: int) -> int:
+    """The default context with no GPU."""
+    room = HOST_CACHE_BYTES // max(cache_bytes_per_position(function) + table_bytes_per_position(function), 1)
+    return min(limit, max(LEAST_HOST_CONTEXT, room // BLOCK_POSITIONS * BLOCK_POSITIONS))
+
+
+def host_pages(function: func.FuncOp, ranks: int) -> int:
+    return SAVED_BYTES // max(ranks * cache_bytes_per_position(function) * BLOCK_POSITIONS, 1)
 
 
 def fitting_context(function: func.FuncOp, rows: int, context: int, required: bool, limit_gb: float | None) -> int:
     """`context`, or less if it is not required and the GPU has no room for `rows` of them."""
     available = _available_bytes(limit_gb)
-    weights, per_position = weight_bytes(function), cache_bytes_per_position(function) * rows
+    weights = weight_bytes(function)
+    per_position = cache_bytes_per_position(function) * rows + table_bytes_per_position(function)
     room = (available - weights - WORKING_BYTES) // per_position // BLOCK_POSITIONS * BLOCK_POSITIONS
     if room <= 0:
         raise Error(

@@ -73,8 +73,8 @@ class RopeTables:
         scalings = {scaling["rope_type"]: scaling for scaling in _scalings(config)}
         self.switch: float = scalings.get("longrope", {}).get("original_max_position_embeddings", math.inf)
         """When a sequence outgrows this length, its keys and values are computed again."""
-        self._grows_from: float = config.max_position_embeddings if "dynamic" in scalings else math.inf
-        self.plain_length = min(self.switch, self._grows_from)
+        self.grows_from: float = config.max_position_embeddings if "dynamic" in scalings else math.inf
+        self.plain_length = min(self.switch, self.grows_from)
         self._rotaries: dict[str, _Rotary] = {}
         for path, module in skeleton.named_modules():
             buffers = [name for name, _ in module.named_buffers(recurse=False) if "original" not in name]
@@ -89,12 +89,12 @@ class RopeTables:
 
     def regime(self, length: int) -> int:
         """The same for any two lengths of sequence that have the same frequencies. 0 up to `plain_length`."""
-        return 0 if length <= self.plain_length else length if length > self._grows_from else int(self.switch) + 1
+        return 0 if length <= self.plain_length else length if length > self.grows_from else int(self.switch) + 1
 
-    def compute(self, context: int) -> dict[str, torch.Tensor]:
-        """For decode steps."""
-        stops = [stop for stop in range(1, context) if self.regime(stop) != self.regime(stop + 1)]
-        return self._tables([_positions(*bounds) for bounds in zip([0, *stops], [*stops, context], strict=True)])
+    def compute(self, context: int, start: int = 0) -> dict[str, torch.Tensor]:
+        """For decode steps from position `start` on. From `grows_from` on, each takes a forward pass of its own."""
+        stops = [stop for stop in range(start + 1, context) if self.regime(stop) != self.regime(stop + 1)]
+        return self._tables([_positions(*bounds) for bounds in zip([start, *stops], [*stops, context], strict=True)])
 
     def in_one_pass(self, start: int, stop: int, length: int) -> dict[str, torch.Tensor]:
         """Those rows, for a forward pass over a sequence of `length`."""

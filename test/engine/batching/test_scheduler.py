@@ -2,6 +2,7 @@ import queue
 from contextlib import closing
 
 import pytest
+import torch
 from traffic import alone, requests_for, run
 
 import mpk
@@ -59,9 +60,9 @@ def test_others_decode_between_the_chunks_of_a_long_prompt_and_a_short_one_passe
     requests = requests_for([[1], tokens(model, 100), [2, 3]], [30, 2, 2])
     progress = []
     with scheduler_for(model) as scheduler:
-        made = run(scheduler, requests, lambda _: progress.append([requests[1].prefilled, len(requests[2].tokens)]))
+        made = run(scheduler, requests, lambda _: progress.append([requests[1].written, len(requests[2].tokens)]))
     assert made == alone(single, requests)
-    assert sorted({prefilled for prefilled, _ in progress}) == [*range(0, 99, CHUNK), 99]
+    assert sorted({min(prefilled, 99) for prefilled, _ in progress}) == [*range(0, 99, CHUNK), 99]
     assert any(prefilled < 99 and short == 2 for prefilled, short in progress)
 
 
@@ -73,6 +74,34 @@ def test_requests_wait_for_pages_and_one_that_never_fits_is_refused(model, singl
         assert max(batches) == 2 and scheduler.pool.available == 4
         with pytest.raises(mpk.Error, match="needs 65 tokens of KV cache, but there are only 64"):
             scheduler.submit(Request([1] * 60, 6), print)
+
+
+@pytest.mark.parametrize(("device", "host_pages"), [("cpu", 100), ("cpu", 0), ("emulator", 100)])
+def test_a_request_that_is_set_aside_gets_the_same_bits(model, device, host_pages):
+    requests = requests_for([tokens(model, 15), tokens(model, 31, 1)], [40, 30])
+    expected = alone(engine_for(model, device, context=128, chunk=CHUNK, target=FEW_SMS), requests)
+    with scheduler_for(model, device, rows=4, cache_tokens=96) as scheduler:
+        scheduler.engine.host_pages = host_pages
+        assert run(scheduler, requests) == expected
+        assert scheduler.set_asides == 1 and scheduler.pool.available == 6
+
+
+def test_saved_pages_come_back_in_other_places(model):
+    engine = engine_for(model, "cpu", context=128, batching=True)
+    before = [layer.normal_().clone() for layer in engine.state.cache_layers()]
+    engine.save_pages(7, [3, 1, 2])
+    engine.restore_pages(7, 1, [5, 3])
+    assert len(before) == 2
+    for old, new in zip(before, engine.state.cache_layers(), strict=True):
+        assert torch.equal(new, old[[0, 1, 2, 2, 4, 1, 6, 7, 8]])
+
+
+def test_the_page_table_keeps_no_page_that_was_taken_away(model):
+    engine = engine_for(model, "cpu", context=48, rows=3, batching=True)
+    for pages in ([[5, 6], [7], [8]], [[5, 6, 9], [7], [8, 4]], [[5], [8, 4]], [[5], [3, 4]], []):
+        engine.set_page_table(pages)
+        expected = [[*own, *[slot] * 3][:3] for slot, own in enumerate([*pages, [], [], []][:3])]
+        assert engine.state.page_table.tolist() == expected
 
 
 @pytest.mark.parametrize(("length", "reused"), [(32, 16), (33, 32), (34, 32)])
@@ -102,7 +131,7 @@ def test_cancelled_requests_free_their_pages_and_then_nothing_is_launched(model)
         assert updates.get(timeout=60).token_ids == last.tokens
         launches = scheduler.launches
         assert scheduler.pool.available == scheduler.pool.size
-    assert len(decoding.tokens) < 100 and prefilling.prefilled == CHUNK and not waiting.tokens
+    assert len(decoding.tokens) < 100 and prefilling.written == CHUNK and not waiting.tokens
     assert updates.empty() and scheduler.launches == launches
 
 

@@ -1,15 +1,19 @@
 """Fitting a model into a GPU. Only the card's free memory is pretended; the sizes are those of qwen3-8b."""
 
+import mmap
+from pathlib import Path
+
 import pytest
 import torch
 
 import mpk
 from mpk.dialects import program
-from mpk.engine.building.memory_budget import GB, cache_room, fitting_context
+from mpk.engine.building.memory_budget import GB, cache_room, fitting_context, host_context
 from mpk.runtime.state.storage import State
-from support import import_decode_step, published_config
+from support import import_decode_step, published_config, random_model, tiny_config
 
 WEIGHTS, PER_POSITION = 16.38 * GB, 36 * 2 * 8 * 128 * 2
+TABLE_ROWS = 2 * 128 * 4
 
 
 @pytest.fixture(scope="module")
@@ -23,13 +27,14 @@ def card_of_24_gb(monkeypatch):
 
 
 def test_the_default_context_fits(function):
-    assert fitting_context(function, 1, 8192, False, None) == 8192
+    assert fitting_context(function, 1, 40960, False, None) == 40960
+    assert host_context(function, 40960) == 13456 and host_context(function, 4096) == 4096
 
 
 @pytest.mark.parametrize(("rows", "limit"), [(8, None), (1, 18)])
 def test_the_default_context_shrinks_to_fit(function, rows, limit):
     context = fitting_context(function, rows, 8192, False, limit)
-    assert WEIGHTS + rows * context * PER_POSITION + GB == pytest.approx((limit or 24) * GB, rel=0.002)
+    assert WEIGHTS + context * (rows * PER_POSITION + TABLE_ROWS) + GB == pytest.approx((limit or 24) * GB, rel=0.002)
 
 
 def test_a_context_that_was_asked_for_does_not_shrink(function):
@@ -39,13 +44,24 @@ def test_a_context_that_was_asked_for_does_not_shrink(function):
 
 @pytest.mark.parametrize("limit", [None, 18])
 def test_a_pool_can_take_what_the_weights_leave(function, limit):
-    room = cache_room(function, "cuda", limit)
-    assert WEIGHTS + room * PER_POSITION + GB == pytest.approx((limit or 24) * GB, rel=0.002)
+    room = cache_room(function, 131072, "cuda", limit)
+    assert WEIGHTS + room * PER_POSITION + 131072 * TABLE_ROWS + GB == pytest.approx((limit or 24) * GB, rel=0.002)
 
 
 def test_a_model_too_large_is_refused(function):
     with pytest.raises(mpk.Error, match=r"too large for the GPU: it needs 16\.4 GB .* 12\.0 GB are available"):
         fitting_context(function, 1, 8192, False, 12)
+
+
+def test_a_long_context_on_the_cpu_takes_memory_only_as_it_is_used():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128}
+    model, before = random_model(tiny_config("llama", max_position_embeddings=131072, **heads)), resident()
+    with mpk.LLM(model, "cpu") as llm:
+        llm.generate([[1] * 40], 4)
+        assert llm._service.engine.context > 50000 and resident() - before < 0.5 * GB
 
 
 def test_running_out_of_memory_is_one_message(tiny_folder, monkeypatch):

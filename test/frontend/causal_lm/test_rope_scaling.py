@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import mpk
-from support import assert_follows, random_model, random_tokens, tiny_config
+from support import assert_follows, engine_for, random_model, random_tokens, tiny_config
 
 PLAIN = 24
 FACTORS = {"short_factor": [1.0] * 8, "long_factor": [1.5 + 3 * n for n in range(8)]}
@@ -79,8 +79,21 @@ def test_a_factor_stretches_the_context(scaling):
         mpk.LLM(model, "cpu", 129)
 
 
-def test_a_capped_context_says_so_with_the_remedy(capsys):
-    with mpk.LLM(random_model(tiny_config("llama", max_position_embeddings=32768)), "cpu") as llm:
-        assert "the model allows a context of 32768; --max-context" in capsys.readouterr().err
-        with pytest.raises(mpk.Error, match=r"holds 8192.* raise max_context .* 32768"):
-            llm.generate([[1] * 9000])
+def test_the_default_context_is_the_models_own_and_a_capped_one_names_the_remedy():
+    model = random_model(tiny_config("llama", max_position_embeddings=32768, num_hidden_layers=1))
+    with mpk.LLM(model, "cpu") as llm:
+        assert len(llm.generate([[1] * 9000], 1)[0].token_ids) == 1
+    with mpk.LLM(model, "cpu", 8192) as llm, pytest.raises(mpk.Error, match=r"holds 8192.* raise max_context .* 32768"):
+        llm.generate([[1] * 9000])
+
+
+def test_dynamic_scaling_computes_only_the_rows_that_steps_reach():
+    model = random_model(tiny_config("llama", rope_parameters={"rope_type": "dynamic", "factor": 1024.0}))
+    engine = engine_for(model, "cpu")
+    engine.generate([[1] * 260], [70])
+    assert engine.context == 131072
+    for name, exact in engine.rope.compute(384).items():
+        (table,) = engine.state.copies_of(name)
+        made = [*range(128), *range(256, 384)]
+        assert table[:, 0].isfinite().nonzero()[:, 0].tolist() == made
+        assert torch.equal(table[made], exact[made].to(table.dtype))

@@ -27,6 +27,10 @@ class Lease:
     shared: int = 0
     """How many of its first pages are written, and shared. Nothing writes there again."""
 
+    @property
+    def positions(self) -> int:
+        return len(self.pages) * BLOCK_POSITIONS
+
 
 @dataclass
 class _Shared:

@@ -50,6 +50,8 @@ class Request:
     reused: int = field(default=0, init=False)
     """The part of the prompt that other requests wrote."""
     lease: Lease = field(init=False)
+    reach: int = field(init=False)
+    """The positions that its lease may come to hold. LongRoPE turns all keys anew once a sequence is long."""
     number: int = field(init=False)
     """Its place in the order of first admission."""
     interrupted: bool = field(default=False, init=False)

@@ -130,12 +130,9 @@ class Scheduler:
     def _start_over(self, request: Request) -> None:
         request.known, request.written = [*request.prompt, *request.tokens], 0
         shared = [] if isinstance(request, Turn) else request.known[:-1]
-        request.lease = self.pool.lease(shared, f"{self.engine.rope.regime(request.length)} {request.scope}")
-
-    def _reach(self, request: Request) -> int:
-        """The positions that its lease may come to hold. LongRoPE turns all keys anew once a sequence is long."""
-        switch = self.engine.rope.switch
-        return int(min(request.positions, switch if len(request.known) <= switch else math.inf))
+        rope = self.engine.rope
+        request.lease = self.pool.lease(shared, f"{rope.regime(request.length)} {request.scope}")
+        request.reach = int(min(request.positions, rope.switch if request.length <= rope.switch else math.inf))
 
     def _headroom(self, request: Request) -> int:
         """The pages that it lacks for its next tokens. One that has none takes those for its length as it enters."""
@@ -191,19 +188,33 @@ class Scheduler:
 
     def _ready_to_step(self) -> list[Request]:
         """The decoding requests, each with the pages for one step. The youngest give way where those are lacking."""
-        for request in self.active:
+        running: list[Request] = []
+        for request in self.active:  # which shrinks only from its end
             if request.decoding and not request.over:
-                while self._lacks(request, request.written + 1) > self.pool.available and request.lease.pages:
-                    self._set_aside_youngest()
-                if request.lease.pages:
-                    self._grow(request, request.written + 1)
-        return [request for request in self.active if request.decoding and not request.over]
+                if request.written == request.lease.positions:
+                    while not self.pool.available:
+                        self._set_aside_youngest()
+                        if not request.lease.pages:
+                            return running
+                    self.pool.resize(request.lease, request.written + 1)
+                running.append(request)
+        return running
 
-    def _lacks(self, request: Request, positions: int) -> int:
-        return max(pages_for(positions) - len(request.lease.pages), 0)
-
-    def _grow(self, request: Request, positions: int) -> None:
-        self.pool.resize(request.lease, max(positions, request.length))
+    def _rows(self, running: list[Request]) -> list[Row]:
+        """Each with the pages for its steps, which are fewer if pages are short."""
+        steps = STEPS_BETWEEN_CHUNKS if self._prefilling else self._steps
+        while True:
+            ends = {request: min(request.written + steps, request.reach) for request in running}
+            growing = {request.lease: end for request, end in ends.items() if end > request.lease.positions}
+            if sum(pages_for(end - lease.positions) for lease, end in growing.items()) <= self.pool.available:
+                break
+            steps //= 2
+        for lease, end in growing.items():
+            self.pool.resize(lease, end)
+        return [
+            Row(request.token_at(request.written), request.written, slot, end - request.written, request.sampling)
+            for slot, (request, end) in enumerate(ends.items())
+        ]
 
     def _set_aside_youngest(self) -> None:
         """Past the limit on host memory it keeps no copy. It then repeats its prefill and its steps, bit for bit."""
@@ -231,27 +242,17 @@ class Scheduler:
             self.engine.restore_pages(request.number, lease.shared, lease.pages[lease.shared : saved])
 
     def _launch(self, running: list[Request]) -> None:
-        steps = STEPS_BETWEEN_CHUNKS if self._prefilling else self._steps
-        starts, reaches = [request.written for request in running], [self._reach(request) for request in running]
-        while True:
-            ends = [min(start + steps, reach) for start, reach in zip(starts, reaches, strict=True)]
-            if sum(map(self._lacks, running, ends)) <= self.pool.available:
-                break
-            steps //= 2
-        rows = []
-        for slot, (request, start, end) in enumerate(zip(running, starts, ends, strict=True)):
-            self._grow(request, end)
-            rows.append(Row(request.token_at(start), start, slot, end - start, request.sampling))
+        rows = self._rows(running)
         self.engine.set_page_table([request.lease.pages for request in running])
         self.launches += 1
         began, stops = perf_counter(), self._must_stop()
 
         def goes_on(made: list[list[int]]) -> bool:
             nonlocal stops
-            for request, start, reach, tokens in zip(running, starts, reaches, made, strict=False):
-                if len(tokens) > (seen := request.written - start):
+            for request, row, tokens in zip(running, rows, made, strict=False):
+                if len(tokens) > (seen := request.written - row.position):
                     request.add(tokens[seen:])
-                    stops |= request.over or request.written == reach
+                    stops |= request.over or request.written == request.reach
             if not self._inbox.empty():
                 self._read_inbox()
                 stops |= self._must_stop()
@@ -272,7 +273,8 @@ class Scheduler:
     def _settle(self, request: Request) -> None:
         """Gives back the pages that a launch has not reached, and shares those that it has filled."""
         lease = request.lease
-        self.pool.resize(lease, min(request.length, len(lease.pages) * BLOCK_POSITIONS))
+        if lease.positions >= request.length + BLOCK_POSITIONS:
+            self.pool.resize(lease, request.length)
         if self.engine.shares_generated:
             positions = range(len(lease.keys) * BLOCK_POSITIONS, request.written)
             self.pool.add_keys(lease, [request.token_at(position) for position in positions])
@@ -281,7 +283,7 @@ class Scheduler:
     def _retire(self) -> None:
         for request in [request for request in self.active if request.over]:
             self._end(request, request.completion())
-        for request in [request for request in self.active if request.written == self._reach(request)]:
+        for request in [request for request in self.active if request.written == request.reach]:
             self._put_aside(request)
             self._start_over(request)
         for request in [request for request in self.aside if request.over]:

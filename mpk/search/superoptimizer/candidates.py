@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from itertools import product
 
 from tqdm import tqdm  # type: ignore[import-untyped]
@@ -73,8 +72,9 @@ def find(
         raise Error("the search starts from tensor IR, but this program is already cut into tasks")
     compiler = compile_cache.code_digest(checker, dialects, lowering, passes, superoptimizer)
     key = [str(module), repr((float(budget), context, with_default)), compiler]
-    search = partial(_Search, module, context)
-    entries = compile_cache.cached_json(key, ".search", lambda: list(map(asdict, search().run(budget, with_default))))
+    entries = compile_cache.cached_json(
+        key, ".search", lambda: list(map(asdict, _Search(module, context).run(budget, with_default)))
+    )
     return [Candidate(**entry | {"steps": tuple(entry["steps"])}) for entry in entries]
 
 

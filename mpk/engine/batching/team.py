@@ -58,7 +58,7 @@ class Team(Processes):
 
     def terminate(self, number: int, _: object) -> None:
         """torchrun sends SIGTERM as soon as a rank dies, so the pulse gets time to say that first."""
-        self._pulse.join(3 * PULSE_SECONDS)
+        self._pulse.join(8 * PULSE_SECONDS)
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 

@@ -18,6 +18,7 @@ def run(tokenizer, prompt, tokens, stops=(), stop_tokens=()):
     """The pieces of text and the completion, had the model made these tokens."""
     request, told = Request(prompt, len(tokens), stop_tokens=stop_tokens), []
     request.transcript, request.report = Transcript(tokenizer, prompt, stops), told.append
+    request.written = len(prompt) - 1
     for token in tokens:
         request.add([token])
     assert request.completion().text == "".join(told)

@@ -13,6 +13,7 @@ from xdsl.traits import HasParent, NoTerminator
 from mpk.dialects import task
 from mpk.dialects.syntax import OPS, Op, define
 from mpk.dialects.types import FLOATS, element_of
+from mpk.dialects.worker import STAGE_SLICES
 
 TAGGABLE = (*FLOATS, i32)
 
@@ -23,7 +24,8 @@ class ScheduleOp(Op):
 
     Each worker takes its tasks in the order of the `run` ops. It fetches their streamed operands in the
     same order into a ring of `pages` stages, as far ahead as the ring allows, with at most `in_flight`
-    stages on their way. With `wait_to_fetch`, it fetches for a task only once that task's inputs are there.
+    stages on their way. A stage holds `slices` times 128 elements of 8 weight rows, by default 8 times.
+    With `wait_to_fetch`, it fetches for a task only once that task's inputs are there.
     With `scout`, it also asks for up to so many more stages to be brought into L2, at `scout_rate` MB/s.
     With `profile`, each task records its times. `untagged` says why `mpk-use-tags` had to leave the counters.
 
@@ -33,12 +35,17 @@ class ScheduleOp(Op):
     workers = prop_def(IntegerAttr)
     pages = prop_def(IntegerAttr)
     in_flight = prop_def(IntegerAttr)
+    slices = opt_prop_def(IntegerAttr)
     scout = opt_prop_def(IntegerAttr)
     scout_rate = opt_prop_def(IntegerAttr)
     wait_to_fetch = opt_prop_def(UnitAttr)
     profile = opt_prop_def(UnitAttr)
     untagged = opt_prop_def(StringAttr)
     body = region_def("single_block")
+
+    @property
+    def stage_slices(self) -> int:
+        return self.slices.value.data if self.slices else STAGE_SLICES[0]
 
     @property
     def runs(self) -> list[RunOp]:
@@ -64,6 +71,7 @@ class ScheduleOp(Op):
 
     def verify_(self) -> None:
         self.require_positive(*self.properties)
+        self.require(self.stage_slices in STAGE_SLICES, f"slices must be from {STAGE_SLICES[0]} to {STAGE_SLICES[-1]}")
         self.require(
             (self.scout is None) == (self.scout_rate is None), "needs both of scout and scout_rate, or neither"
         )

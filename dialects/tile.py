@@ -29,6 +29,7 @@ from xdsl.traits import MemoryReadEffect, MemoryWriteEffect, Pure
 from mpk.dialects import worker
 from mpk.dialects.attention import AttendingOp
 from mpk.dialects.by_trip import as_on_trip
+from mpk.dialects.encodings import SLICE
 from mpk.dialects.layouts import largest_index
 from mpk.dialects.meaning import Algebra, Evaluator, Value
 from mpk.dialects.syntax import OPS, Op, define
@@ -523,16 +524,36 @@ class ProductOp(TileOp):
 class MatmulOp(ProductOp):
     """input @ weight^T for each weight. The weights are streamed: they may be fetched before the task starts.
 
-    The input is a tile, or, if it is too large for registers, a region. Both give the same bits.
+    The input is a tile, or, if it is too large for registers, a region. A `wide` one takes a region of up to 128
+    rows. All give the same bits: slice n of 128 elements of K belongs to chain n % 8 of the sum, and the chains are
+    dealt in order to so many `splits`. With `part`, which maps the task's indices to a split, it sums only that one.
 
     %gate, %up = mpk_tile.matmul %x, %w_gate, %w_up : vector<1x24xf32>, vector<1x24xf32>
     """
 
     input = operand_def(VectorType | MemRefType)
     matrices = var_operand_def(MemRefType)
+    splits = opt_prop_def(IntegerAttr)
+    wide = opt_prop_def(UnitAttr)
+    part = opt_prop_def(AffineMapAttr)
+
+    @property
+    def split_count(self) -> int:
+        return self.splits.value.data if self.splits is not None else 1
 
     def verify_(self) -> None:
         rows, k = self.expect_input()
+        self.require(self.split_count in (1, 2, 4, 8), f"splits must be 1, 2, 4 or 8, not {self.split_count}")
+        self.require(self.batched or not self.wide, "a wide one reads its input in place")
+        self.require(self.part or not (self.wide and self.splits), "a wide one with splits needs a part")
+        if self.part is not None:
+            grid, part = self.parent_op(), self.part.data
+            sizes = grid.sizes if isinstance(grid, GridOp) else ()
+            fits = self.wide and (part.num_dims, part.num_symbols, len(part.results)) == (len(sizes), 0, 1)
+            self.require(
+                fits and largest_index(part.results[0], sizes) in range(self.split_count),
+                f"part must map a wide task to one of its splits, but is {part}",
+            )
         self.expect_products()
         for weight, product in zip(self.weights, self.products, strict=True):
             columns, depth = self.expect_view(weight, "read", bf16)
@@ -544,11 +565,18 @@ class MatmulOp(ProductOp):
 
     @property
     def has_gpu_form(self) -> bool:
+        if self.wide:
+            (rows, columns), plain = self.shape, not view_of(self.weights[0]).encoding
+            fits = rows <= worker.MAX_BATCH and len(self.weights) * columns <= worker.wide_outputs(rows)
+            return plain and fits and columns % QUAD == 0 and self.k % worker.WIDE_DEPTH == 0
         return super().has_gpu_form if self.batched else self.shape[0] <= MAX_TILE_ROWS
 
     @property
     def scratch_bytes(self) -> int:
         rows, columns = self.shape
+        if self.wide:
+            inputs = min(worker.WIDE_INPUT_BYTES, 8 * 2 * worker.WIDE_DEPTH * max(16, 1 << (rows - 1).bit_length()))
+            return max(inputs + 512, 4 * rows * (round_up(len(self.weights) * columns, 16) + 4))
         if self.batched:
             stages_input = Target.of(self).shared_bytes >= worker.STAGING_SHARED_BYTES
             return self.sums_bytes + stages_input * rows * 2 * 128 * WARPS
@@ -556,8 +584,12 @@ class MatmulOp(ProductOp):
         return rows * (2 * round_up(self.k, 128) + 4 * len(self.weights) * WARPS * group)
 
     def evaluate(self, run: Evaluator, x: Value, *weights: Value) -> list[Value]:
-        x = run.algebra.rounded(x.reshape(-1, x.shape[-1]), bf16)
-        return same_width([run.algebra.dot(x, weight.reshape(-1, x.shape[-1])) for weight in weights])
+        own: Any = slice(None)
+        if self.part is not None:
+            split_of_k = np.arange(self.k) // SLICE % WARPS * self.split_count // WARPS
+            own = np.flatnonzero(split_of_k == self.part.data.eval(run.task, [])[0])
+        x, *matrices = (value.reshape(-1, value.shape[-1])[:, own] for value in (x, *weights))
+        return same_width([run.algebra.dot(run.algebra.rounded(x, bf16), matrix) for matrix in matrices])
 
 
 @define("mpk_tile.top_k", Pure())
@@ -810,6 +842,10 @@ def users_of(view: ViewOp) -> list[TileOp]:
 
 def is_batched(function: Operation) -> bool:
     return any(isinstance(op, ProductOp) and op.batched for op in function.walk())
+
+
+def is_wide(function: Operation) -> bool:
+    return any(isinstance(op, MatmulOp) and op.wide for op in function.walk())
 
 
 def streamed_weights(grid: GridOp) -> list[SSAValue]:

@@ -6,14 +6,20 @@ The printer hands these constants to the device headers, which check their own l
 WARPS = 8
 """Compute warps. Two more fetch: the loader and the scout."""
 MAX_ROWS = 32
-"""Rows in one task of a matmul, and so in a decode step."""
+"""Rows in one task of a matmul that is not wide."""
+MAX_BATCH = 128
+"""Rows in a decode step, and in one task of a wide matmul."""
+WIDE_DEPTH = 64
+"""The elements of K that a wide matmul takes at a time."""
+WIDE_INPUT_BYTES = 64 * 1024
+"""The most of its input that is in shared memory, or on its way there."""
 
 MAX_TILE_ROWS = 8
 """Rows that a matmul takes from registers."""
 
 STAGE_ROWS = 8
-STAGE_BYTES = STAGE_ROWS * (2 * 128 * WARPS + 64)
-"""A stage of the ring: 128 elements of each weight row for each warp, padded to put the rows on different banks."""
+STAGE_SLICES = range(WARPS, 13)
+"""How many slices of 128 elements of each weight row a stage of the ring can hold. The first is the default."""
 MIN_STAGES = 2
 MAX_STAGES = 13
 NARROW_COLUMNS = 256
@@ -33,3 +39,13 @@ SAMPLER_BYTES = 9 * 1024
 
 ROW_ALIGNMENT = 8
 """Rows of buffers are padded to a multiple of this many elements."""
+
+
+def stage_bytes(slices: int = WARPS) -> int:
+    """Rows are padded, to fall on different banks."""
+    return STAGE_ROWS * (2 * 128 * slices + 64)
+
+
+def wide_outputs(rows: int) -> int:
+    """The most outputs of a wide matmul's task, for which two sets of sums fit the registers."""
+    return 256 if rows <= MAX_BATCH // 2 else 128

@@ -18,11 +18,8 @@ from mpk.passes.pipeline import run_passes
 from mpk.passes.schedule.legality import CheckLegality
 from mpk.passes.schedule.verify import VerifySchedule
 
-HEADERS = (
-    "core/transfer",
-    "loop/decode",
-    *(f"ops/{name}" for name in ("attention", "batch_attention", "batch_matmul", "experts", "indexed", "matmul")),
-)
+OPS = ("attention", "batch_attention", "batch_matmul", "experts", "indexed", "matmul", "wide_matmul")
+HEADERS = ("core/transfer", "loop/decode", *(f"ops/{name}" for name in OPS))
 """Those that every kernel includes. A tile op may name another."""
 RANKS_NOTE = "// Each parameter is an array with room for all ranks. Row y of the grid is the rank of its entry y."
 SHARED_PARAMETERS = "const Launch& launch, const Buffers& buffers"
@@ -92,13 +89,15 @@ class KernelPrinter:
             "kWarps": worker.WARPS,
             "kStages": layout.schedule.pages.value.data,
             "kStagesInFlight": layout.schedule.in_flight.value.data,
-            "kScoutStages": scout.value.data if scout and layout.target.bulk_copy else 0,
+            "kScoutStages": scout.value.data if scout and layout.target.bulk_copy and not layout.wide else 0,
             "kScoutBytesPerMicrosecond": rate.value.data if rate else 1,
-            "kStageBytes": worker.STAGE_BYTES,
+            "kStageSlices": layout.schedule.stage_slices,
+            "kStageBytes": worker.stage_bytes(layout.schedule.stage_slices),
             "kScratchBytes": shared_memory.scratch_bytes(layout.function),
             "kControlBytes": shared_memory.control_bytes(layout.function),
             "kNarrowColumns": worker.NARROW_COLUMNS,
             "kGroupColumns": worker.GROUP_COLUMNS,
+            "kWideInputBytes": worker.WIDE_INPUT_BYTES,
             "kSlice": encodings.SLICE,
             "kBlockPositions": worker.BLOCK_POSITIONS,
             "kCounterPitch": abi.COUNTER_PITCH,
@@ -110,7 +109,8 @@ class KernelPrinter:
             "kSitesPerLayer": len(layout.sites),
         }
         lines = [f"inline constexpr int {name} = {value};" for name, value in values.items()]
-        flags = {"kBulkCopy": layout.target.bulk_copy, "kSpansRanks": layout.spans_ranks}
+        bulk = layout.target.bulk_copy
+        flags = {"kBulkCopy": bulk, "kLoaderIsWarp": layout.wide or not bulk, "kSpansRanks": layout.spans_ranks}
         return [*lines, *(f"inline constexpr bool {name} = {str(value).lower()};" for name, value in flags.items())]
 
     def loops(self, run: sched.RunOp) -> bool:
@@ -154,6 +154,7 @@ class KernelPrinter:
         lines += block("if (done == 0)", waits) if waits and alike and self.loops(run) else waits
         lines += body.requests()
         if tagged := body.tagged_loads():
+            lines += [] if layout.schedule.wait_to_fetch else body.hold()
             lines.append(f"await_tags(site({layout.sites.index(grid)}, layer), {', '.join(tagged)});")
         if layout.schedule.wait_to_fetch and body.fetches():
             lines.append("announce_inputs();")

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp, bf16, f16, f32, i1, i32, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mpk.common.errors import Error, UnsupportedError
-from mpk.dialects import program, sched, task, worker
+from mpk.dialects import program, sched, task, tile, worker
 from mpk.dialects.encodings import ENCODINGS, INTERLEAVED_ROWS
 from mpk.dialects.ranks import ranks_of, spans_ranks
 from mpk.dialects.target import Target
@@ -119,13 +119,14 @@ class KernelLayout:
         if schedule is None:
             raise Error("CUDA is printed from a schedule; run mpk-pipeline first")
         self.schedule = schedule
+        self.wide = tile.is_wide(self.function)
         self.workers = schedule.workers.value.data
         self.rows = program.rows_of(self.function)
         self.decodes = program.DECODE in self.function.attributes
         self.ranks, self.spans_ranks = ranks_of(self.function), spans_ranks(self.function)
         self.remote_schedulers = max(schedule.schedulers.values(), default=-1) + 1
         self.threads = BLOCK_THREADS + 32 * (self.remote_schedulers > 0)
-        self.shared_bytes = shared_memory.shared_bytes(self.function, schedule.pages.value.data)
+        self.shared_bytes = shared_memory.shared_bytes(self.function, schedule.pages.value.data, schedule.stage_slices)
         self.grids = {grid.label: grid for grid in task.grids_in(self.function)}
         self.buffers = self._buffers(self.function)
 

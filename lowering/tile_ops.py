@@ -12,6 +12,7 @@ from mpk.dialects.by_trip import excepted_trips
 from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.syntax import float_literal
+from mpk.dialects.traits import Streams
 from mpk.dialects.types import element_of, shape_of
 from mpk.lowering.addresses import Address, index_text, moves_in_quads
 from mpk.lowering.layout import C_TYPES, KernelLayout
@@ -29,6 +30,7 @@ class TaskPrinter:
         self.after_barriers = set(ops_after_barriers(grid))
         self.loads = [op for op in self.ops if isinstance(op, tile.LoadOp | tile.GatherOp)]
         self.names: dict[SSAValue, str] = {}
+        self.held: tile.MatmulOp | None = None
 
     def address(self, region: SSAValue) -> Address:
         return Address(task.view_of(region), self.layout)
@@ -37,7 +39,7 @@ class TaskPrinter:
         lines = []
         for op in self.ops:
             if isinstance(op, tile.MatmulOp):
-                lines.append(f"{self.matmul(op)}::fetch(fetcher, {self.stream(op)});")
+                lines.append(f"{self.matmul(op)}::fetch(fetcher, {self.stream(op)}{self.part(op)});")
             elif isinstance(op, tile.ExpertsOp):
                 choices = self.address(op.choices_region)
                 chosen = f"{{{choices.pointer}, {choices.rows(shape_of(op.choices))[0]}}}, {choices.tag('fetcher')}"
@@ -62,6 +64,18 @@ class TaskPrinter:
             *(f"const auto stripe{index} = {self.stripe(op)};" for index, op in attentions),
             *(f"auto load{index} = {self.request(op)};" for index, op in enumerate(self.loads)),
         ]
+
+    def hold(self) -> list[str]:
+        """Takes a row's first weights while its tagged inputs are on their way."""
+        first = next((op for op in self.ops if op.has_trait(Streams)), None)
+        if not (isinstance(first, tile.MatmulOp) and not first.batched and first.shape[0] == 1):
+            return []
+        self.held = first
+        return [f"const auto held = {self.matmul(first)}::hold(worker.ring, {self.outputs(first)});"]
+
+    def multiply(self, op: tile.MatmulOp) -> str:
+        arguments = f"worker.ring, {self.operands(op)}, {self.outputs(op)}{self.decoder(op)}{self.part(op)}"
+        return f"{self.matmul(op)}::run({'held, ' * (op is self.held)}{arguments})"
 
     def tagged_loads(self) -> list[str]:
         return [f"load{index}" for index, op in enumerate(self.loads) if self.address(op.operands[0]).tagged]
@@ -176,8 +190,15 @@ class TaskPrinter:
 
     def matmul(self, op: tile.MatmulOp) -> str:
         (rows, columns), encoding = op.shape, task.view_of(op.weights[0]).encoding
-        sizes = _sizes(columns, op.k, len(op.weights)) + (f", {encoding.capitalize()}" if encoding else "")
+        sizes = _sizes(columns, op.k, len(op.weights))
+        if op.wide:
+            return f"WideMatmul<{rows}, {sizes}, {op.split_count}>"
+        if encoding or op.splits:
+            sizes += f", {(encoding or 'plain').capitalize()}, {op.split_count}"
         return f"BatchMatmul<{rows}, {op.group}, {sizes}>" if op.batched else f"Matmul<{sizes}>"
+
+    def part(self, op: tile.MatmulOp) -> str:
+        return f", {index_text(op.part.data.results[0], self.indices)}" if op.part else ""
 
     def decoder(self, op: tile.MatmulOp) -> str:
         weight = self.address(op.weights[0])
@@ -211,7 +232,7 @@ CALLS: dict[type[tile.TileOp], Callable[[TaskPrinter, Any], str]] = {
     tile.RotateHalfOp: lambda p, op: f"rotate_half<{op.turned // 2}>({p.operands(op)})",
     tile.PadOp: lambda p, op: f"pad<{op.shape[1]}>({p.operands(op)}, {_literal(op.value.value.data)})",
     tile.TopKOp: lambda p, op: f"top_k<{op.shape[1]}>({p.operands(op)}).{'second' if op.columns else 'first'}",
-    tile.MatmulOp: lambda p, op: f"{p.matmul(op)}::run(worker.ring, {p.operands(op)}, {p.outputs(op)}{p.decoder(op)})",
+    tile.MatmulOp: TaskPrinter.multiply,
     tile.ExpertsOp: lambda p, op: (
         f"{p.experts(op)}::{'sum' if op.sums else 'spread'}(worker.ring, {p.operands(op)}, {p.outputs(op)})"
     ),

@@ -26,7 +26,7 @@ from mpk.common.files import write_file
 from mpk.common.notices import notice
 from mpk.dialects import tensor
 from mpk.dialects.target import Target
-from mpk.dialects.worker import BLOCK_POSITIONS, MAX_ROWS
+from mpk.dialects.worker import BLOCK_POSITIONS, MAX_BATCH
 from mpk.engine.batching.scheduler import Scheduler
 from mpk.engine.building import tuning
 from mpk.engine.building.memory_budget import GB
@@ -132,7 +132,7 @@ def _bench_traffic(options: Namespace) -> None:
     subject = Subject(options)
     if shape.context > subject.limit:
         raise Error(f"--traffic needs a context of {shape.context}, but this model's limit is {subject.limit}")
-    rows = min(clients, MAX_ROWS) if options.batch is None else options.batch
+    rows = min(clients, MAX_BATCH) if options.batch is None else options.batch
     with closing(Scheduler(subject.load(shape.context, rows, batching=True))) as scheduler:
         report = serving.measure_traffic(scheduler, clients, shape) | subject.facts()
     summary = (

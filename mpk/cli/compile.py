@@ -10,7 +10,7 @@ from mpk.common.files import write_file
 from mpk.common.notices import notice
 from mpk.dialects import program
 from mpk.dialects.target import Target
-from mpk.dialects.worker import MAX_ROWS
+from mpk.dialects.worker import MAX_BATCH
 from mpk.engine.building import cached_ir, tuning
 from mpk.engine.saved import folder
 from mpk.engine.saved.program import Origin, save
@@ -29,7 +29,7 @@ def compile_model(options: Namespace) -> None:
         raise Error("give -o DIR to save a program, or --emit STAGE to print one stage of it")
     folder.expect_model(options.model)
     default = 1 if options.emit else options.default_batch
-    rows = default if options.max_batch is None else expect_integer("--max-batch", options.max_batch, 1, MAX_ROWS)
+    rows = default if options.max_batch is None else expect_integer("--max-batch", options.max_batch, 1, MAX_BATCH)
     (_emit if options.emit else _save)(options, _target(options.target), rows)
 
 

@@ -19,7 +19,7 @@ from mpk.common.notices import notice
 from mpk.dialects import program, tensor
 from mpk.dialects.target import Target
 from mpk.dialects.types import ceil_div, shape_of
-from mpk.dialects.worker import BLOCK_POSITIONS, MAX_ROWS
+from mpk.dialects.worker import BLOCK_POSITIONS, MAX_BATCH
 from mpk.engine.building import cached_ir, kernels, tuning
 from mpk.engine.building.memory_budget import GB, cache_room, fitting_context, host_context, host_pages
 from mpk.engine.rope_rows import RopeRows
@@ -60,7 +60,7 @@ class EngineOptions:
     def check(self, device: str, context_limit: int) -> None:
         if self.context is not None:
             expect_integer("for this model, max_context", self.context, 1, context_limit)
-        expect_integer("max_batch", self.rows, 1, MAX_ROWS)
+        expect_integer("max_batch", self.rows, 1, MAX_BATCH)
         if self.gpu_memory is not None:
             if not (isinstance(self.gpu_memory, int | float) and 0 < self.gpu_memory < math.inf):
                 raise Error(f"gpu_memory must be a positive number of GB, not {self.gpu_memory!r}")

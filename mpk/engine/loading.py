@@ -8,7 +8,7 @@ import torch
 from mpk.checkpoint.checkpoint import Checkpoint, Model, Tokenizer
 from mpk.common.errors import Error, expect_integer
 from mpk.common.notices import notice
-from mpk.dialects.worker import MAX_ROWS
+from mpk.dialects.worker import MAX_BATCH
 from mpk.engine.batching.team import LeadingEngine, Team
 from mpk.engine.engine import Engine, EngineOptions
 from mpk.engine.saved import folder
@@ -39,7 +39,7 @@ class Loading:
         path = Path(os.path.expanduser(model)) if isinstance(model, str | os.PathLike) else None
         self.saved = saved = SavedProgram(path) if path and folder.holds_program(path) else None
         rows, encoding = (saved.sizes[-1], saved.weights) if saved else (default_batch, "bf16")
-        self.rows = rows if max_batch is None else expect_integer("max_batch", max_batch, 1, MAX_ROWS)
+        self.rows = rows if max_batch is None else expect_integer("max_batch", max_batch, 1, MAX_BATCH)
         self.encoding = EncodeWeights(encoding if weights is None else weights)
         if saved:
             saved.check_options(self.rows, self.encoding.format)

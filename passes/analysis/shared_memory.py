@@ -5,7 +5,7 @@ from xdsl.dialects import func
 from mpk.dialects import program, task, tile
 from mpk.dialects.ranks import spans_ranks
 from mpk.dialects.types import round_up
-from mpk.dialects.worker import MAX_TILE_ROWS, SAMPLER_BYTES, STAGE_BYTES
+from mpk.dialects.worker import MAX_ROWS, MAX_TILE_ROWS, SAMPLER_BYTES, stage_bytes
 
 
 def scratch_bytes(function: func.FuncOp) -> int:
@@ -13,9 +13,12 @@ def scratch_bytes(function: func.FuncOp) -> int:
     return round_up(max([*needs, SAMPLER_BYTES * (program.DECODE in function.attributes)]), 16)
 
 
-def shared_bytes(function: func.FuncOp, stages: int) -> int:
-    return stages * STAGE_BYTES + scratch_bytes(function) + control_bytes(function)
+def shared_bytes(function: func.FuncOp, stages: int, slices: int) -> int:
+    return stages * stage_bytes(slices) + scratch_bytes(function) + control_bytes(function)
 
 
 def control_bytes(function: func.FuncOp) -> int:
-    return 512 if program.rows_of(function) <= MAX_TILE_ROWS and not spans_ranks(function) else 1024
+    rows = program.rows_of(function)
+    if rows > MAX_ROWS and program.DECODE in function.attributes:
+        return 2048
+    return 512 if rows <= MAX_TILE_ROWS and not spans_ranks(function) else 1024

@@ -11,14 +11,15 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.common.errors import Error, UnsupportedError
 from mpk.dialects import sched, task, tile, worker
+from mpk.dialects.encodings import SLICE
 from mpk.dialects.target import Target
-from mpk.dialects.types import shape_of
+from mpk.dialects.types import ceil_div, round_up, shape_of
 from mpk.passes.analysis import shared_memory
 from mpk.passes.base import FunctionPass
 
-SHORT_TASK_BYTES = 4 * worker.STAGE_BYTES
-SHORT_TAILS = range(1025, 1281)
-"""Elements in a row, of which a stage holds 1,024."""
+SHORT_TASK_BYTES = 4 * worker.stage_bytes()
+FULL_ENOUGH = 0.85
+"""Stages of the default size serve if weights fill this much of them."""
 SCOUT_STAGES = 6
 SCOUTED_BANDWIDTH = 3900
 """GB/s. Scouted stages pass L2 twice, and an H200 streamed them no faster than this."""
@@ -33,8 +34,9 @@ class Schedule(FunctionPass):
     has more than two such tasks for each worker.
 
     By default there are as many `workers` as the largest grid can use, and as many stages in the ring (`pages`) as
-    shared memory holds, of which `in_flight` may be on their way. A scout asks for `scout` more. The scouts together
-    ask for `scout_share` of the memory's peak rate: any faster, and hand-offs queue behind them. With
+    shared memory holds, of which `in_flight` may be on their way. A stage holds `slices` times 128 elements of a weight
+    row: by default 8, or what suits rows such as 1,152 or 1,536. A scout asks for `scout` more stages. The scouts
+    together ask for `scout_share` of the memory's peak rate: any faster, and hand-offs queue behind them. With
     `run_ahead=false` a task's weights are fetched only once its inputs are there. With `profile`, each task records
     its times. Remote events are dealt to `remote_schedulers` warps.
     """
@@ -45,6 +47,7 @@ class Schedule(FunctionPass):
     workers: int | None = None
     pages: int | None = None
     in_flight: int | None = None
+    slices: int | None = None
     scout: int | None = None
     scout_share: float = 0.94
     run_ahead: bool = True
@@ -57,11 +60,14 @@ class Schedule(FunctionPass):
         workers = workers if self.workers is None else self.workers
         if not 0 < workers <= target.sms:
             raise Error(f"{workers} workers cannot all be resident on {target.sms} SMs; ask for 1 to {target.sms}")
-        room = (target.shared_bytes - shared_memory.shared_bytes(function, 0)) // worker.STAGE_BYTES
+        slices = _fullest_stage(function) if self.slices is None else self.slices
+        if slices not in worker.STAGE_SLICES:
+            raise Error(f"{self.name}: slices must be from {worker.WARPS} to {worker.STAGE_SLICES[-1]}, not {slices}")
+        room = (target.shared_bytes - shared_memory.shared_bytes(function, 0, slices)) // worker.stage_bytes(slices)
         if room < worker.MIN_STAGES:
             raise UnsupportedError(
-                f"the kernel needs {shared_memory.shared_bytes(function, worker.MIN_STAGES)} bytes of shared memory, "
-                f"but the GPU has {target.shared_bytes}; use a smaller batch"
+                f"the kernel needs {shared_memory.shared_bytes(function, worker.MIN_STAGES, slices)} bytes of shared "
+                f"memory, but the GPU has {target.shared_bytes}; use a smaller batch"
             )
         stages = min(room, worker.MAX_STAGES) if self.pages is None else self.pages
         if self.remote_schedulers < 1:
@@ -70,13 +76,14 @@ class Schedule(FunctionPass):
             raise Error(f"{self.name}: scout_share must be above 0 and at most 1, not {self.scout_share}")
         rate = round(1000 * target.bandwidth * self.scout_share / workers)
         scout = _stages_to_scout(function, target) if self.scout is None else self.scout
-        scouts = self.run_ahead and target.bulk_copy and scout > 0 and rate > 0
+        scouts = self.run_ahead and target.bulk_copy and not tile.is_wide(function) and scout > 0 and rate > 0
         in_flight = _stages_in_flight(function, scouts) if self.in_flight is None else self.in_flight
         schedule = sched.ScheduleOp(
             regions=[Region(Block([*self.signals(function, workers), *self.runs(function, workers)]))],
             workers=workers,
             pages=stages,
             in_flight=min(in_flight, stages),
+            slices=slices if slices > worker.WARPS else None,
             scout=scout if scouts else None,
             scout_rate=rate if scouts else None,
             wait_to_fetch=not self.run_ahead,
@@ -121,22 +128,28 @@ class Schedule(FunctionPass):
 
 
 def _stages_to_scout(function: func.FuncOp, target: Target) -> int:
-    """A scout costs more than it saves if decoding takes the card to its power limit, if stages have short tails,
-    if only KV caches stream, or if long tasks could stream faster than it lets them."""
+    """A scout costs more than it saves if decoding takes the card to its power limit, if only KV caches stream,
+    or if long tasks could stream faster than it lets them."""
     encoded = any(isinstance(op, task.WeightOp) and op.encoding for op in function.body.ops)
     multiplies = any(map(tile.streamed_weights, task.grids_in(function)))
     holds_back = target.bandwidth > SCOUTED_BANDWIDTH and not _has_short_tasks(function)
-    return SCOUT_STAGES if multiplies and not (encoded or _has_short_tails(function) or holds_back) else 0
+    return SCOUT_STAGES if multiplies and not (encoded or holds_back) else 0
 
 
-def _has_short_tails(function: func.FuncOp) -> bool:
-    """Whether most of the weights' rows fill one stage and a little of a second."""
-    sizes = [
-        (grid.trips * grid.count * math.prod(shape_of(view)), shape_of(view)[-1])
-        for grid in task.grids_in(function)
-        for view in tile.streamed_weights(grid)
+def _fullest_stage(function: func.FuncOp) -> int:
+    """The slices in a stage that the weights' rows fill best. Batched and encoded matmuls use only the default."""
+    ops = [(grid, op) for grid in task.grids_in(function) for op in tile.ops_in(grid) if isinstance(op, tile.MatmulOp)]
+    rows = [
+        (grid.trips * grid.count * op.shape[1] * len(op.weights), ceil_div(op.k, SLICE))
+        for grid, op in ops
+        if not op.batched and not task.view_of(op.weights[0]).encoding
     ]
-    return 2 * sum(size for size, k in sizes if k in SHORT_TAILS) > sum(size for size, _ in sizes)
+
+    def room_taken(slices: int) -> int:
+        return sum(count * round_up(length, slices) for count, length in rows)
+
+    best = min(worker.STAGE_SLICES, key=room_taken)
+    return best if room_taken(best) < FULL_ENOUGH * room_taken(worker.WARPS) else worker.WARPS
 
 
 def _stages_in_flight(function: func.FuncOp, scouts: bool) -> int:
@@ -145,7 +158,7 @@ def _stages_in_flight(function: func.FuncOp, scouts: bool) -> int:
     Stages that a scout has brought into L2 come sooner. If tasks are short, it has brought nearly all.
     """
     if not scouts:
-        return 4 if _has_short_tails(function) else 3
+        return 4 if tile.is_wide(function) else 3
     return 1 if _has_short_tasks(function) else 2
 
 

@@ -64,7 +64,7 @@ def _check_resources(function: func.FuncOp, schedule: sched.ScheduleOp, target: 
     workers, stages = schedule.workers.value.data, schedule.pages.value.data
     if workers > target.sms:
         raise ScheduleError(f"{workers} workers cannot all be resident on {target.sms} SMs")
-    needed = shared_memory.shared_bytes(function, stages)
+    needed = shared_memory.shared_bytes(function, stages, schedule.stage_slices)
     if needed > target.shared_bytes:
         raise ScheduleError(
             f"{stages} stages need {needed} bytes of shared memory, but the GPU has {target.shared_bytes}"

@@ -25,11 +25,13 @@ OWN_QUADS = 4
 
 
 class GridBuilder:
-    def __init__(self, function: func.FuncOp, workers: int, batched: bool, most_stripes: int) -> None:
+    def __init__(self, function: func.FuncOp, workers: int, batched: bool, most_stripes: int, wide: bool) -> None:
         self.function = function
         self.workers, self.most_stripes = workers, most_stripes
         self.batched = batched
         """Whether tasks read their inputs in place, a part at a time, since all rows would not fit registers."""
+        self.wide = wide
+        """Whether linears are wide matmuls, where they can be."""
         self.buffers: dict[object, SSAValue] = {}
         self.declarations: list[Operation] = []
         self.grids: list[Operation] = []

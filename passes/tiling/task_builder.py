@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Protocol
+from typing import Any, Protocol
 
 from xdsl.dialects.builtin import bf16
 from xdsl.ir import Block, BlockArgument, Operation, Region, SSAValue
@@ -113,8 +113,10 @@ class TaskBuilder:
             self.tiles[value, window] = self._compute(value, window)
         return self.tiles[value, window]
 
-    def multiply(self, linear: tensor.LinearOp, windows: Sequence[Window], buffers: Sequence[SSAValue] = ()) -> None:
-        """Emits the products for all of `windows` in one pass over the input, whose parts `buffers` may hold."""
+    def multiply(
+        self, linear: tensor.LinearOp, windows: Sequence[Window], buffers: Sequence[SSAValue], **properties: Any
+    ) -> list[SSAValue]:
+        """The products for all of `windows` in one pass over the input, whose parts `buffers` may hold."""
         rows, products = windows[0].rows, list[SSAValue]()
         for index, (source, weight) in enumerate(parts_of(linear)):
             k = Span.whole(shape_of(source)[1])
@@ -122,8 +124,12 @@ class TaskBuilder:
                 raise UnsupportedError(f"a linear's weight must be a bf16 weight or argument, not {weight.type}")
             x = self.view("read", buffers[index], rows, k) if buffers else self.tile_of(source, Window(rows, k))
             weights = [self.view("read", self.buffer_of(weight), window.columns, k) for window in windows]
-            own = self.emit(tile.MatmulOp([x, *weights], *(window.tile_shape for window in windows)))
+            own = self.emit(tile.MatmulOp([x, *weights], *(window.tile_shape for window in windows), **properties))
             products = [self.map("add", *pair) for pair in zip(products, own, strict=True)] if index else list(own)
+        return products
+
+    def add_bias(self, linear: tensor.LinearOp, windows: Sequence[Window], products: Sequence[SSAValue]) -> None:
+        """Makes the linear's tiles from its products."""
         for window, product in zip(windows, products, strict=True):
             biased = product if linear.bias is None else self.map("add", product, self.tile_of(linear.bias, window))
             self.tiles[linear.result, window] = biased

@@ -15,7 +15,7 @@ from mpk.passes.base import FunctionPass, users_of
 from mpk.passes.tensor.fuse import Fuse
 from mpk.passes.tiling.attention import lower_attention
 from mpk.passes.tiling.grid_builder import GridBuilder
-from mpk.passes.tiling.linear import ColumnCut, is_best_batched
+from mpk.passes.tiling.linear import ColumnCut, is_best_batched, is_best_wide
 from mpk.passes.tiling.matmul import lower_matmul
 
 
@@ -25,7 +25,8 @@ class Tile(FunctionPass):
 
     `workers` is how many SMs to spread over, all by default. `stripes` caps the split of the context.
     With `batched`, tasks read their inputs in place, and attend to several stripes each. That gives the
-    same bits, and is the default where the rows would not fit registers.
+    same bits, and is the default where the rows would not fit registers. With `wide`, a linear takes up to 128 rows
+    at once, with the same bits again. That is the default for a large decode step, if shared memory allows.
     """
 
     name = "mpk-tile"
@@ -34,14 +35,16 @@ class Tile(FunctionPass):
     workers: int | None = None
     stripes: int = 16
     batched: bool | None = None
+    wide: bool | None = None
 
     def run(self, function: func.FuncOp, target: Target) -> None:
         workers = target.sms if self.workers is None else self.workers
         if min(workers, self.stripes) < 1:
             raise Error(f"{self.name}: workers and stripes must be positive, not {workers} and {self.stripes}")
         Fuse(neighbours=False).run(function, target)
+        wide = is_best_wide(function, target) if self.wide is None else self.wide
         batched = is_best_batched(function) if self.batched is None else self.batched
-        _Tiler(function, workers, batched, self.stripes).run()
+        _Tiler(function, workers, batched or wide, self.stripes, wide).run()
 
 
 class _Tiler(GridBuilder):

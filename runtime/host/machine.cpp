@@ -5,10 +5,12 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <deque>
 #include <mpk/machine.cuh>
 #include <mutex>
 #include <random>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 namespace machine {
@@ -56,6 +58,8 @@ struct Thread {
   uint64_t seen = 0;  // the count of changes when it last spun
   int quiet_turns = 0;
   std::vector<Copy> copies;
+  std::deque<std::vector<Copy>> groups;  // of copies, the oldest first
+  Factors factors;
   int fences = 0;
 };
 
@@ -216,6 +220,7 @@ int thread_index() { return self->index; }
 int block_index() { return block->index; }
 int block_row() { return block->row; }
 char* shared_memory() { return block->shared; }
+Factors& own_factors() { return self->factors; }
 uint64_t nanoseconds() { return ++now; }
 
 const Offer* exchange(const Offer& offer) {
@@ -275,10 +280,14 @@ void copy_bulk(void* to, const void* from, int bytes, uint64_t* address) {
 
 void copy_async(void* to, const void* from) { self->copies.push_back(start_copy(to, from, 16)); }
 
-void await_own_copies() {
-  for (Copy& copy : self->copies) copy.land();
-  self->copies.clear();
+void commit_copies() { self->groups.push_back(std::exchange(self->copies, {})); }
+
+void await_groups_of_copies(int pending) {
+  for (; int(self->groups.size()) > pending; self->groups.pop_front())
+    for (Copy& copy : self->groups.front()) copy.land();
 }
+
+void await_own_copies() { commit_copies(), await_groups_of_copies(0); }
 
 void barrier_arrive_after_copies(uint64_t* address) {
   Barrier& barrier = block->barriers.at(address);

@@ -26,7 +26,7 @@ def compile_source(source: str, arch: int, kind: str = "cubin") -> bytes:
         import pycuda.compiler
         import pycuda.driver
 
-        where = {"arch": f"sm_{arch}", "target": kind, "include_dirs": [str(compile_cache.INCLUDE)]}
+        where = {"arch": arch_name(arch, kind), "target": kind, "include_dirs": [str(compile_cache.INCLUDE)]}
         try:  # PyCUDA's own cache would preprocess the source at every start
             return bytes(pycuda.compiler.compile(source, options=OPTIONS, no_extern_c=True, cache_dir=False, **where))
         except pycuda.driver.CompileError as error:
@@ -45,13 +45,18 @@ def compile_without_driver(source: str, arch: int, steps: list[list[str]] | None
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.cu").write_text(source, "utf-8")
             for step in steps or [["kernel.cu"]]:
-                command = ["nvcc", "--cubin", f"-arch=sm_{arch}", *OPTIONS, f"-I{compile_cache.INCLUDE}", *step]
+                command = ["nvcc", "--cubin", f"-arch={arch_name(arch)}", *OPTIONS, f"-I{compile_cache.INCLUDE}", *step]
                 result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
                 if result.returncode:
                     raise Error(FAILED.format(result.stderr))
             return Path(folder, "kernel.cubin").read_bytes()
 
     return _cached(source, arch, "cubin", f"{steps} {libraries}" if steps else "", build)
+
+
+def arch_name(arch: int, kind: str = "cubin") -> str:
+    """wgmma needs sm_90a, whose PTX no later GPU would take."""
+    return f"sm_{arch}a" if (arch, kind) == (90, "cubin") else f"sm_{arch}"
 
 
 def _cached(source: str, arch: int, kind: str, linking: str, build: Callable[[], bytes]) -> bytes:

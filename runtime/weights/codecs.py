@@ -1,7 +1,7 @@
 """The bits of each weight format, in torch. include/mpk/ops/encodings.cuh decodes the same bits in the kernel.
 
 A codec works on slices: [count, 4, 32] bfloat16 terms become [count, planes, 32] int16 cells and one
-header each. Term [j, n] lives in cell n of the planes.
+header each. Term [j, n] lives in cell n of the planes. encoded.py chooses the order of the terms.
 """
 
 from collections.abc import Callable

@@ -72,7 +72,7 @@ class EncodedWeight(Sequence[torch.Tensor]):
             self.memory = F.pad(self.memory, (0, size + spare - len(self.memory)))
 
     def _encode(self, values: torch.Tensor) -> torch.Tensor:
-        slices = F.pad(values, (0, -self.terms % (SLICE * SLICES_PER_CHUNK))).reshape(-1, 4, SLICE // 4)
+        slices = _in_lane_order(F.pad(values, (0, -self.terms % (SLICE * SLICES_PER_CHUNK)))).view(-1, 4, SLICE // 4)
         cells, headers = self.codec.encode(slices)
         if self.encoding.spills:
             self._spill(slices, headers)
@@ -97,4 +97,9 @@ class EncodedWeight(Sequence[torch.Tensor]):
             (spilled,) = (headers < 0).nonzero(as_tuple=True)
             spills = self.memory[self.rows_end :].view(torch.bfloat16).view(-1, SLICE)
             slices[spilled] = spills[headers[spilled] ^ SPILLED]
-        return slices.reshape(len(stored), -1)[:, : self.terms]
+        return _in_lane_order(slices).view(len(stored), -1)[:, : self.terms]
+
+
+def _in_lane_order(values: torch.Tensor) -> torch.Tensor:
+    """So that each lane's 16 bytes decode to the pairs that it gives an MMA. It is its own inverse."""
+    return values.reshape(-1, 4, 4, 2).transpose(1, 2).contiguous()

@@ -10,7 +10,7 @@ from traffic import alone, requests_for, run
 from mpk.bench.random_weights import random_weights
 from mpk.engine.batching.request import Request
 from mpk.engine.batching.scheduler import Scheduler
-from mpk.engine.building.kernels import BATCH_SIZES
+from mpk.engine.building.kernels import BATCH_SIZES, batch_sizes
 from mpk.engine.engine import Engine, EngineOptions
 from support import engine_for, published_config, random_model, random_tokens, tiny_config
 
@@ -36,7 +36,7 @@ def test_requests_that_join_and_leave_a_batch_of_32_get_the_same_tokens_as_alone
     with closing(Scheduler(engine_for(model, "cuda", context=CONTEXT, rows=32, batching=True))) as scheduler:
         assert run(scheduler, requests, lambda rows: batches.append(len(rows))) == expected
         assert scheduler.pool.available == scheduler.pool.size
-    assert {min(size for size in BATCH_SIZES if size >= batch) for batch in batches} == set(BATCH_SIZES)
+    assert {min(size for size in BATCH_SIZES if size >= batch) for batch in batches} == set(batch_sizes(32))
 
 
 def test_a_reused_prefix_gives_the_same_tokens(model):
@@ -91,11 +91,11 @@ def test_a_real_shape_has_the_same_bits_in_every_size_of_batch():
     """Races between a worker's warps and its copies show only under the load of a real model."""
     config, chance = published_config("llama-3.2-1b"), random.Random(0)
     weights = random_weights(config, torch.device("cuda"))
-    engine = Engine(config, weights, "cuda", EngineOptions(context=CONTEXT, rows=32, batching=True, tuned=False))
+    engine = Engine(config, weights, "cuda", EngineOptions(context=2560, rows=128, batching=True, tuned=False))
     pages = len(engine.pool) // engine.rows
     engine.set_page_table([engine.pool[slot * pages : (slot + 1) * pages] for slot in range(engine.rows)])
     prompts = [
-        chance.choices(range(config.vocab_size), k=length) for length in [2500, *chance.sample(range(1, 700), 31)]
+        chance.choices(range(config.vocab_size), k=length) for length in [2500, *chance.sample(range(1, 700), 127)]
     ]
     rows = engine.start(prompts, [32] * engine.rows)
     results = []

@@ -32,15 +32,20 @@ def test_batch_of_two(model):
     assert_correct(engine_for(model, "cuda", rows=2), model, prompt_length=300)
 
 
-def test_the_largest_batch_with_a_long_context(model):
+def test_a_batch_with_a_long_context(model):
     assert_correct(engine_for(model, "cuda", rows=8), model, prompt_length=3000)
 
 
-def test_a100_code_runs_from_its_ptx(model):
+def test_the_largest_batch(model):
+    assert_correct(engine_for(model, "cuda", rows=128), model, prompt_length=100)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a100_code_runs_from_its_ptx(model, rows):
     card, a100 = torch.cuda.get_device_properties(), Target.named("a100")
     sms = min(a100.sms, card.multi_processor_count)
     target = replace(a100, sms=sms, shared_bytes=min(a100.shared_bytes, card.shared_memory_per_block_optin))
-    assert_correct(engine_for(model, "cuda", target=target), model, prompt_length=300)
+    assert_correct(engine_for(model, "cuda", target=target, rows=rows), model, prompt_length=300)
 
 
 def test_watchdog_names_the_wait_and_the_next_request_works(model):

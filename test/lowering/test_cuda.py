@@ -13,6 +13,7 @@ from mpk.dialects.target import TARGETS
 from mpk.lowering.cuda import emit_cuda
 from mpk.lowering.layout import KernelLayout
 from mpk.passes.pipeline import passes_up_to, run_passes
+from mpk.runtime.launch.nvcc import arch_name
 from support import ROOT, import_decode_step, published_config
 
 INCLUDE = ROOT / "runtime" / "include"
@@ -53,8 +54,8 @@ def test_nvcc_builds_it_within_shared_memory_and_without_spills(shallow, name, t
         pytest.skip(f"this nvcc is too old for sm_{target.arch}")
     target.attach(module)
     (tmp_path / "kernel.cu").write_text(emit_cuda(run_passes(module, passes_up_to("sched"))))
-    command = ["nvcc", "-std=c++17", "-cubin", f"-arch=sm_{target.arch}", f"-I{INCLUDE}", "-Xptxas", "-v", "kernel.cu"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    command = ["nvcc", "-std=c++17", "-cubin", f"-arch={arch_name(target.arch)}", f"-I{INCLUDE}", "-Xptxas=-v"]
+    result = subprocess.run([*command, "kernel.cu"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert set(re.findall(r"(\d+) bytes spill", result.stderr)) == {"0"}, result.stderr
     static_bytes = sum(map(int, re.findall(r"(\d+) bytes smem", result.stderr)))

@@ -47,7 +47,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=[(4, 1), (2, 5)], ids=["4 ranks with tags", "2 ranks with counters"])
+@pytest.fixture(scope="module", params=[(4, 1), (2, 5), (2, 18)], ids=["4 with tags", "2 with counters", "2 wide"])
 def engine(request, model, device):
     ranks, rows = request.param
     engine = split(model, device, ranks, rows=rows, passes=[Schedule(remote_schedulers=2)])

@@ -68,6 +68,7 @@ CASES = {
         "bf16",
         18,
     ),
+    "rows that overfill a default stage": (tiny_config("llama", intermediate_size=2290), FEW_SMS, Tile(), "bf16", 5),
     "one stripe": (tiny_config("gpt2", n_inner=2100, n_positions=CONTEXT), FEW_SMS, Tile(stripes=1), "fp8", 3),
 }
 
@@ -83,6 +84,30 @@ def test_a_row_has_the_same_bits_alone_and_in_a_ragged_batch(config, target, cut
 
     alone = batches.kernel(1)
     for row in {0, 1, 2, rows - 2, rows - 1}:
+        assert torch.equal(alone(*given[:, row : row + 1])[0][0], logits[row])
+    meaning, _ = TaskInterpreter(program.entry_of(module), batches.state, seed=0)(*given)
+    assert relative_error(logits, meaning) < 0.01
+
+
+WIDE = {
+    # The down projection is split along K, and one chain ends in half a slice.
+    "split": (tiny_config("qwen3", intermediate_size=2112, num_hidden_layers=1), 20),
+    "biases, and a K that is no whole step": (tiny_config("gpt2", n_inner=200, n_positions=CONTEXT, n_layer=1), 40),
+    "more rows than a warp has lanes": (tiny_config("llama", intermediate_size=128, num_hidden_layers=1), 70),
+    "experts": (tiny_config("mixtral", num_local_experts=4, intermediate_size=16, num_hidden_layers=1), 35),
+}
+
+
+@pytest.mark.parametrize(("config", "rows"), WIDE.values(), ids=WIDE)
+def test_a_row_has_the_same_bits_alone_and_in_a_wide_step(config, rows):
+    batches = Batches(config, rows, options=[Tile(stripes=1)])
+    given = arguments([row % 19 for row in range(rows)]) % 200
+    module = batches.module(rows)
+    assert tile.is_wide(module) and ("part(" in str(module)) == (rows == 20)
+    logits, chosen = DecodeKernel(module, batches.state)(*given)
+    assert torch.equal(chosen.long(), logits.argmax(-1))
+    alone = batches.kernel(1)
+    for row in (0, 9, rows - 1):
         assert torch.equal(alone(*given[:, row : row + 1])[0][0], logits[row])
     meaning, _ = TaskInterpreter(program.entry_of(module), batches.state, seed=0)(*given)
     assert relative_error(logits, meaning) < 0.01

@@ -14,7 +14,7 @@ from mpk.lowering.layout import KernelLayout
 from mpk.runtime.launch import nvcc
 from mpk.runtime.launch.emulator import EmulatorLauncher
 
-BATCH_SIZES = (1, 2, 4, 8, 16, 32)
+BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 SAVING = "saving"
 """In place of a device: cubins for a saved program, which any machine with nvcc can make."""
 

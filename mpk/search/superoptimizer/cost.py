@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from mpk.dialects import task, tile
 from mpk.dialects.target import TARGETS, Target
 from mpk.dialects.types import ceil_div, element_of, shape_of
-from mpk.dialects.worker import MAX_STAGES, NARROW_COLUMNS, STAGE_BYTES, WARPS
+from mpk.dialects.worker import MAX_STAGES, NARROW_COLUMNS, WARPS, stage_bytes
 from mpk.passes.tiling.linear import MAX_TILE_ELEMENTS
 
 HAND_OFF = 1.2
@@ -25,7 +25,7 @@ CACHED_BYTES = 50e3
 """What one SM reads from L2 in a microsecond."""
 LONE_SPEED = 1.25
 """How much more than its share of the memory's rate one SM can stream."""
-FETCHED_AHEAD = MAX_STAGES // 2 * STAGE_BYTES
+FETCHED_AHEAD = MAX_STAGES // 2 * stage_bytes()
 SECTOR_BYTES = 32
 SAMPLED_K = 64
 SPILL = 100.0

@@ -15,6 +15,10 @@ int block_row();
 char* shared_memory();
 uint64_t nanoseconds();
 
+// Those of the warpgroup MMA that this thread has started.
+struct Factors { const char *a, *b; };
+Factors& own_factors();
+
 // Waits for the whole warp, and returns all 32 lanes' offers.
 const Offer* exchange(const Offer& offer);
 void sync_threads(int barrier, int threads);
@@ -31,6 +35,8 @@ bool barrier_passed(uint64_t* barrier, uint32_t parity);
 // Copies land only once somebody waits for their barrier. Until then the destination is poison.
 void copy_bulk(void* to, const void* from, int bytes, uint64_t* barrier);
 void copy_async(void* to, const void* from);
+void commit_copies();
+void await_groups_of_copies(int pending);
 void await_own_copies();
 void barrier_arrive_after_copies(uint64_t* barrier);
 

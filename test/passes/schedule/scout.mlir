@@ -37,3 +37,16 @@ module attributes {mpk.target = "h200"} {
     func.return %y : tensor<1x512xbf16>
   }
 }
+
+// -----
+
+// A default stage would be full once and an eighth full once, for each row of 1,152.
+// CHECK-LABEL: func.func @rows_of_nine_slices(
+// CHECK: mpk_sched.schedule {{.*}} slices(9) scout(6)
+module attributes {mpk.target = "h100"} {
+  func.func @rows_of_nine_slices(%x: tensor<1x1152xbf16>) -> tensor<1x4096xbf16> {
+    %w = mpk.weight ["w"] : tensor<4096x1152xbf16>
+    %y = mpk.linear %x, %w : tensor<1x4096xbf16>
+    func.return %y : tensor<1x4096xbf16>
+  }
+}

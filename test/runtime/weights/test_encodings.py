@@ -140,7 +140,7 @@ def test_packed_restores_every_weight_of_smollm2():
 
 def test_the_command_line_and_llm_take_a_format(tiny_folder, capsys):
     assert main(["compile", "--model", str(tiny_folder), "--emit", "cuda", "--weights", "int4"]) == 0
-    assert capsys.readouterr().out.count("Int4>::run") == 5
+    assert capsys.readouterr().out.count("Int4, 1>::run") == 5
     logits = {name: LLM(tiny_folder, "cpu", weights=name).logits([1, 2, 3]) for name in ("bf16", "packed", "fp8")}
     assert torch.equal(logits["packed"], logits["bf16"])
     assert 0 < relative_error(logits["fp8"], logits["bf16"]) < 0.2

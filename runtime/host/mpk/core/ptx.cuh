@@ -26,6 +26,7 @@ using machine::barrier_init;
 using machine::barrier_passed;
 using machine::block_index;
 using machine::block_row;
+using machine::commit_copies;
 using machine::copy_async;
 using machine::copy_bulk;
 using machine::nanoseconds;
@@ -34,6 +35,11 @@ using machine::spin;
 using machine::thread_index;
 
 inline void copy_async_through_l1(void* to, const void* from) { copy_async(to, from); }
+
+inline void copy_async_streaming(void* to, const void* from) { copy_async(to, from); }
+
+template <int Pending>
+void await_groups_of_copies() { machine::await_groups_of_copies(Pending); }
 
 inline float as_float(uint32_t bits) {
   float value;
@@ -122,6 +128,27 @@ inline void mma(float (&sum)[4], uint4 a, uint2 b) {
     for (int k = 0; k < 16; ++k)
       sum[i] += as_float(matrix_element(offers, i / 2 + k / 8 * 2, row, k % 8) << 16) *
                 as_float(matrix_element(offers, 4 + k / 8, column, k % 8) << 16);
+  }
+}
+
+// The factors are read only at the finish, so that a stage or a piece of x that is given up too early shows.
+inline void fence_before_warpgroup_mma() {}
+
+template <int Count>
+void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b) { machine::own_factors() = {a, b}; }
+
+template <int Count>
+void finish_warpgroup_mma(float (&sum)[Count]) {
+  sync_warp();
+  const auto [a, b] = machine::own_factors();
+  // As on the GPU, the swizzle goes by the address.
+  const auto element = [](const char* tile, int line, int k) {
+    const auto at = tile + line * 128 + 2 * k - shared_memory();
+    return as_float(*reinterpret_cast<const uint16_t*>(shared_memory() + (at ^ (at >> 7 & 7) << 4)) << 16);
+  };
+  for (int i = 0; i < Count; ++i) {
+    const int row = thread_index() % 128 / 32 * 16 + i / 2 % 2 * 8 + own_lane() / 4, column = i / 4 * 8 + own_lane() % 4 * 2 + i % 2;
+    for (int k = 0; k < 64; ++k) sum[i] += element(a, row, k) * element(b, column, k);
   }
 }
 

@@ -29,6 +29,7 @@ struct Control {
   Launch launch;
   int stopping;  // once set, every wait in this block returns at once
   int steps_begun, steps_fetched, tasks_ready, stages_requested;
+  int steps_granted;  // the last step after which some row goes on
   int claims[kClaims], claims_made, claims_taken, claimed;
   int token[kRows], position[kRows], slot[kRows];
 };
@@ -59,14 +60,14 @@ MPK_DEVICE bool start_block(const Launch& launch) {
   }
   Control& shared = control();
   if (ptx::thread_index() < kStages) {
-    ptx::barrier_init(&shared.landed[ptx::thread_index()], kBulkCopy ? 1 : 32);
+    ptx::barrier_init(&shared.landed[ptx::thread_index()], kLoaderIsWarp ? 32 : 1);
     ptx::barrier_init(&shared.released[ptx::thread_index()], kWarps);
     if constexpr (kBulkCopy) ptx::fence_shared_before_bulk();
   }
   if (ptx::thread_index() == 0) {
     shared.launch = launch;
     shared.stopping = shared.steps_begun = shared.steps_fetched = shared.tasks_ready = shared.stages_requested = 0;
-    shared.claims_made = shared.claims_taken = 0;
+    shared.steps_granted = shared.claims_made = shared.claims_taken = 0;
   }
   ptx::sync_threads<0, kBlockThreads>();
   return true;

@@ -150,6 +150,77 @@ MPK_DEVICE uint32_t transpose_matrix(uint32_t matrix) {
   return matrix;
 }
 
+// A warpgroup's sum[64 x N] += a[64 x 64] * b[N x 64]^T. The factors lie in shared memory in lines of 128 bytes, in which
+// piece p of 16 bytes of line r is at place p ^ r % 8. Each warp holds 16 rows of the sum, as `mma` does, 8 columns at a time.
+// The sum may not be touched between the start and the finish.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+MPK_DEVICE void fence_before_warpgroup_mma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+#define MPK_8(n) "+f"(d[n]), "+f"(d[n + 1]), "+f"(d[n + 2]), "+f"(d[n + 3]), "+f"(d[n + 4]), "+f"(d[n + 5]), "+f"(d[n + 6]), "+f"(d[n + 7])
+#define MPK_SUMS_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define MPK_SUMS_32 MPK_SUMS_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define MPK_SUMS_64 MPK_SUMS_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define MPK_SUMS_128 MPK_SUMS_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+                                 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define MPK_WGMMA(n, factors, ...)                                                                                     \
+  MPK_DEVICE void wgmma(float (&d)[n / 2], uint64_t a, uint64_t b) {                                                   \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" MPK_SUMS_##n "}, " factors ", 1, 1, 1, 0, 0;" \
+                 : __VA_ARGS__ : "l"(a), "l"(b) : "memory");                                                           \
+  }
+MPK_WGMMA(16, "%8, %9", MPK_8(0))
+MPK_WGMMA(32, "%16, %17", MPK_8(0), MPK_8(8))
+MPK_WGMMA(64, "%32, %33", MPK_8(0), MPK_8(8), MPK_8(16), MPK_8(24))
+MPK_WGMMA(128, "%64, %65", MPK_8(0), MPK_8(8), MPK_8(16), MPK_8(24), MPK_8(32), MPK_8(40), MPK_8(48), MPK_8(56))
+
+// Keeps the compiler from moving a use of the sum across the instructions around it.
+template <int Count>
+MPK_DEVICE void pin(float (&sum)[Count]) {
+#pragma unroll
+  for (float& each : sum) asm volatile("" : "+f"(each)::"memory");
+}
+
+template <int Count>
+MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b) {
+  // The address, 1,024 bytes from one 8 lines to the next, and the 128-byte swizzle.
+  const auto descriptor = [](const char* tile) { return shared_address(tile) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; };
+  pin(sum);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int n = 0; n < 4; ++n) wgmma(sum, descriptor(a) + 2 * n, descriptor(b) + 2 * n);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int Count>
+MPK_DEVICE void finish_warpgroup_mma(float (&sum)[Count]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin(sum);
+}
+
+#else  // Only Hopper has wgmma.
+
+MPK_DEVICE void fence_before_warpgroup_mma() {}
+
+template <int Count>
+MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b) {
+  const int lane = threadIdx.x % 32, line = threadIdx.x / 32 % 4 * 16 + lane % 16;
+#pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    const uint4 rows = load_matrices(a + line * 128 + ((2 * n + lane / 16) ^ lane % 8) * 16);
+#pragma unroll
+    for (int i = 0; i < Count; i += 8) {
+      const uint4 columns = load_matrices(b + (2 * i + lane / 16 * 8 + lane % 8) * 128 + ((2 * n + lane / 8 % 2) ^ lane % 8) * 16);
+      mma(reinterpret_cast<float (&)[4]>(sum[i]), rows, {columns.x, columns.y});
+      mma(reinterpret_cast<float (&)[4]>(sum[i + 4]), rows, {columns.z, columns.w});
+    }
+  }
+}
+
+template <int Count>
+MPK_DEVICE void finish_warpgroup_mma(float (&)[Count]) {}
+
+#endif
+
 // Memory that other workers, other warps or the host watch
 
 MPK_DEVICE uint4 load_relaxed(const uint4* address) {
@@ -265,6 +336,21 @@ MPK_DEVICE void copy_async(void* to, const void* from) {
 MPK_DEVICE void copy_async_through_l1(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
+
+// The same, for weights: they are the first to leave L2, and the next 128 bytes are wanted soon.
+MPK_DEVICE void copy_async_streaming(void* to, const void* from) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;"
+               ::"r"(shared_address(to)), "l"(from), "l"(policy) : "memory");
+}
+
+// Ends a group of this thread's copies.
+MPK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all groups but the latest `Pending`.
+template <int Pending>
+MPK_DEVICE void await_groups_of_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
 
 MPK_DEVICE void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

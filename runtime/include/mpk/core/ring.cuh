@@ -40,7 +40,7 @@ class RingReader {
   uint32_t zero = control().launch.patience_ms < 0;  // one that no compiler can see through
 };
 
-// With bulk copies the loader is one thread. Without, it is a warp, whose lanes share each copy.
+// With bulk copies the loader is one thread. Without, or if a wide matmul needs its stages swizzled, it is a warp.
 class Loader {
  public:
   int step = 0;
@@ -53,23 +53,30 @@ class Loader {
     const char* from[MostPieces];
 #pragma unroll
     for (int piece = 0; piece < MostPieces; ++piece) from[piece] = piece < count ? source(piece) : nullptr;
-    if (!wait([&] { return ptx::barrier_passed(&control().released[next.index], next.parity ^ 1); })) return;
-    drain_to(least(in_flight + (unscouted ? kUnscoutedStages : 0), kStages) - 1);
-    char* stage = ring_stage(next.index);
-    uint64_t* landed = &control().landed[next.index];
-    if constexpr (kBulkCopy) {
-      ptx::barrier_arrive_expecting(landed, count * bytes);
-#pragma unroll
-      for (int piece = 0; piece < MostPieces; ++piece)
-        if (piece < count) ptx::copy_bulk(stage + piece * pitch, from[piece], bytes, landed);
-    } else {
-#pragma unroll 1
-      for (int at = lane() * 16; at < bytes; at += 32 * 16)
+    fill(in_flight, [&](char* stage, uint64_t* landed) {
+      if constexpr (kBulkCopy) {
+        if (kLoaderIsWarp && !ptx::elect()) return ptx::barrier_arrive(landed);
+        ptx::barrier_arrive_expecting(landed, count * bytes);
 #pragma unroll
         for (int piece = 0; piece < MostPieces; ++piece)
-          if (piece < count) ptx::copy_async(stage + piece * pitch + at, from[piece] + at);
-      ptx::barrier_arrive_after_copies(landed);
-    }
+          if (piece < count) ptx::copy_bulk(stage + piece * pitch, from[piece], bytes, landed);
+      } else {
+#pragma unroll 1
+        for (int at = lane() * 16; at < bytes; at += 32 * 16)
+#pragma unroll
+          for (int piece = 0; piece < MostPieces; ++piece)
+            if (piece < count) ptx::copy_async_streaming(stage + piece * pitch + at, from[piece] + at);
+        ptx::barrier_arrive_after_copies(landed);
+      }
+    });
+  }
+
+  // Once the next stage is free, `copy(stage, landed)` starts the copies into it. Each thread arrives at that barrier.
+  template <class Copy>
+  MPK_DEVICE void fill(int in_flight, Copy copy) {
+    if (!wait([&] { return ptx::barrier_passed(&control().released[next.index], next.parity ^ 1); })) return;
+    drain_to(least(in_flight + (unscouted ? kUnscoutedStages : 0), kStages) - 1);
+    copy(ring_stage(next.index), &control().landed[next.index]);
     next.advance();
     ++pending, requested += !unscouted;
     if constexpr (kScoutStages > 0) ptx::store_shared_relaxed(&control().stages_requested, requested);
@@ -95,12 +102,12 @@ class Loader {
     Control& shared = control();
     const int made = shared.claims_made;
     if (!await_cache() || !wait([&] { return made - ptx::load_shared_acquire(&shared.claims_taken) < kClaims; })) return count;
-    if (kBulkCopy || lane() == 0) {
+    if (!kLoaderIsWarp || lane() == 0) {
       // In every step, every worker also makes one claim that fails.
       shared.claims[made & (kClaims - 1)] = ptx::increment(counter) - epoch * (count + kWorkers);
       ptx::store_shared_release(&shared.claims_made, made + 1);
     }
-    if constexpr (!kBulkCopy) ptx::sync_warp();
+    if constexpr (kLoaderIsWarp) ptx::sync_warp();
     const int task = shared.claims[made & (kClaims - 1)];
     unscouted = kScoutStages > 0 && task < count;
     return task;
@@ -121,9 +128,9 @@ class Loader {
   }
 
   MPK_DEVICE void finish_step() {
-    if constexpr (!kBulkCopy) ptx::sync_warp();
+    if constexpr (kLoaderIsWarp) ptx::sync_warp();
     ++step, ++epoch;
-    if (kBulkCopy || lane() == 0) ptx::store_shared_release(&control().steps_fetched, step);
+    if (!kLoaderIsWarp || lane() == 0) ptx::store_shared_release(&control().steps_fetched, step);
   }
 
   // A block must not end while a copy into its shared memory is on its way.
@@ -136,7 +143,7 @@ class Loader {
       stopped = stopping();
       ptx::spin();
     }
-    if constexpr (!kBulkCopy) stopped = ptx::any(stopped);
+    if constexpr (kLoaderIsWarp) stopped = ptx::any(stopped);
     return !stopped;
   }
 

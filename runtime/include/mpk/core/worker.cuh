@@ -65,7 +65,7 @@ template <class Program>
 MPK_DEVICE bool run_fetchers(Program program) {
   if (warp() < kWarps) return false;
   if (warp() == kLoaderWarp) {
-    if (!kBulkCopy || ptx::elect()) {
+    if (kLoaderIsWarp || ptx::elect()) {
       Loader loader;
       program(loader);
       loader.finish();

@@ -42,17 +42,17 @@ MPK_COLD void sample_own_rows(Strided<Logit> logits, Strided<int> next_tokens, u
   }
 }
 
-// Lane r of warp 0 looks after row r.
+// Thread r looks after row r.
 template <int Vocabulary, class Logit>
 class TokenLoop {
  public:
   MPK_DEVICE TokenLoop(const Launch& launch, Strided<Logit> logits, Strided<int> next_tokens)
       : launch(launch), logits(logits), next_tokens(next_tokens) {
-    if (warp() == 0 && lane() < kRows) {
-      const int* request = launch.requests + lane();
-      control().token[lane()] = request[0];
-      control().position[lane()] = request[kRows];
-      control().slot[lane()] = request[2 * kRows];
+    if (row() < kRows) {
+      const int* request = launch.requests + row();
+      control().token[row()] = request[0];
+      control().position[row()] = request[kRows];
+      control().slot[row()] = request[2 * kRows];
       wanted = request[3 * kRows];
     }
     begin_step();
@@ -66,19 +66,19 @@ class TokenLoop {
       if (ptx::block_index() == 0 && warp() == 0) tell_ranks(launch, worker.epoch);
     if (samples(launch) && ptx::block_index() < kRows)
       sample_own_rows<Vocabulary>(logits, next_tokens, worker.epoch, steps <= wanted);
-    if (warp() == 0) {
+    if (warp() * 32 < kRows) {
       // Owners wait for each other's words, so each gives all of its own first.
-      const bool owned = lane() < kRows && owns_row(launch, lane());
+      const bool owned = row() < kRows && owns_row(launch, row());
       const uint32_t word = owned ? decide(worker.epoch) : 0;
       ptx::sync_warp();
-      const bool goes_on = lane() < kRows && advance_row(worker.epoch, owned, word);
-      if (!ptx::any(goes_on)) stop_block();
+      if (row() < kRows && advance_row(worker.epoch, owned, word)) control().steps_granted = steps;
     }
     return begin_step();
   }
 
  private:
-  MPK_DEVICE uint32_t* decision() const { return launch.meeting + kCounterPitch + lane(); }
+  MPK_DEVICE static int row() { return ptx::thread_index(); }
+  MPK_DEVICE uint32_t* decision() const { return launch.meeting + kCounterPitch + row(); }
 
   MPK_DEVICE bool advance_row(uint32_t epoch, bool owned, uint32_t word) {
     if (!owned) wait_until(kSiteMeeting, [&] { return (word = ptx::load_acquire(decision())) >> 31 == (epoch & 1); });
@@ -86,8 +86,8 @@ class TokenLoop {
     wait_until(kSiteLoader, [&] { return ptx::load_shared_acquire(&control().steps_fetched) >= steps; });
     // A finished row repeats its last step, which rewrites the same key and value.
     if (!(word & kGoesOn) || stopping()) return false;
-    control().token[lane()] = word & ~(kEpochBit | kGoesOn);
-    ++control().position[lane()];
+    control().token[row()] = word & ~(kEpochBit | kGoesOn);
+    ++control().position[row()];
     return true;
   }
 
@@ -96,23 +96,23 @@ class TokenLoop {
     await_count(kSiteMeeting, launch.meeting, epoch * kWorkers);
     // A worker that gave up still arrives, with meaningless results.
     const bool made = steps <= wanted && !ptx::load_acquire(launch.faults);
-    const int token = *next_tokens(lane());
+    const int token = *next_tokens(row());
     bool ends = !made || cancelled;
     for (int n = 0; n < launch.stop_count; ++n) ends |= token == launch.stop_tokens[n];
     if (ends) wanted = least(wanted, steps);  // for good: another owner may see a cancellation a step later
     const uint32_t word = (steps < wanted ? token | kGoesOn : 0) | epoch << 31;
     ptx::store_release(decision(), word);
     // Second, or the release would wait for this trip to the host.
-    if (made) ptx::store_host(launch.new_tokens + (steps - 1) * kRows + lane(), token);
+    if (made) ptx::store_host(launch.new_tokens + (steps - 1) * kRows + row(), token);
     return word;
   }
 
   MPK_DEVICE bool begin_step() {
     sync_compute_warps();
-    const bool stopped = stopping();
+    const bool stopped = stopping() || control().steps_granted < steps;
     // All threads must agree: a wait in the new step could stop the block while a slow one still looks.
     sync_compute_warps();
-    if (!stopped && ptx::thread_index() == 0) ptx::store_shared_release(&control().steps_begun, steps + 1);
+    if (ptx::thread_index() == 0) stopped ? stop_block() : ptx::store_shared_release(&control().steps_begun, steps + 1);
     ++steps;
     return !stopped;
   }

@@ -8,12 +8,14 @@
 
 namespace mpk {
 
-// Eight elements of this thread's row among the 8 from `first_row`.
-MPK_DEVICE uint4 read_eight(Strided<const bf16> x, int first_row, int k) {
-  return *reinterpret_cast<const uint4*>(x(first_row + lane() / 4) + k);
+// This thread's words of the plane from `k` on, in its row among the 8 from `first_row`. None lies past `end`.
+MPK_DEVICE uint4 read_plane(Strided<const bf16> x, int first_row, int k, int end) {
+  const uint32_t* words = reinterpret_cast<const uint32_t*>(x(first_row + lane() / 4) + k) + lane() % 4;
+  const auto word = [&](int j) { return k + 8 * j < end ? words[4 * j] : 0; };
+  return {word(0), word(1), word(2), word(3)};
 }
 
-template <int Rows, int Group, int Columns, int K, int Count, class Encoding = Plain>
+template <int Rows, int Group, int Columns, int K, int Count, class Encoding = Plain, int Splits = 1>
 class BatchMatmul {
   using Format = Matmul<Columns, K, Count, Encoding>;
 
@@ -28,7 +30,7 @@ class BatchMatmul {
     for (int group = 0; group < kNTiles; group += Group)
 #pragma unroll 1
       for (int chunk = 0; chunk < Format::kChunks; ++chunk) {
-        const int at = chunk * Format::kChunkBytes, inside = at % Format::kPieceBytes;
+        const int at = chunk * Format::kChunkBytes, inside = Format::kHeadersBytes ? at % Format::kPieceBytes : 0;
         const int piece_bytes = least(Format::kPieceBytes, Format::kRowBytes - (at - inside));
 #pragma unroll
         for (int weight = 0; weight < Count; ++weight) {
@@ -36,7 +38,7 @@ class BatchMatmul {
 #pragma unroll 1
           for (int first = start < 0 ? 0 : start; first < least(width, start + 8 * Group); first += 8)
             fetcher.template fetch<8>(
-                least(8, width - first), least(Format::kChunkBytes, Format::kRowBytes - at), kWeightRowBytes, kInFlight,
+                least(8, width - first), least(Format::kChunkBytes, Format::kRowBytes - at), Format::kPitch, kInFlight,
                 [&](int n) { return weights[weight].piece(first, n, pitch_bytes, at - inside, piece_bytes) + inside; });
         }
       }
@@ -79,10 +81,14 @@ class BatchMatmul {
         for (int n_tile = group; n_tile < least(group + Group, kNTiles); ++n_tile) {
           const int left = width - n_tile % kNTilesPerWeight * 8;
           if (left <= 0) continue;
-          const auto slice = Format::read_slice(ring.take() + lane() / 4 * kWeightRowBytes, chunk, left);
+          const char* stage = ring.take();
+          if constexpr (Encoding::kByMatrices) ptx::sync_warp();
+          const bool has_slice = Format::kSlices % kWarps == 0 || chunk * kWarps + warp() < Format::kSlices;
+          Slice<Encoding::kPlanes> slice = {};
+          if (has_slice) slice = Format::read_slice(stage, warp(), chunk * kWarps + warp(), left);
           ring.release_after(slice.digest());
           Sums& sums = shared.n_tiles[n_tile - group];
-          if (Format::has_slice(chunk)) fragment.multiply(encoding.decode(slice), sums, chunk == 0);
+          if (has_slice) fragment.multiply(encoding.decode(slice), sums, chunk == 0);
           else if (chunk == 0) fragment.multiply({}, sums, true);
         }
       }
@@ -98,13 +104,7 @@ class BatchMatmul {
 
   MPK_DEVICE static float4 sum_at(int group, int weight, int row, int column) {
     const Sums& sums = scratch<Scratch>().n_tiles[weight * kNTilesPerWeight + column / 8 - group];
-    float4 sum = {};
-#pragma unroll
-    for (int w = 0; w < kWarps; ++w) {
-      const float4 part = *reinterpret_cast<const float4*>(&sums.of_warp[w][row][column % 8]);
-      sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-    }
-    return sum;
+    return add_chains<Splits>([&](int s) { return *reinterpret_cast<const float4*>(&sums.of_warp[s][row][column % 8]); });
   }
 
   struct alignas(16) Sums {
@@ -116,6 +116,8 @@ class BatchMatmul {
  private:
   // An n-tile is 8 outputs, the N of one MMA. They are numbered through all of the weights.
   static constexpr int kNTilesPerWeight = (Columns + 7) / 8, kNTiles = Count * kNTilesPerWeight;
+  static constexpr bool kOrdered = Encoding::kByMatrices || Encoding::kHeaderBytes;
+  static constexpr int kChains = kOrdered ? 1 : 4;  // short ones hide the MMA's latency
   static constexpr int kSixteens = (Rows + 15) / 16;
 
   // Where there is room, each warp's next slice of x travels to shared memory while it multiplies.
@@ -123,9 +125,9 @@ class BatchMatmul {
   MPK_DEVICE static constexpr bool is_staged(const Strided<const bf16>*) { return sizeof(StagedScratch) <= kScratchBytes; }
   MPK_DEVICE static constexpr bool is_staged(const void*) { return false; }
 
-  // Odd rows swap their planes in pairs, so that two rows' planes fall on different banks.
+  // Swizzled, so that eight rows' pieces fall on different banks.
   MPK_DEVICE static uint4* staged(int row, int eight) {
-    return &reinterpret_cast<StagedScratch&>(scratch<Scratch>()).x[warp()][0][0] + row * 16 + (eight ^ row % 2 * 4);
+    return &reinterpret_cast<StagedScratch&>(scratch<Scratch>()).x[warp()][0][0] + row * 16 + (eight ^ row % 8);
   }
 
   MPK_DEVICE static void request(Strided<const bf16> x, int chunk) {
@@ -134,11 +136,11 @@ class BatchMatmul {
 #pragma unroll
     for (int pair = 0; pair < Rows; pair += 2)
       if (Rows % 2 == 0 || pair + row < Rows)
-        ptx::copy_async_through_l1(staged(row, lane() % 16) + pair * 16, x(row) + k + pair * x.pitch);
+        ptx::copy_async_through_l1(staged(pair % 8 + row, lane() % 16) + pair / 8 * 128, x(row) + k + pair * x.pitch);
   }
 
   struct Fragment {
-    uint4 even[kSixteens][4], odd[kSixteens][4];
+    uint4 of[kSixteens][8];
 
     template <class Input>
     MPK_DEVICE Fragment(const Input& x, int chunk) {
@@ -146,31 +148,40 @@ class BatchMatmul {
       for (int m = 0; m < kSixteens; ++m)
 #pragma unroll
         for (int plane = 0; plane < 4; ++plane) {
-          const int k = chunk * kChunk + warp() * kSlice + plane * 32 + lane() % 4 * 8;
-          const uint4 upper = eight_of_x(x, m * 16, k, plane), lower = eight_of_x(x, m * 16 + 8, k, plane);
-          even[m][plane] = {upper.x, lower.x, upper.z, lower.z};
-          odd[m][plane] = {upper.y, lower.y, upper.w, lower.w};
+          const int k = chunk * kChunk + warp() * kSlice + plane * 32;
+          const uint4 upper = plane_of_x(x, m * 16, k, plane), lower = plane_of_x(x, m * 16 + 8, k, plane);
+          of[m][2 * plane] = {upper.x, lower.x, upper.y, lower.y};
+          of[m][2 * plane + 1] = {upper.z, lower.z, upper.w, lower.w};
         }
     }
 
+    // Goes on with this warp's chains.
     MPK_DEVICE void multiply(const Slice<4>& weights, Sums& sums, bool first_chunk) const {
+      const auto total = [&](int first_row) -> float2& {
+        return *reinterpret_cast<float2*>(&sums.of_warp[warp()][first_row + lane() / 4][lane() % 4 * 2]);
+      };
+      const auto so_far = [&](int first_row) { return !first_chunk && has_row(first_row) ? total(first_row) : float2{}; };
+      float chains[kSixteens][kChains][4] = {};
 #pragma unroll
       for (int m = 0; m < kSixteens; ++m) {
-        float of_even[2][4] = {}, of_odd[2][4] = {};
+        const float2 upper = so_far(m * 16), lower = so_far(m * 16 + 8);
+        chains[m][0][0] = upper.x, chains[m][0][1] = upper.y, chains[m][0][2] = lower.x, chains[m][0][3] = lower.y;
+      }
 #pragma unroll
-        for (int plane = 0; plane < 4; ++plane) {
-          const uint4 words = weights.planes[plane];
-          ptx::mma(of_even[plane % 2], even[m][plane], {words.x, words.z});
-          ptx::mma(of_odd[plane % 2], odd[m][plane], {words.y, words.w});
-        }
-        const auto sum = [&](int i) { return (of_even[0][i] + of_odd[0][i]) + (of_even[1][i] + of_odd[1][i]); };
+      for (int n = 0; n < 8; ++n)
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          if (!has_row(m * 16 + half * 8)) continue;
-          float2& total = *reinterpret_cast<float2*>(&sums.of_warp[warp()][m * 16 + half * 8 + lane() / 4][lane() % 4 * 2]);
-          const float2 before = first_chunk ? float2{} : total;
-          total = {before.x + sum(2 * half), before.y + sum(2 * half + 1)};
+        for (int m = 0; m < kSixteens; ++m) {
+          const uint4 words = weights.planes[n / 2];
+          ptx::mma(chains[m][n % kChains], of[m][n], n % 2 ? uint2{words.z, words.w} : uint2{words.x, words.y});
         }
+#pragma unroll
+      for (int half = 0; half < 2 * kSixteens; ++half) {
+        const auto sum = [&](int i) {
+          const auto& own = chains[half / 2];
+          if constexpr (kChains == 1) return own[0][i];
+          else return (own[0][i] + own[1][i]) + (own[2][i] + own[3][i]);
+        };
+        if (has_row(half * 8)) total(half * 8) = {sum(half % 2 * 2), sum(half % 2 * 2 + 1)};
       }
     }
   };
@@ -180,16 +191,19 @@ class BatchMatmul {
 
   // Zeros stand for what lies past the ends: a row's padding may hold anything.
   template <class Input>
-  MPK_DEVICE static uint4 eight_of_x(const Input& x, int first_row, int k, int plane) {
-    if (!has_row(first_row) || (K % kChunk && k >= K)) return {};
-    uint4 words;
+  MPK_DEVICE static uint4 plane_of_x(const Input& x, int first_row, int k, int plane) {
+    if (first_row >= Rows || (K % kChunk && k >= K)) return {};
+    uint4 words = {};
     if constexpr (is_staged(static_cast<Input*>(nullptr)))
-      words = staged(lane() / 4, plane % 2 * 4 + lane() % 4)[first_row * 16 + plane / 2 * 8];
-    else
-      words = read_eight(x, first_row, k);
-    if constexpr (K % 8 == 0) return words;
-    const auto keep = [&](int at) { return (k + at < K ? 0xffffu : 0) | (k + at + 1 < K ? 0xffff0000u : 0); };
-    return {words.x & keep(0), words.y & keep(2), words.z & keep(4), words.w & keep(6)};
+      words = ptx::load_matrices(staged(least(first_row + lane() % 8, Rows - 1), plane * 4 + lane() / 8));
+    else if (has_row(first_row))
+      words = read_plane(x, first_row, k, K % 32 ? K : k + 32);
+    if constexpr (K % 32 == 0) return words;
+    const auto keep = [&](int j) {
+      const int at = k + (kOrdered ? 8 * j + lane() % 4 * 2 : lane() % 4 * 8 + 2 * j);
+      return (at < K ? 0xffffu : 0) | (at + 1 < K ? 0xffff0000u : 0);
+    };
+    return {words.x & keep(0), words.y & keep(1), words.z & keep(2), words.w & keep(3)};
   }
 };
 

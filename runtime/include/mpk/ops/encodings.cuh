@@ -1,7 +1,8 @@
 // Decoders from stored weights to bfloat16. runtime/weights/codecs.py defines the formats.
 //
-// A slice is 128 elements of one row, stored as planes of 32 16-bit cells. Element 32 j + n is in cell n of the
-// planes, and decodes to cell n of plane j. Each of four lanes holds 8 cells of every plane.
+// A slice is 128 elements of one row, stored as planes of 32 16-bit cells. Cell n of the planes
+// decodes to cell n of four planes. Each of four lanes holds 8 cells of every plane, in the order of the MMA's
+// operands: word j of lane c in plane p has elements 32 p + 8 j + 2 c and the next.
 #pragma once
 #include <mpk/core/block.cuh>
 
@@ -32,12 +33,19 @@ MPK_DEVICE uint4 each_word(Function function, Vectors... v) {
 
 struct Plain {
   static constexpr int kPlanes = 4, kHeaderBytes = 0, kChunksPerPiece = 1;
+  static constexpr bool kByMatrices = true;  // ldmatrix puts the elements in that order
 
   MPK_DEVICE Slice<4> decode(const Slice<4>& slice) const { return slice; }
 };
 
+// Each lane takes 8 neighbouring elements of both factors as they lie. That is quicker, but another order of sums.
+struct Unordered : Plain {
+  static constexpr bool kByMatrices = false;
+};
+
 struct Int4 {
   static constexpr int kPlanes = 1, kHeaderBytes = 2, kChunksPerPiece = 4;
+  static constexpr bool kByMatrices = false;
 
   MPK_DEVICE Slice<4> decode(const Slice<1>& slice) const {
     constexpr uint32_t k128 = 0x43004300u;  // a nibble in the low bits of 128 adds itself to it
@@ -55,6 +63,7 @@ struct Int4 {
 // E4M3's fields, moved into those of a bfloat16, are its value times 2^-120. No FP8 hardware is needed.
 struct Fp8 {
   static constexpr int kPlanes = 2, kHeaderBytes = 2, kChunksPerPiece = 2;
+  static constexpr bool kByMatrices = false;
 
   MPK_DEVICE Slice<4> decode(const Slice<2>& slice) const {
     const uint32_t scale = both_halves(slice.header + (120 << 7));
@@ -71,6 +80,7 @@ struct Fp8 {
 
 struct Packed {
   static constexpr int kPlanes = 3, kHeaderBytes = 4, kChunksPerPiece = 1;
+  static constexpr bool kByMatrices = false;
   static constexpr uint32_t kSpilled = 1u << 31, kEscaped = 1u << 30;
 
   const char* spills;

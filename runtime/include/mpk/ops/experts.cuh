@@ -51,15 +51,15 @@ struct ChosenRows {
 };
 
 template <int Rows, int Parts>
-MPK_DEVICE uint4 read_eight(const ChosenRows<Rows, Parts>& x, int first_row, int k) {
+MPK_DEVICE uint4 read_plane(const ChosenRows<Rows, Parts>& x, int first_row, int k, int end) {
   const bf16* row = x.own[least(first_row, Rows - 1) / 8];
-  return row ? *reinterpret_cast<const uint4*>(row + k * Parts) : uint4{};
+  return row && k + lane() % 4 * 8 < end ? *reinterpret_cast<const uint4*>(row + (k + lane() % 4 * 8) * Parts) : uint4{};
 }
 
 template <int Rows, int Chosen, int Group, int AllExperts, int Columns, int K, int Count>
 class Experts {
-  using Product = BatchMatmul<Rows, Group, Columns, K, Count>;
-  using Weight = typename Matmul<Columns, K, Count>::Weight;
+  using Product = BatchMatmul<Rows, Group, Columns, K, Count, Unordered>;
+  using Weight = typename Matmul<Columns, K, Count, Unordered>::Weight;
   using Choices = Tile<Rows, Chosen>;
   static_assert(Rows <= 32, "lane r looks after row r");
 

@@ -1,12 +1,11 @@
 // x[Rows, K] times the transposes of Count weights [Columns, K], streamed through the ring.
 //
-// A stage holds 8 weight rows by as many chunks of K as fit. Each warp decodes and multiplies its own
-// slice of each chunk on the tensor cores, and the warps' sums meet in shared memory.
+// A stage holds 8 weight rows by as many slices of K as fit. Each warp decodes and multiplies its own slices on the
+// tensor cores, two stages at a time, and the warps' sums meet in shared memory.
 //
-// A dot product may take its terms in any order, so 16 bytes of a weight row go into the A operand just
-// as they lie. That puts the row's even words in A's row r and its odd words in row r + 8. Column 2 n of B
-// holds the even words of x's row n and column 2 n + 1 the odd, so the sum is C[r][2 n] + C[r + 8][2 n + 1].
-// batch_matmul.cuh adds in the same order, so that a row has the same bits in any batch.
+// Every matmul adds in one order, so that a row has the same bits in a step of any width. A sum is 8 chains of MMAs.
+// Chain s takes slices s, s + 8, s + 16 and so on, 16 neighbouring elements at a time. The chains are dealt in order
+// to Splits parts. Each part adds its chains from the first on, and the parts are added likewise.
 #pragma once
 #include <mpk/ops/encodings.cuh>
 #include <mpk/core/ring.cuh>
@@ -17,9 +16,10 @@ namespace mpk {
 
 // A chunk is one quad for each thread, so a warp multiplies just the part of x that it loaded.
 constexpr int kChunk = 4 * kThreads;
-constexpr int kWeightRowBytes = kStageBytes / 8;
-static_assert(kChunk == kWarps * kSlice);
-static_assert(kWeightRowBytes >= 2 * kChunk && kWeightRowBytes % 128 == 64, "rows must fall on different banks");
+static_assert(kChunk == kWarps * kSlice && kStageSlices >= kWarps);
+
+// The most slices that a warp holds while it waits, in 16 registers each.
+constexpr int kHeldSlices = 6;
 
 // Rows that fill more stages would reach the scout in too different an order from the loader's.
 constexpr int kShortRowStages = 3;
@@ -27,7 +27,20 @@ constexpr int kShortRowStages = 3;
 MPK_DEVICE constexpr bool is_scout(const Scout*) { return true; }
 MPK_DEVICE constexpr bool is_scout(const void*) { return false; }
 
-template <int Columns, int K, int Count, class Encoding = Plain>
+MPK_DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+template <int Splits, class Chain>
+MPK_DEVICE float4 add_chains(Chain chain) {
+  float4 sum = {}, part = {};
+#pragma unroll
+  for (int s = 0; s < kWarps; ++s) {
+    part = part + chain(s);
+    if ((s + 1) % (kWarps / Splits) == 0) sum = Splits == 1 ? part : sum + part, part = {};
+  }
+  return sum;
+}
+
+template <int Columns, int K, int Count, class Encoding = Plain, int Splits = 1>
 struct Matmul {
   static constexpr int kSlices = (K + kSlice - 1) / kSlice;
   static constexpr int kChunks = (K + kChunk - 1) / kChunk;
@@ -38,10 +51,15 @@ struct Matmul {
   static constexpr int kHeadersBytes = kWarps * Encoding::kHeaderBytes;
   static constexpr int kChunkBytes = kHeadersBytes + kWarps * kSliceBytes;
   static constexpr int kRowBytes = kHeadersBytes ? kChunks * kHeadersBytes + kSlices * kSliceBytes : (K + 7) / 8 * 16;
-  static constexpr int kChunksPerStage = kChunks < Encoding::kChunksPerPiece ? kChunks : Encoding::kChunksPerPiece;
-  static constexpr int kPieceBytes = kChunksPerStage * kChunkBytes;
-  static_assert(kPieceBytes <= kWeightRowBytes);
-  static constexpr int kStagesPerRow = (kChunks + kChunksPerStage - 1) / kChunksPerStage;
+
+  // A stage takes a piece of each row. Those of a plain weight are as even as whole slices allow.
+  static constexpr int kStagesPerRow = ceil_div(kSlices, kHeadersBytes ? kWarps * Encoding::kChunksPerPiece : kStageSlices);
+  static constexpr int kPieceSlices = kHeadersBytes            ? kWarps * least(kChunks, Encoding::kChunksPerPiece)
+                                      : kStageSlices == kWarps ? kWarps
+                                                               : ceil_div(kSlices, kStagesPerRow);
+  static constexpr int kPieceBytes = kPieceSlices * kChunkBytes / kWarps;
+  static constexpr int kPitch = kStageBytes / 8;
+  static_assert(kPieceBytes <= kPitch && kPitch % 128 == 64, "neighbouring rows must fall on different banks");
 
   // The rows of a matrix from `row` on.
   struct Weight {
@@ -57,63 +75,128 @@ struct Matmul {
     }
   };
 
-  MPK_DEVICE static bool has_slice(int chunk) {
-    return K % (kChunk * kChunksPerStage) == 0 || chunk * kWarps + warp() < kSlices;
-  }
-
-  MPK_DEVICE static Slice<Encoding::kPlanes> read_slice(const char* stored, int chunk, int count) {
+  // Slice number `index` of the rows, which is number `place` in `stage`. Only the first `count` rows were fetched.
+  MPK_DEVICE static Slice<Encoding::kPlanes> read_slice(const char* stage, int place, int index, int count) {
     Slice<Encoding::kPlanes> slice = {};
-    const int offset = kHeadersBytes + warp() * kSliceBytes + lane() % 4 * 16;
+    if constexpr (Encoding::kByMatrices) {
+      // Each pair of rows takes a plane's four matrices in another order, so that all eight fall on different banks.
+      const char* row = stage + lane() % 8 * kPitch + (lane() / 8 ^ lane() % 8 / 2) * 16 + place * kSliceBytes;
 #pragma unroll
-    for (int plane = 0; plane < Encoding::kPlanes; ++plane)
-      if (K % (kChunk * kChunksPerStage) == 0 || chunk * kChunkBytes + offset + plane * 64 < kRowBytes)
-        slice.planes[plane] = *reinterpret_cast<const uint4*>(stored + offset + plane * 64);
-    // A header may hold an address, so it must not come from a row that was not fetched.
-    if constexpr (Encoding::kHeaderBytes == 4) {
-      if (lane() / 4 < count) slice.header = reinterpret_cast<const uint32_t*>(stored)[warp()];
-    } else if constexpr (Encoding::kHeaderBytes == 2) {
-      slice.header = reinterpret_cast<const uint16_t*>(stored)[warp()];
+      for (int plane = 0; plane < 4; ++plane) {
+        uint4 words = ptx::load_matrices(row + plane * 64);
+        words = lane() & 8 ? uint4{words.y, words.x, words.w, words.z} : words;
+        words = lane() & 16 ? uint4{words.z, words.w, words.x, words.y} : words;
+        const auto keep = [&](int j, uint32_t word) { return K % kSlice == 0 || index * kSlice + plane * 32 + j * 8 < K ? word : 0; };
+        slice.planes[plane] = {keep(0, words.x), keep(1, words.y), keep(2, words.z), keep(3, words.w)};
+      }
+    } else {
+      const char* chunk = stage + lane() / 4 * kPitch + place / kWarps * kChunkBytes;
+      const char* planes = chunk + kHeadersBytes + warp() * kSliceBytes + lane() % 4 * 16;
+#pragma unroll
+      for (int plane = 0; plane < Encoding::kPlanes; ++plane)
+        if (kHeadersBytes || K % kSlice == 0 || index * kSlice + plane * 32 + lane() % 4 * 8 < K)
+          slice.planes[plane] = *reinterpret_cast<const uint4*>(planes + plane * 64);
+      // A header may hold an address, so it must not come from a row that was not fetched.
+      if constexpr (Encoding::kHeaderBytes == 4) {
+        if (lane() / 4 < count) slice.header = reinterpret_cast<const uint32_t*>(chunk)[warp()];
+      } else if constexpr (Encoding::kHeaderBytes == 2) {
+        slice.header = reinterpret_cast<const uint16_t*>(chunk)[warp()];
+      }
     }
     return slice;
   }
 
   template <class Fetcher>
   MPK_DEVICE static void fetch(Fetcher& fetcher, const Weight (&weights)[Count], int pitch_bytes, int width) {
-    // The same bytes in flight if stages are not full.
-    constexpr int kInFlight = (kStagesInFlight * kStagesPerRow * 2 * kChunk + kRowBytes / 2) / kRowBytes;
+    // The same bytes in flight, however full the stages are.
+    constexpr int kInFlight = least(kStages, (kStagesInFlight * kStagesPerRow * 2 * kChunk + kRowBytes * 3 / 4) / kRowBytes);
 #pragma unroll 1
     for (int group = 0; group < width; group += kGroup)
 #pragma unroll
       for (const Weight& weight : weights)
 #pragma unroll 1
-        for (int first = group; first < least(width, group + kGroup); first += 8)
+        for (int pair = group; pair < least(width, group + kGroup); pair += 16)
 #pragma unroll 1
-          for (int at = 0; at < kRowBytes; at += kPieceBytes) {
-            const int bytes = kRowBytes % kPieceBytes ? least(kPieceBytes, kRowBytes - at) : kPieceBytes;
-            const int count = least(8, width - first);
-            // Each request takes the copy engine a fixed time, so the scout asks for short rows in one piece.
-            if (is_scout(&fetcher) && kHeadersBytes == 0 && kStagesPerRow <= kShortRowStages && pitch_bytes == kRowBytes)
-              fetcher.template fetch<1>(1, count * bytes, 0, 0,
-                                        [&](int) { return weight.piece(first, 0, pitch_bytes, count * at, bytes); });
-            else
-              fetcher.template fetch<8>(count, bytes, kWeightRowBytes, kInFlight,
-                                        [&](int n) { return weight.piece(first, n, pitch_bytes, at, bytes); });
-          }
+          for (int at = 0; at < kRowBytes; at += kPieceBytes)
+#pragma unroll 1
+            for (int first = pair; first < least(width, pair + 16); first += 8) {
+              const int bytes = kRowBytes % kPieceBytes ? least(kPieceBytes, kRowBytes - at) : kPieceBytes;
+              const int count = least(8, width - first);
+              // Each request takes the copy engine a fixed time, so the scout asks for short rows in one piece.
+              if (is_scout(&fetcher) && kHeadersBytes == 0 && kStagesPerRow <= kShortRowStages && pitch_bytes == kRowBytes)
+                fetcher.template fetch<1>(1, count * bytes, 0, 0,
+                                          [&](int) { return weight.piece(first, 0, pitch_bytes, count * at, bytes); });
+              else
+                fetcher.template fetch<8>(count, bytes, kPitch, kInFlight,
+                                          [&](int n) { return weight.piece(first, n, pitch_bytes, at, bytes); });
+            }
   }
 
   template <int Rows>
   struct Products { Tile<Rows, Columns> of[Count]; };
 
+  static constexpr int kOwnSlices = ceil_div(kPieceSlices, kWarps);  // the most that a warp has in a stage
+  struct OwnSlices { Slice<Encoding::kPlanes> of[kOwnSlices]; };
+
+  // A short task takes all of its weights into registers while it waits for x. Then only the MMAs follow the hand-off.
+  static constexpr int kEights = ceil_div(Columns, 8), kPairs = ceil_div(kEights, 2);
+  static constexpr bool kShort = kHeadersBytes == 0 && Count * kEights * kStagesPerRow * kOwnSlices <= kHeldSlices;
+  struct Held { OwnSlices of[kShort ? Count * kPairs : 1][kShort ? kStagesPerRow : 1][2]; };
+
+  MPK_DEVICE static Held hold(RingReader& ring, int width) {
+    Held held = {};
+    if constexpr (kShort) {
+#pragma unroll
+      for (int pair = 0; pair < Count * kPairs; ++pair)
+#pragma unroll
+        for (int stage = 0; stage < kStagesPerRow; ++stage)
+#pragma unroll
+          for (int half = 0; half < 2; ++half)
+            if (const int first = pair % kPairs * 16 + half * 8; first < Columns && first < width)
+              held.of[pair][stage][half] = take_slices(ring, stage, width - first);
+    }
+    return held;
+  }
+
   template <int Rows>
-  MPK_DEVICE static Products<Rows> run(RingReader& ring, const Tile<Rows, K>& x, int width,
-                                       Encoding encoding = {}) {
+  MPK_DEVICE static Products<Rows> run(const Held& held, RingReader& ring, const Tile<Rows, K>& x, int width, Encoding encoding = {}) {
+    if constexpr (!kShort) return run(ring, x, width, encoding);
+    auto& shared = scratch<Scratch<Rows>>();
+    to_scratch(x, shared);
+    float sums[kShort ? Count * kPairs : 1][4] = {};
+#pragma unroll
+    for (int stage = 0; stage < kStagesPerRow * kShort; ++stage)
+#pragma unroll
+      for (int n = 0; n < kOwnSlices; ++n) {
+        if (!has_slice(stage, n)) continue;
+        const Slice<4> b = slice_of_x(shared, stage * kPieceSlices + place_of(stage, n));
+#pragma unroll
+        for (int step = 0; step < 8; ++step)
+#pragma unroll
+          for (int pair = 0; pair < Count * kPairs; ++pair) {
+            const OwnSlices(&own)[2] = held.of[pair][stage];
+            add_products(sums[pair], encoding.decode(own[0].of[n]), encoding.decode(own[1].of[n]), b, step);
+          }
+      }
+#pragma unroll
+    for (int pair = 0; pair < Count * kPairs * kShort; ++pair)
+      publish(sums[pair], shared, pair / kPairs, pair % kPairs * 16, pair % kPairs * 16 + 8 < Columns);
+    sync_compute_warps();
+    Products<Rows> products = {};
+    add_warps(shared, products, 0, width);
+    return products;
+  }
+
+  template <int Rows>
+  MPK_DEVICE static Products<Rows> run(RingReader& ring, const Tile<Rows, K>& x, int width, Encoding encoding = {}) {
     static_assert(Rows <= 8);
     auto& shared = scratch<Scratch<Rows>>();
     to_scratch(x, shared);
-    Fragment<Rows> fragments[kResident ? kStagesPerRow * kChunksPerStage : 1] = {};
+    Slice<4> resident[kResident ? kStagesPerRow * kOwnSlices : 1] = {};
     if constexpr (kResident) {
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) fragments[chunk].load(shared, chunk);
+      for (int chunk = 0; chunk < kChunks; ++chunk)
+        if (chunk * kWarps + warp() < kSlices) resident[chunk] = slice_of_x(shared, chunk * kWarps + warp());
     }
 
     Products<Rows> products = {};
@@ -122,8 +205,8 @@ struct Matmul {
 #pragma unroll 1
       for (int weight = 0; weight < Count; ++weight)
 #pragma unroll 1
-        for (int first = 0; first < least(width - group, kGroup); first += 8)
-          multiply_rows(ring, encoding, shared, fragments, weight, first, width - group - first);
+        for (int first = 0; first < least(width - group, kGroup); first += 16)
+          multiply_rows(ring, encoding, shared, resident, weight, first, width - group - first);
       sync_compute_warps();
       add_warps(shared, products, group, width);
       if constexpr (Columns > kGroup) sync_compute_warps();
@@ -132,85 +215,96 @@ struct Matmul {
   }
 
  private:
-  static constexpr bool kResident = kChunks <= 4;  // x stays in registers
+  static constexpr bool kRegular = kPieceSlices % kWarps == 0 || kStagesPerRow == 1;  // slice s of a stage is warp s's
+  // x stays in registers. Before Hopper, more than 2 chunks of it would spill.
+  static constexpr bool kResident = kChunks <= (kBulkCopy ? 4 : 2) && kRegular;
 
   template <int Rows>
   struct alignas(16) Scratch {
-    // A slice in the order of B: [half of the slice][even or odd words][lane % 4][word].
-    uint32_t x[Rows][kSlices][2][2][4][4];
+    uint32_t x[kSlices][4][Rows][4][4];  // as B operands: [slice][plane][row][lane % 4][word]
     float sums[Count][Rows][kWarps][kGroup];
   };
 
-  // The B operands for this warp's slice of one chunk, four rows of x in each.
   template <int Rows>
-  struct Fragment {
-    uint4 halves[(Rows + 3) / 4][2];
-
-    MPK_DEVICE void load(const Scratch<Rows>& shared, int chunk) {
+  MPK_DEVICE static Slice<4> slice_of_x(const Scratch<Rows>& shared, int index) {
+    Slice<4> slice;
 #pragma unroll
-      for (int four = 0; four < (Rows + 3) / 4; ++four)
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-          if (const int row = four * 4 + lane() / 8; row < Rows && has_slice(chunk))
-            halves[four][half] = *reinterpret_cast<const uint4*>(
-                shared.x[row][chunk * kWarps + warp()][half][lane() / 4 % 2][lane() % 4]);
-    }
-  };
+    for (int plane = 0; plane < 4; ++plane)
+      slice.planes[plane] = *reinterpret_cast<const uint4*>(shared.x[index][plane][least(lane() / 4, Rows - 1)][lane() % 4]);
+    return slice;
+  }
 
   template <int Rows>
   MPK_DEVICE static void to_scratch(const Tile<Rows, K>& x, Scratch<Rows>& shared) {
     x.each_quad([&](int r, int q) {
       if (!x.holds(r, q, kSlices * kSlice)) return;
-      auto& half = shared.x[x.row(r)][x.kNarrow ? q : q * kWarps + warp()][lane() / 16];
+      auto* lanes = shared.x[x.kNarrow ? q : q * kWarps + warp()][lane() / 8][x.row(r)] + lane() % 2 * 2;
       const uint2 words = x.packed_quad(r, q);
-      const int word = lane() / 8 % 2 * 2 + lane() % 2;
-      half[0][lane() / 2 % 4][word] = words.x, half[1][lane() / 2 % 4][word] = words.y;
+      lanes[0][lane() / 2 % 4] = words.x, lanes[1][lane() / 2 % 4] = words.y;
     });
     if constexpr (Tile<Rows, K>::kNarrow) sync_compute_warps();
     else ptx::sync_warp();
   }
 
-  // This warp's share of the products with the next 8 weight rows, of which the first `count` exist.
+  // Where this warp's n-th slice lies in a stage.
+  MPK_DEVICE static int place_of(int stage, int n) {
+    return (kRegular ? warp() : (warp() - stage * kPieceSlices) & (kWarps - 1)) + n * kWarps;
+  }
+
+  MPK_DEVICE static bool has_slice(int stage, int n) {
+    const int place = place_of(stage, n);
+    return ((n + 1) * kWarps <= kPieceSlices || place < kPieceSlices) &&
+           (kSlices % kPieceSlices == 0 || stage * kPieceSlices + place < kSlices);
+  }
+
+  MPK_DEVICE static OwnSlices take_slices(RingReader& ring, int stage, int count) {
+    const char* fetched = ring.take();
+    if constexpr (Encoding::kByMatrices) ptx::sync_warp();
+    OwnSlices slices = {};
+    uint32_t digest = 0;
+#pragma unroll
+    for (int n = 0; n < kOwnSlices; ++n) {
+      if (has_slice(stage, n)) slices.of[n] = read_slice(fetched, place_of(stage, n), stage * kPieceSlices + place_of(stage, n), count);
+      digest |= slices.of[n].digest();
+    }
+    ring.release_after(digest);
+    return slices;
+  }
+
+  // This warp's chain for the next 16 weight rows, of which the first `count` exist.
   template <int Rows>
-  MPK_DEVICE static void multiply_rows(RingReader& ring, Encoding encoding, Scratch<Rows>& shared, Fragment<Rows>* fragments,
+  MPK_DEVICE static void multiply_rows(RingReader& ring, Encoding encoding, Scratch<Rows>& shared, const Slice<4>* resident,
                                        int weight, int first, int count) {
-    constexpr int kFours = (Rows + 3) / 4;
-    float totals[kFours] = {};
+    const bool paired = Columns > 8 && count > 8;
+    float sums[4] = {};
 #pragma unroll(kResident ? kStagesPerRow : 1)
     for (int stage = 0; stage < kStagesPerRow; ++stage) {
-      if constexpr (!kResident) fragments->load(shared, stage * kChunksPerStage);
-      const char* row = ring.take() + lane() / 4 * kWeightRowBytes;
-      Slice<Encoding::kPlanes> slices[kChunksPerStage];
-      uint32_t digest = 0;
+      const OwnSlices upper = take_slices(ring, stage, count), lower = paired ? take_slices(ring, stage, count - 8) : OwnSlices{};
 #pragma unroll
-      for (int n = 0; n < kChunksPerStage; ++n) {
-        slices[n] = read_slice(row + n * kChunkBytes, stage * kChunksPerStage + n, count);
-        digest |= slices[n].digest();
-      }
-      ring.release_after(digest);
+      for (int n = 0; n < kOwnSlices; ++n) {
+        if (!has_slice(stage, n)) continue;
+        const Slice<4> x = kResident ? resident[stage * kOwnSlices + n] : slice_of_x(shared, stage * kPieceSlices + place_of(stage, n));
+        const Slice<4> a = encoding.decode(upper.of[n]), b = Columns > 8 ? encoding.decode(lower.of[n]) : Slice<4>{};
 #pragma unroll
-      for (int n = 0; n < kChunksPerStage; ++n) {
-        const int chunk = stage * kChunksPerStage + n;
-        if (!has_slice(chunk)) continue;
-        Fragment<Rows>& b = fragments[kResident ? chunk : 0];
-        if (!kResident && n > 0) b.load(shared, chunk);
-        const Slice<4> a = encoding.decode(slices[n]);
-#pragma unroll
-        for (int four = 0; four < kFours; ++four) {
-          float sums[2][4] = {};
-#pragma unroll
-          for (int half = 0; half < 2; ++half) {
-            const uint4 words = b.halves[four][half];
-            ptx::mma(sums[0], a.planes[2 * half], {words.x, words.y});
-            ptx::mma(sums[1], a.planes[2 * half + 1], {words.z, words.w});
-          }
-          totals[four] += (sums[0][0] + sums[0][3]) + (sums[1][0] + sums[1][3]);
-        }
+        for (int step = 0; step < 8; ++step) add_products(sums, a, b, x, step);
       }
     }
+    publish(sums, shared, weight, first, paired);
+  }
+
+  // The MMA for elements 16 step to 16 step + 15 of a slice.
+  MPK_DEVICE static void add_products(float (&sums)[4], const Slice<4>& upper, const Slice<4>& lower, const Slice<4>& x, int step) {
+    const uint4 u = upper.planes[step / 2], l = lower.planes[step / 2], v = x.planes[step / 2];
+    if (step % 2 == 0) ptx::mma(sums, {u.x, l.x, u.y, l.y}, {v.x, v.y});
+    else ptx::mma(sums, {u.z, l.z, u.w, l.w}, {v.z, v.w});
+  }
+
+  template <int Rows>
+  MPK_DEVICE static void publish(const float (&sums)[4], Scratch<Rows>& shared, int weight, int first, bool paired) {
 #pragma unroll
-    for (int four = 0; four < kFours; ++four)
-      if (const int row = four * 4 + lane() % 4; row < Rows) shared.sums[weight][row][warp()][first + lane() / 4] = totals[four];
+    for (int i = 0; i < 4; ++i)
+      if (const int row = lane() % 4 * 2 + i % 2; row < Rows && (i < 2 || paired))
+        shared.sums[weight][row][warp()][first + i / 2 * 8 + lane() / 4] = sums[i];
   }
 
   template <int Rows>
@@ -222,13 +316,9 @@ struct Matmul {
       product.each_quad([&](int r, int q) {
         const int column = product.column(q) - group;
         if (!product.holds(r, q, width) || column < 0 || column >= kGroup) return;
-        float4 sum = {};
-#pragma unroll
-        for (int w = 0; w < kWarps; ++w) {
-          const float4 part = *reinterpret_cast<const float4*>(&shared.sums[weight][product.row(r)][w][column]);
-          sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-        }
-        product.set_quad(r, q, sum);
+        product.set_quad(r, q, add_chains<Splits>([&](int s) {
+          return *reinterpret_cast<const float4*>(&shared.sums[weight][product.row(r)][s][column]);
+        }));
       });
     }
   }

@@ -337,12 +337,10 @@ MPK_DEVICE void copy_async_through_l1(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// The same, for weights: they are the first to leave L2, and the next 128 bytes are wanted soon.
+// The same, where the next 128 bytes are wanted soon. It gives no eviction policy, since ptxas 13.0 can make an
+// illegal instruction of cp.async with one.
 MPK_DEVICE void copy_async_streaming(void* to, const void* from) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;"
-               ::"r"(shared_address(to)), "l"(from), "l"(policy) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 // Ends a group of this thread's copies.

@@ -65,7 +65,7 @@ class Loader {
         for (int at = lane() * 16; at < bytes; at += 32 * 16)
 #pragma unroll
           for (int piece = 0; piece < MostPieces; ++piece)
-            if (piece < count) ptx::copy_async_streaming(stage + piece * pitch + at, from[piece] + at);
+            if (piece < count) ptx::copy_async(stage + piece * pitch + at, from[piece] + at);
         ptx::barrier_arrive_after_copies(landed);
       }
     });

@@ -67,11 +67,11 @@ def test_links_lead_to_files_and_headings():
 def test_the_table_of_speeds_and_the_chart_are_the_benchmarks_output():
     table, chart = ((ROOT / "docs" / name).read_text() for name in ("speed.md", "speed.svg"))
     for report in map(json.loads, (ROOT / "docs" / "speed.jsonl").read_text().splitlines()):
-        ours, tuned, sdpa = (result["ms_per_token"] for result in report["results"].values())
-        floor = report["floor_ms"]
-        row = f"| {report['batch']} | {floor:.3f} | **{ours:.3f}** | {ours / floor:.2f} | {tuned:.3f} | {sdpa:.3f} |"
-        assert row in table
-        assert f">{ours:.3g}<" in chart and f">{min(tuned, sdpa):.3g}<" in chart, "run docs/make_chart.py"
+        ours, *forms = (result["ms_per_token"] for result in report["results"].values())
+        floor, theirs = report["floor_ms"], min(forms)
+        row = f"| {report['batch']} | {floor:.3f} | {ours:.3f} | {ours / floor:.2f} | {theirs:.3f} |"
+        assert row in table.replace("**", "")
+        assert f">{ours:.3g}<" in chart and f">{theirs:.3g}<" in chart, "run docs/make_chart.py"
 
 
 def test_the_reference_is_that_of_the_code():

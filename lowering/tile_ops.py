@@ -12,7 +12,7 @@ from mpk.dialects.by_trip import excepted_trips
 from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.syntax import float_literal
-from mpk.dialects.traits import Streams
+from mpk.dialects.traits import Streams, has
 from mpk.dialects.types import element_of, shape_of
 from mpk.lowering.addresses import Address, index_text, moves_in_quads
 from mpk.lowering.layout import C_TYPES, KernelLayout
@@ -67,7 +67,7 @@ class TaskPrinter:
 
     def hold(self) -> list[str]:
         """Takes a row's first weights while its tagged inputs are on their way."""
-        first = next((op for op in self.ops if op.has_trait(Streams)), None)
+        first = next((op for op in self.ops if has(op, Streams)), None)
         if not (isinstance(first, tile.MatmulOp) and not first.batched and first.shape[0] == 1):
             return []
         self.held = first

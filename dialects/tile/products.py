@@ -1,0 +1,235 @@
+"""Products with streamed weights."""
+
+import math
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import (
+    AffineMapAttr,
+    IntegerAttr,
+    MemRefType,
+    UnitAttr,
+    VectorType,
+    bf16,
+)
+from xdsl.ir import Operation, SSAValue
+from xdsl.irdl import operand_def, opt_prop_def, traits_def, var_operand_def, var_result_def
+from xdsl.traits import MemoryReadEffect
+
+from mpk.dialects import worker
+from mpk.dialects.encodings import SLICE
+from mpk.dialects.layouts import largest_index
+from mpk.dialects.meaning import Evaluator, Value
+from mpk.dialects.syntax import define
+from mpk.dialects.target import Target
+from mpk.dialects.task import GridOp, ViewOp, view_of
+from mpk.dialects.tile.base import INTERLEAVE, MAX_EXPERTS, QUAD, TileOp, same_width
+from mpk.dialects.tile.memory import LoadOp
+from mpk.dialects.traits import Streams
+from mpk.dialects.types import Shape, ceil_div, element_of, round_up, shape_of
+from mpk.dialects.worker import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, ROW_ALIGNMENT, STAGE_ROWS, WARPS
+
+
+class ProductOp(TileOp):
+    input = operand_def(VectorType | MemRefType)
+    products = var_result_def(VectorType)
+    traits = traits_def(Streams(), MemoryReadEffect())
+
+    @property
+    def weights(self) -> tuple[SSAValue, ...]:
+        return tuple(self.operands[1:])
+
+    @property
+    def batched(self) -> bool:
+        return isinstance(self.input.type, MemRefType)
+
+    @property
+    def k(self) -> int:
+        return shape_of(self.weights[0])[-1]
+
+    @property
+    def group(self) -> int:
+        """How many stages' outputs it sums at once, if it is batched or chooses experts."""
+        rows, stages = self.shape[0], len(self.weights) * ceil_div(shape_of(self.weights[0])[-2], STAGE_ROWS)
+        budget = worker.BATCH_SUMS_BYTES if rows > MAX_TILE_ROWS else worker.BATCH_SUMS_BYTES // 2
+        return ceil_div(stages, ceil_div(stages, max(1, budget // (4 * WARPS * rows * STAGE_ROWS))))
+
+    @property
+    def sums_bytes(self) -> int:
+        return self.group * 4 * STAGE_ROWS * (WARPS * self.shape[0] + 1)
+
+    @property
+    def has_gpu_form(self) -> bool:
+        return self.shape[0] <= MAX_ROWS and self.shape[1] <= NARROW_COLUMNS
+
+    def alignment(self, region: SSAValue) -> int:
+        return ROW_ALIGNMENT
+
+    def reads_in_place(self, region: SSAValue) -> bool:
+        return region not in self.weights
+
+    def expect_input(self) -> Shape:
+        """A tile, or a region to read in place."""
+        return self.expect_view(self.input, "read", bf16) if self.batched else self.expect_tile(self.input)
+
+    def expect_products(self) -> None:
+        weights = self.weights
+        self.require(
+            len(weights) == len(self.results) > 0,
+            f"needs one result for each weight, but has {len(self.results)} for {len(weights)}",
+        )
+        for weight in weights:
+            self.require(
+                weight.type == weights[0].type,
+                f"the weights' regions must have one size, but are {weights[0].type} and {weight.type}",
+            )
+
+
+@define("mpk_tile.matmul")
+class MatmulOp(ProductOp):
+    """input @ weight^T for each weight. The weights are streamed: they may be fetched before the task starts.
+
+    The input is a tile, or, if it is too large for registers, a region. A `wide` one takes a region of up to 128
+    rows. All give the same bits: slice n of 128 elements of K belongs to chain n % 8 of the sum, and the chains are
+    dealt in order to so many `splits`. With `part`, which maps the task's indices to a split, it sums only that one.
+
+    %gate, %up = mpk_tile.matmul %x, %w_gate, %w_up : vector<1x24xf32>, vector<1x24xf32>
+    """
+
+    input = operand_def(VectorType | MemRefType)
+    matrices = var_operand_def(MemRefType)
+    splits = opt_prop_def(IntegerAttr)
+    wide = opt_prop_def(UnitAttr)
+    part = opt_prop_def(AffineMapAttr)
+
+    @property
+    def split_count(self) -> int:
+        return self.splits.value.data if self.splits is not None else 1
+
+    def verify_(self) -> None:
+        rows, k = self.expect_input()
+        self.require(self.split_count in (1, 2, 4, 8), f"splits must be 1, 2, 4 or 8, not {self.split_count}")
+        self.require(self.batched or not self.wide, "a wide one reads its input in place")
+        self.require(self.part or not (self.wide and self.splits), "a wide one with splits needs a part")
+        if self.part is not None:
+            grid, part = self.parent_op(), self.part.data
+            sizes = grid.sizes if isinstance(grid, GridOp) else ()
+            fits = self.wide and (part.num_dims, part.num_symbols, len(part.results)) == (len(sizes), 0, 1)
+            self.require(
+                fits and largest_index(part.results[0], sizes) in range(self.split_count),
+                f"part must map a wide task to one of its splits, but is {part}",
+            )
+        self.expect_products()
+        for weight, product in zip(self.weights, self.products, strict=True):
+            columns, depth = self.expect_view(weight, "read", bf16)
+            self.require(depth == k, f"the input has {k} columns, but a weight has {depth}")
+            self.require(
+                shape_of(weight)[-2:] == (columns, depth), f"a weight must be the last two axes of {weight.type}"
+            )
+            self.expect_tile(product, (rows, columns))
+
+    @property
+    def has_gpu_form(self) -> bool:
+        if self.wide:
+            (rows, columns), plain = self.shape, not view_of(self.weights[0]).encoding
+            fits = rows <= worker.MAX_BATCH and len(self.weights) * columns <= worker.wide_outputs(rows)
+            return plain and fits and columns % QUAD == 0 and self.k % worker.WIDE_DEPTH == 0
+        return super().has_gpu_form if self.batched else self.shape[0] <= MAX_TILE_ROWS
+
+    @property
+    def scratch_bytes(self) -> int:
+        rows, columns = self.shape
+        if self.wide:
+            inputs = min(worker.WIDE_INPUT_BYTES, 8 * 2 * worker.WIDE_DEPTH * max(16, 1 << (rows - 1).bit_length()))
+            return max(inputs + 512, 4 * rows * (round_up(len(self.weights) * columns, 16) + 4))
+        if self.batched:
+            stages_input = Target.of(self).shared_bytes >= worker.STAGING_SHARED_BYTES
+            return self.sums_bytes + stages_input * rows * 2 * 128 * WARPS
+        group = min(round_up(columns, STAGE_ROWS), worker.GROUP_COLUMNS)
+        return rows * (2 * round_up(self.k, 128) + 4 * len(self.weights) * WARPS * group)
+
+    def evaluate(self, run: Evaluator, x: Value, *weights: Value) -> list[Value]:
+        own: Any = slice(None)
+        if self.part is not None:
+            split_of_k = np.arange(self.k) // SLICE % WARPS * self.split_count // WARPS
+            own = np.flatnonzero(split_of_k == self.part.data.eval(run.task, [])[0])
+        x, *matrices = (value.reshape(-1, value.shape[-1])[:, own] for value in (x, *weights))
+        return same_width([run.algebra.dot(run.algebra.rounded(x, bf16), matrix) for matrix in matrices])
+
+
+@define("mpk_tile.experts")
+class ExpertsOp(ProductOp):
+    """As `mpk.experts`, for each weight. Only the chosen experts' parts of those regions are streamed, each once.
+
+    The input is a tile or a region. The choices must come straight from a load, since the loader reads them too.
+    With `sums`, the last operand is the shares.
+
+    %gate, %up = mpk_tile.experts %x, %choices, %w_gate, %w_up : vector<1x16xf32>, vector<1x16xf32>
+    """
+
+    input = operand_def(VectorType | MemRefType)
+    choices = operand_def(VectorType)
+    others = var_operand_def()
+    sums = opt_prop_def(UnitAttr)
+
+    @property
+    def weights(self) -> tuple[SSAValue, ...]:
+        return tuple(self.others[:-1] if self.sums else self.others)
+
+    @property
+    def choices_region(self) -> SSAValue:
+        assert isinstance(self.choices.owner, LoadOp)
+        return self.choices.owner.region
+
+    def verify_(self) -> None:
+        rows, width = self.expect_input()
+        self.require(isinstance(self.choices.owner, LoadOp), "the choices must come from mpk_tile.load")
+        chosen = self.expect_tile(self.choices, self.expect_view(self.choices_region, "read", bf16))[1]
+        self.expect_tile(self.choices, (rows, chosen))
+        self.expect_products()
+        if self.sums:
+            self.expect_tile(self.others[-1], (rows, chosen))
+        for weight, product in zip(self.weights, self.products, strict=True):
+            view = weight.owner
+            self.require(
+                isinstance(view, ViewOp) and not view.writes and element_of(weight) == bf16,
+                f"the weights must be views that read bf16, not {weight.type}",
+            )
+            sizes = shape_of(weight)
+            self.require(
+                len(sizes) >= 3 and math.prod(sizes[:-2]) == sizes[-3] <= MAX_EXPERTS,
+                f"a weight must be up to {MAX_EXPERTS} experts by outputs by terms, not {weight.type}",
+            )
+            outputs, k = sizes[-2:]
+            self.require(width == k * (chosen if self.sums else 1), f"{width} columns do not fit {weight.type}")
+            part = k if self.sums else outputs
+            self.require(part % INTERLEAVE == 0, f"parts must be multiples of {INTERLEAVE} columns, not {part}")
+            self.expect_tile(product, (rows, outputs * (1 if self.sums else chosen)))
+
+    @property
+    def scratch_bytes(self) -> int:
+        (rows, chosen), staged = shape_of(self.choices), 0 if self.batched else shape_of(self.input)[1]
+        return self.sums_bytes + rows * (8 * round_up(chosen, QUAD) + 2 * round_up(staged, ROW_ALIGNMENT) + 16)
+
+    def evaluate(self, run: Evaluator, x: Value, choices: Value, *others: Value) -> list[Value]:
+        rows, count = x.reshape(-1, x.shape[-1]), len(self.weights)
+        weights = [weight.reshape(weight.shape[-3:]) for weight in others[:count]]
+        return same_width([run.algebra.experts(rows, weight, choices, *others[count:]) for weight in weights])
+
+
+def is_batched(function: Operation) -> bool:
+    return any(isinstance(op, ProductOp) and op.batched for op in function.walk())
+
+
+def is_wide(function: Operation) -> bool:
+    return any(isinstance(op, MatmulOp) and op.wide for op in function.walk())
+
+
+def streamed_weights(grid: GridOp) -> list[SSAValue]:
+    """The regions that the grid's matmuls stream, or choose experts from."""
+    return [region for op in grid.body.ops if isinstance(op, ProductOp) for region in op.weights]
+
+
+def choice_buffers(function: Operation) -> list[SSAValue]:
+    """The buffers that loaders read. A loader waits for no event, so they need tags."""
+    return list(dict.fromkeys(view_of(op.choices_region).buffer for op in function.walk() if isinstance(op, ExpertsOp)))

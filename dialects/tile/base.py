@@ -4,10 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from xdsl.dialects.builtin import (
-    VectorType,
-    f32,
-)
+from xdsl.dialects.builtin import VectorType, f32
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import result_def
 

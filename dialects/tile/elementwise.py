@@ -1,11 +1,6 @@
 """Ops on single elements."""
 
-from xdsl.dialects.builtin import (
-    DenseArrayBase,
-    FloatAttr,
-    StringAttr,
-    VectorType,
-)
+from xdsl.dialects.builtin import DenseArrayBase, FloatAttr, StringAttr, VectorType
 from xdsl.ir import SSAValue
 from xdsl.irdl import opt_prop_def, prop_def, result_def, var_operand_def
 

@@ -5,13 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from xdsl.dialects.builtin import (
-    AffineMapAttr,
-    IntegerAttr,
-    MemRefType,
-    VectorType,
-    i32,
-)
+from xdsl.dialects.builtin import AffineMapAttr, IntegerAttr, MemRefType, VectorType, i32
 from xdsl.ir import SSAValue
 from xdsl.irdl import operand_def, prop_def, result_def
 from xdsl.traits import MemoryReadEffect, MemoryWriteEffect, Pure

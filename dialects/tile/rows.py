@@ -2,12 +2,7 @@
 
 from typing import ClassVar
 
-from xdsl.dialects.builtin import (
-    FloatAttr,
-    IntegerAttr,
-    UnitAttr,
-    VectorType,
-)
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, UnitAttr, VectorType
 from xdsl.ir import SSAValue
 from xdsl.irdl import operand_def, opt_prop_def, prop_def, result_def, traits_def
 from xdsl.traits import Pure

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -46,15 +46,10 @@ class FunctionPass(ModulePass):
     def run(self, function: func.FuncOp, target: Target) -> None: ...
 
 
-@contextmanager
-def refusing_long_chains() -> Iterator[None]:
+def refusing_long_chains() -> AbstractContextManager[None]:
     """Tiling and printing follow a task's values back by recursion."""
-    try:
-        yield
-    except RecursionError:
-        raise UnsupportedError(
-            "one task would compute a chain of hundreds of ops; split the program, or run it with device='cpu'"
-        ) from None
+    refusal = "one task would compute a chain of hundreds of ops; split the program, or run it with device='cpu'"
+    return UnsupportedError.replacing(RecursionError, refusal)
 
 
 def users_of(op: Operation) -> Iterator[Operation]:

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from mpk.checkpoint.repository import Repository, read_json
-from mpk.common.errors import Error, UnsupportedError, first_line
+from mpk.common.errors import CAUSE, Error, UnsupportedError
 from mpk.common.notices import notice
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -52,12 +52,9 @@ def base_of(adapter: Repository) -> Repository:
 
 def load(adapter: Repository, skeleton: PreTrainedModel, weights: Mapping[str, torch.Tensor], tokens: int) -> Any:
     """A PeftModel on a model like `skeleton`. As in PEFT, its embedding grows to hold the adapter's `tokens`."""
-    try:
+    lacking = f'{adapter.name} is an adapter, and merging it needs PEFT; install it with: pip install ".[lora]"'
+    with Error.replacing(ImportError, lacking):
         from peft import PeftModel
-    except ImportError:
-        raise Error(
-            f'{adapter.name} is an adapter, and merging it needs PEFT; install it with: pip install ".[lora]"'
-        ) from None
     folder, state = os.path.dirname(adapter.find(WEIGHTS) or WEIGHTS), dict(weights)
     # Left to itself, transformers would fetch and run any kernels that the config names.
     plain: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
@@ -129,10 +126,8 @@ def _calls_of_layers(model: Any, base: PreTrainedModel) -> dict[torch.nn.Module,
 
     hooks = [layer.register_forward_hook(note, with_kwargs=True) for layer in base.modules() if _is_pefts(layer)]
     tokens = torch.linspace(0, base.config.get_text_config().vocab_size - 1, PROBE_TOKENS, device=base.device).long()
-    try:
+    with UnsupportedError.replacing(Exception, f"PEFT cannot run this adapter on token ids alone: {CAUSE}"):
         model(input_ids=tokens[None], use_cache=False)
-    except Exception as error:
-        raise UnsupportedError(f"PEFT cannot run this adapter on token ids alone: {first_line(error)}") from None
     for hook in hooks:
         hook.remove()
     return calls
@@ -150,13 +145,11 @@ def _merged_layer(adapted: torch.nn.Module, path: str, call: Call | None, base: 
     kind = f"{type(adapted).__module__.removeprefix('peft.tuners.').partition('.')[0]} adapter"
     refusal, remedy = f"the {kind} on '{path}' cannot be merged into weights", "use a plain LoRA"
     args, kwargs = tree_map_only(torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, call or ((), {}))
-    try:
+    with UnsupportedError.replacing(Exception, f"{refusal} ({CAUSE}); {remedy}"):
         layer = copy_of(adapted, base.config).float()
         expected = layer(*args, **kwargs) if call else ()
         plain: torch.nn.Module = _merge(layer)
         actual = plain(*args, **kwargs) if call else ()
-    except Exception as error:
-        raise UnsupportedError(f"{refusal} ({first_line(error)}); {remedy}") from None
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         if isinstance(ours, torch.Tensor) and not (ours - theirs).float().norm() <= ROUNDING * theirs.float().norm():
             raise UnsupportedError(f"{refusal}: PEFT's merge changes its result; {remedy}, with no hook on the layer")

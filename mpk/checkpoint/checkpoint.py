@@ -17,7 +17,7 @@ from mpk.checkpoint import adapters
 from mpk.checkpoint import tokenizer as tokenizers
 from mpk.checkpoint.repository import Repository, read_json
 from mpk.checkpoint.weight_names import ExpertsReader, Reader, renamed, unexpected
-from mpk.common.errors import Error, UnsupportedError, first_line, is_integer
+from mpk.common.errors import CAUSE, Error, UnsupportedError, first_line, is_integer
 from mpk.common.notices import notice
 from mpk.frontend.causal_lm.skeleton import Architecture, skeleton_of
 from mpk.runtime.weights.stacked import Stacked
@@ -57,10 +57,8 @@ def experts_apart(weights: Mapping[str, torch.Tensor]) -> dict[str, Stacked]:
 def read_safetensors(path: str | os.PathLike[str]) -> LazyWeights:
     if not Path(path).is_file():
         raise Error(f"there is no file {path}")
-    try:
+    with Error.replacing((SafetensorError, OSError), f"cannot read {path} as safetensors; is it whole? ({CAUSE})"):
         file = safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
-        raise Error(f"cannot read {path} as safetensors; is it whole? ({first_line(error)})") from None
     return LazyWeights({key: partial(file.get_tensor, key) for key in file.keys()})  # noqa: SIM118
 
 
@@ -206,10 +204,8 @@ class Checkpoint:
         for source in dict.fromkeys([self._own, self._base]):
             if path := source.find(GENERATION_CONFIG_NAME, optional=True):
                 read_json(path)
-                try:
+                with Error.replacing((OSError, TypeError, ValueError), f"cannot read {path}: {CAUSE}"):
                     return GenerationConfig.from_pretrained(Path(path).parent)
-                except (OSError, TypeError, ValueError) as error:
-                    raise Error(f"cannot read {path}: {first_line(error)}") from None
         return None
 
     def weights(self) -> Mapping[str, torch.Tensor]:

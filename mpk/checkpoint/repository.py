@@ -10,7 +10,7 @@ from typing import Any
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
-from mpk.common.errors import Error, first_line
+from mpk.common.errors import CAUSE, Error, first_line
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,9 @@ def read_json(path: str | Path, *, any_unicode: bool = False) -> dict[str, Any]:
     data = Path(path).read_bytes()
     if not any_unicode and data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise Error(f"{path} starts with a byte-order mark, which transformers refuses; save it as UTF-8 without one")
-    try:
+    damaged = f"{path} is not JSON in UTF-8: {CAUSE}; mend it, or download it again"
+    with Error.replacing((ValueError, RecursionError), damaged):
         contents = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise Error(f"{path} is not JSON in UTF-8: {first_line(error)}; mend it, or download it again") from None
     if not isinstance(contents, dict):
         raise Error(f"{path} must hold a JSON object; mend it, or download it again")
     return contents

@@ -1,10 +1,26 @@
 """The errors that users can cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral
+
+CAUSE = "\0cause\0"
+"""In a message for `Error.replacing`: the place of what the library says."""
 
 
 class Error(Exception):
     """Bad input, or a missing part of the environment. The message names the cause and the remedy."""
+
+    @classmethod
+    @contextmanager
+    def replacing(cls, kinds: type[Exception] | tuple[type[Exception], ...], message: str) -> Iterator[None]:
+        """Raises this error in place of a library's."""
+        try:
+            yield
+        except kinds as error:
+            # The system's whole text would repeat the path, and add a number.
+            cause = error.strerror if kinds is OSError and isinstance(error, OSError) else first_line(error)
+            raise cls(message.replace(CAUSE, str(cause))) from None
 
 
 class UnsupportedError(Error):

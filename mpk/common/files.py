@@ -7,7 +7,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from mpk.common.errors import Error
+from mpk.common.errors import CAUSE, Error
 
 
 def read_text(file: str | os.PathLike[str] | int, limit: int | None = None, form: str = "") -> str:
@@ -32,12 +32,10 @@ def read_text(file: str | os.PathLike[str] | int, limit: int | None = None, form
 
 def write_file(path: Path | str, contents: bytes) -> None:
     """For an output that a user names."""
-    try:
+    with Error.replacing(OSError, f"cannot write {path}: {CAUSE}"):
         if os.path.exists(path) and not os.access(path, os.W_OK):  # renaming would not mind
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         write_whole(Path(path), contents)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
 
 
 def write_whole(path: Path, contents: bytes) -> None:

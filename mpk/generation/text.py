@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from mpk.common.errors import Error, first_line, is_integer
+from mpk.common.errors import CAUSE, Error, is_integer
 from mpk.frontend.causal_lm.rope import context_limit
 from mpk.generation.control_tokens import CANNOT_KEEP, control_tokens
 
@@ -27,6 +26,8 @@ CUT_TOKENS = 64
 """More than a text gains by being cut in two."""
 TEMPLATE_SWITCHES = {"add_generation_prompt", "continue_final_message"}
 NOT_A_VARIABLE = "mpk does not support '{}' in chat_template_kwargs, which sets a template's variables; leave it out"
+REFUSED = f"the model's chat template refuses these messages: {CAUSE}"
+"""A template can raise anything."""
 
 
 class Chat(list[int]):
@@ -102,10 +103,10 @@ def encode_chat(
     if names := template_arguments(checkpoint, options) - {"tools", "documents"}:
         raise Error(NOT_A_VARIABLE.format(min(names)))
 
-    with _template_errors():
+    with Error.replacing(Exception, REFUSED):
         text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
     tokens = encode(checkpoint, text, context, framed=False)
-    with _template_errors():
+    with Error.replacing(Exception, REFUSED):
         controls = control_tokens(tokenizer, tokenizer.get_chat_template(None, options.get("tools")))
         options |= {name: controls.mask(value) for name, value in options.items() if name not in TEMPLATE_SWITCHES}
         masked = tokenizer.apply_chat_template(list(map(controls.mask_message, messages)), tokenize=False, **options)
@@ -120,14 +121,6 @@ def template_arguments(checkpoint: Checkpoint, options: Mapping[str, Any]) -> se
     """The options that transformers would take for itself. One of them replaces the template, which is a program."""
     parameters = inspect.signature(checkpoint.tokenizer().apply_chat_template).parameters
     return options.keys() & parameters.keys() - TEMPLATE_SWITCHES
-
-
-@contextmanager
-def _template_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a template can raise anything
-        raise Error(f"the model's chat template refuses these messages: {first_line(error)}") from None
 
 
 def stop_strings(stop: object) -> list[str]:

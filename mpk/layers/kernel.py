@@ -16,7 +16,7 @@ from xdsl.passes import ModulePass
 
 from mpk.bench import trace
 from mpk.bench.timeline import Timeline
-from mpk.common.errors import Error, UnsupportedError, expect_integer, is_integer
+from mpk.common.errors import CAUSE, Error, UnsupportedError, expect_integer, is_integer
 from mpk.common.files import write_file
 from mpk.common.notices import notice
 from mpk.dialects import program
@@ -224,8 +224,6 @@ def _as_times(given: object) -> torch.Tensor | None:
 
 
 def _make_folder(path: str | os.PathLike[str]) -> Path:
-    try:
+    with Error.replacing((OSError, TypeError, ValueError), f"cannot make the output_dir {path}: {CAUSE}"):
         os.makedirs(path, exist_ok=True)
-    except (OSError, TypeError, ValueError) as error:
-        raise Error(f"cannot make the output_dir {path}: {error}") from None
     return Path(path)

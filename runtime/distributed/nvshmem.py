@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mpk.common.errors import Error, first_line
+from mpk.common.errors import CAUSE, Error
 from mpk.lowering.layout import KERNEL_NAME
 from mpk.runtime.launch.gpu import DEFAULT_STREAM, GpuLauncher
 from mpk.runtime.launch.nvcc import compile_without_driver
@@ -41,10 +41,8 @@ class NvshmemLauncher(GpuLauncher):
         with torch.cuda.device(self.device):
             torch.cuda.synchronize()  # makes the context current in a thread that has not used the GPU
             (module,) = self._call("cuModuleLoadData", binary)  # never unloaded: NVSHMEM keeps addresses in it
-            try:
+            with Error.replacing(RuntimeError, f"NVSHMEM refuses the kernel; NVSHMEM_DEBUG=INFO shows why ({CAUSE})"):
                 torch._C._distributed_c10d._nvshmemx_cumodule_init(int(module))
-            except RuntimeError as error:
-                raise Error(f"NVSHMEM refuses the kernel; NVSHMEM_DEBUG=INFO shows why ({first_line(error)})") from None
             (self.function,) = self._call("cuModuleGetFunction", module, KERNEL_NAME.encode())
             attribute = self.driver.CUfunction_attribute
             shared_bytes = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

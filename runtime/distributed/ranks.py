@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from xdsl.ir import Operation
 
-from mpk.common.errors import Error, UnsupportedError, first_line
+from mpk.common.errors import CAUSE, Error, UnsupportedError, first_line
 from mpk.dialects import tensor
 from mpk.dialects.types import shape_of
 
@@ -68,10 +68,9 @@ class Processes(Ranks):
     def __init__(self) -> None:
         if not dist.is_initialized():
             os.environ.setdefault("TORCH_SYMM_MEM_DISABLE_MULTICAST", "1")  # unused, and some machines fail at it
-            try:
+            refusal = f"cannot connect the ranks; start them with torchrun ({CAUSE})"
+            with Error.replacing((ValueError, RuntimeError), refusal):
                 dist.init_process_group("gloo")
-            except (ValueError, RuntimeError) as error:
-                raise Error(f"cannot connect the ranks; start them with torchrun ({first_line(error)})") from None
         self.count, self.rank = dist.get_world_size(), dist.get_rank()
         self.own = range(self.rank, self.rank + 1)
         with lost_contact_as_error():
@@ -93,7 +92,7 @@ class Processes(Ranks):
             raise UnsupportedError("the emulator cannot reach another process's memory; use the device cpu or cuda")
         from torch.distributed import _symmetric_memory as symmetric_memory
 
-        try:
+        with RankError.replacing(RuntimeError, f"torch cannot share memory between these GPUs: {CAUSE}"):
             spans_machines = self.count > int(os.environ.get("LOCAL_WORLD_SIZE", self.count))
             if spans_machines and symmetric_memory.get_backend(device) != "NVSHMEM":
                 symmetric_memory.set_backend("NVSHMEM")
@@ -101,8 +100,6 @@ class Processes(Ranks):
             if self.count == 1 and symmetric_memory.get_backend(device) == "NVSHMEM":
                 return [memory], [[0]]  # that backend refuses a rendezvous of one
             addresses = list(symmetric_memory.rendezvous(memory, self._gpus).buffer_ptrs)
-        except RuntimeError as error:
-            raise RankError(f"torch cannot share memory between these GPUs: {first_line(error)}") from None
         # NVSHMEM names a far peer's memory by the same place in one's own.
         return [memory], [[address - addresses[self.rank] if address else FAR for address in addresses]]
 

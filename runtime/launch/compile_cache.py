@@ -4,8 +4,8 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -13,7 +13,7 @@ from typing import Any
 
 import platformdirs
 
-from mpk.common.errors import Error
+from mpk.common.errors import CAUSE, Error
 from mpk.common.files import write_whole
 from mpk.common.notices import notice
 
@@ -72,14 +72,9 @@ def store(path: Path, contents: bytes) -> None:
         write_whole(path, contents)
 
 
-@contextmanager
-def _as_error() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Error(
-            f"cannot use the cache in {folder()}: {error.strerror}; set MPK_CACHE_DIR to a writable folder"
-        ) from None
+def _as_error() -> AbstractContextManager[None]:
+    refusal = f"cannot use the cache in {folder()}: {CAUSE}; set MPK_CACHE_DIR to a writable folder"
+    return Error.replacing(OSError, refusal)
 
 
 def contents_of(path: Path) -> bytes:

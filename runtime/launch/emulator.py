@@ -57,10 +57,8 @@ def _build(source: str, suffix: str, *arguments: str) -> Path:
 
 def _first_seed() -> int:
     text = os.environ.get("MPK_EMULATOR_SEED") or "0"
-    try:
+    with Error.replacing(ValueError, f"MPK_EMULATOR_SEED must be a whole number, not {text!r}"):
         return int(text)
-    except ValueError:
-        raise Error(f"MPK_EMULATOR_SEED must be a whole number, not {text!r}") from None
 
 
 class EmulatorLauncher:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from mpk.common.errors import UnsupportedError, first_line
+from mpk.common.errors import CAUSE, UnsupportedError
 from mpk.frontend.aten.tracing import traced_op
 
 PARTS = ("cos", "sin")
@@ -49,16 +49,12 @@ class _Rotary:
     def rows(self, passes: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         """Cos and sin for the positions of forward passes, which follow each other in one sequence."""
         module = copy.deepcopy(self.module)
-        try:
-            with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-                # Hooks are a part of the trace. The first pass makes it forget the lengths that it has seen.
-                first, x = torch.zeros(1, dtype=torch.long), torch.zeros(1)
-                _, *pieces = (module.forward(x, positions[None], *self.kind) for positions in (first, *passes))
+        refusal = f"{type(module).__name__} does not give one cos and sin for each position: {CAUSE}"
+        with UnsupportedError.replacing(Exception, refusal), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            # Hooks are a part of the trace. The first pass makes it forget the lengths that it has seen.
+            first, x = torch.zeros(1, dtype=torch.long), torch.zeros(1)
+            _, *pieces = (module.forward(x, positions[None], *self.kind) for positions in (first, *passes))
             return [torch.cat([piece[part][0] for piece in pieces]).flatten(1) for part in range(len(PARTS))]
-        except Exception as error:
-            raise UnsupportedError(
-                f"{type(module).__name__} does not give one cos and sin for each position: {first_line(error)}"
-            ) from None
 
 
 class RopeTables:

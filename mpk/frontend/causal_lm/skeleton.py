@@ -10,7 +10,7 @@ import transformers
 from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from mpk.common.errors import UnsupportedError, first_line
+from mpk.common.errors import CAUSE, UnsupportedError
 
 Architecture = PreTrainedConfig | PreTrainedModel
 """What a model computes, but for its weights. A model brings its hooks, attributes and buffers too."""
@@ -48,17 +48,13 @@ def _expect_stock_attention(name: str) -> None:
 
 
 def _built(config: PreTrainedConfig) -> PreTrainedModel:
-    try:
+    refusal = f"transformers cannot build '{config.model_type}' as a causal language model with its attention interface"
+    with UnsupportedError.replacing(Exception, f"{refusal}: {CAUSE}"):
         with torch.device("meta"):
             options = {"dtype": torch.bfloat16, "attn_implementation": ATTENTION, "trust_remote_code": False}
             model: PreTrainedModel = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
         for module in model.modules():
             _fill_buffers(model, module)
-    except Exception as error:
-        raise UnsupportedError(
-            f"transformers cannot build '{config.model_type}' as a causal language model with its attention "
-            f"interface: {first_line(error)}"
-        ) from None
     return model
 
 
@@ -82,15 +78,11 @@ def _copied(model: PreTrainedModel) -> PreTrainedModel:
         copies[id(weight)] = torch.nn.Parameter(torch.empty(weight.shape, dtype=dtype, device="meta"), False)
     copies |= {id(module._hf_hook): None for module in model.modules() if hasattr(module, "_hf_hook")}
     copies |= {id(model._cache): None} if hasattr(model, "_cache") else {}  # generate's static KV cache
-    try:
+    refusal = f"mpk traces a copy of the model, but copy.deepcopy fails on it ({CAUSE})"
+    with UnsupportedError.replacing(Exception, f"{refusal}; remove the hook or attribute that holds that"):
         skeleton = copy.deepcopy(model, copies)
         for module in skeleton.modules():
             _unwrap_forward(module, copies)
-    except Exception as error:
-        raise UnsupportedError(
-            f"mpk traces a copy of the model, but copy.deepcopy fails on it ({first_line(error)}); "
-            "remove the hook or attribute that holds that"
-        ) from None
     for module in skeleton.modules():  # a layer that was copied has a config of its own
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             config._attn_implementation = ATTENTION

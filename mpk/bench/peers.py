@@ -155,11 +155,27 @@ def measure_torch(function: func.FuncOp, state: State, prompt: int, tokens: int,
     return measure(generate, tokens, state.slots)
 
 
-def measure_transformers(config: PreTrainedConfig, rows: int, prompt: int, tokens: int) -> Measurement:
-    """With random weights. A run that stops after the prefill's token is subtracted."""
+def _transformers_model(config: PreTrainedConfig) -> Any:
+    """On the GPU, with random weights."""
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.bfloat16).eval()
-        ids = torch.randint(model.get_input_embeddings().num_embeddings, (rows, prompt))
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.bfloat16).eval()
+
+
+def _prompts(model: Any, rows: int, length: int) -> torch.Tensor:
+    return torch.randint(model.get_input_embeddings().num_embeddings, (rows, length), device="cuda")
+
+
+@torch.no_grad()
+def measure_forward(config: PreTrainedConfig, lengths: Sequence[int]) -> dict[str, float]:
+    """transformers' ms for a bare forward pass, which `generate` only adds to, by the prompt's length."""
+    model = _transformers_model(config)
+    runs = {str(length): partial(model, _prompts(model, 1, length), logits_to_keep=1) for length in lengths}
+    return {name: measure(run, 1, 1, seconds=0.5).ms_per_token for name, run in runs.items()}
+
+
+def measure_transformers(config: PreTrainedConfig, rows: int, prompt: int, tokens: int) -> Measurement:
+    """A run that stops after the prefill's token is subtracted."""
+    ids = _prompts(model := _transformers_model(config), rows, prompt)
     options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0, "eos_token_id": None}
     first, whole = (
         measure(partial(model.generate, ids, max_new_tokens=count, **options), tokens - 1, rows, seconds)

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from xdsl.passes import ModulePass
 
-from mpk.bench import first_token_peer, floor, peers, serving, trace
+from mpk.bench import floor, peers, serving, trace
 from mpk.bench.measure import Measurement, measure
 from mpk.bench.random_weights import random_weights
 from mpk.bench.timeline import CAUSES, Timeline
@@ -152,7 +152,7 @@ def _bench_first_tokens(options: Namespace) -> None:
     with closing(Scheduler(subject.load(shape.context, rows, batching=True))) as scheduler:
         results, report = serving.measure_first_tokens(scheduler, shape), subject.facts()
     if not options.no_peers:
-        run = partial(first_token_peer.measure_forward, subject.checkpoint.config, shape.prompts)
+        run = partial(peers.measure_forward, subject.checkpoint.config, shape.prompts)
         for name, ms in _each_alone({"transformers": run}).get("transformers", {}).items():
             results[name]["transformers_ms"] = ms
     if options.json:

@@ -1,7 +1,6 @@
 """`mpk generate`."""
 
 import json
-import logging
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Generator
@@ -13,6 +12,7 @@ from mpk.cli.main import PLAIN_NEW_TOKENS
 from mpk.cli.starting import lead_or_follow, loading_for
 from mpk.common.errors import Error, expect_integer
 from mpk.common.files import read_text
+from mpk.common.notices import warn
 from mpk.engine.batching.request import FinishReason
 from mpk.engine.batching.team import Team
 from mpk.engine.service import Settings
@@ -22,8 +22,6 @@ CUT_SHORT = {
     "length": "stopped at the limit that --max-new-tokens sets; raise it for more",
     "context": "stopped because the context is full; --max-context sets its size",
 }
-
-_warn = logging.getLogger("mpk").warning
 
 
 def generate(options: Namespace) -> None:
@@ -63,7 +61,7 @@ def _generate(options: Namespace, team: Team | None) -> None:
             reasons[made.finish_reason] += 1
         for reason, cause in CUT_SHORT.items():
             if reasons[reason]:
-                _warn("%d of %d prompts %s", reasons[reason], len(prompts), cause)
+                warn("%d of %d prompts %s", reasons[reason], len(prompts), cause)
 
 
 def _print_stream(pieces: Generator[str, None, FinishReason]) -> None:
@@ -74,7 +72,7 @@ def _print_stream(pieces: Generator[str, None, FinishReason]) -> None:
         except StopIteration as end:
             print(flush=True)
             if end.value in CUT_SHORT:
-                _warn(CUT_SHORT[end.value])
+                warn(CUT_SHORT[end.value])
 
 
 def _template_variables(given: str | None) -> dict[str, Any]:

@@ -35,9 +35,8 @@ def microseconds(work: Callable[[], object], times: int = 25) -> float:
 
 def fill_caches(kernel: Kernel) -> None:
     """They hold NaN until they are written."""
-    for (_, _, dtype, _), memory in kernel.state.tensors.items():
-        if dtype is None:
-            memory.normal_(generator=torch.Generator(memory.device).manual_seed(0))
+    for layer in kernel.state.cache_layers():
+        layer.normal_(generator=torch.Generator(layer.device).manual_seed(0))
 
 
 def call_microseconds(kernel: Kernel, arguments: Sequence[torch.Tensor]) -> float:

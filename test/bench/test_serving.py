@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from mpk.bench import first_token_peer, floor, serving
+from mpk.bench import floor, peers, serving
 from mpk.cli import bench
 from mpk.cli.main import main
 from mpk.engine.engine import Engine
@@ -26,7 +26,7 @@ def command(request, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(devices, "memory_of", lambda _: torch.device("cpu"))
         monkeypatch.setattr(floor, "read_bandwidth", lambda _: 1e12)
         monkeypatch.setattr(bench, "Engine", lambda model, weights, _, options: Engine(model, weights, "cpu", options))
-        monkeypatch.setattr(first_token_peer, "measure_forward", lambda _, lengths: {str(n): 1.0 for n in lengths})
+        monkeypatch.setattr(peers, "measure_forward", lambda _, lengths: {str(n): 1.0 for n in lengths})
         card = {
             "get_device_name": "card",
             "mem_get_info": (1, 1),

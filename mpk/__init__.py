@@ -3,34 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from mpk.common.errors import Error
-
-__all__ = [
-    "LLM",
-    "Error",
-    "PersistentKernel",
-    "bfloat16",
-    "compile",
-    "custom_op",
-    "emit_cuda",
-    "equivalent",
-    "import_module",
-    "int64",
-    "load",
-    "run_pipeline",
-    "superoptimize",
-]
+from mpk.common.errors import Error as Error
 
 if TYPE_CHECKING:
-    from torch import bfloat16, int64
+    from torch import bfloat16 as bfloat16
+    from torch import int64 as int64
 
-    from mpk.engine.llm import LLM
-    from mpk.frontend.language.op import custom_op
-    from mpk.interop.api import emit_cuda, run_pipeline
-    from mpk.layers.kernel import PersistentKernel
-    from mpk.modules.compile import compile, import_module
-    from mpk.modules.load import load
-    from mpk.search.api import equivalent, superoptimize
+    from mpk.engine.llm import LLM as LLM
+    from mpk.frontend.language.op import custom_op as custom_op
+    from mpk.interop.api import emit_cuda as emit_cuda
+    from mpk.interop.api import run_pipeline as run_pipeline
+    from mpk.layers.kernel import PersistentKernel as PersistentKernel
+    from mpk.modules.compile import compile as compile
+    from mpk.modules.compile import import_module as import_module
+    from mpk.modules.load import load as load
+    from mpk.search.api import equivalent as equivalent
+    from mpk.search.api import superoptimize as superoptimize
 else:
     # These need torch, which takes seconds to import, and which the compiler proper never loads.
     _HOMES = {
@@ -43,6 +31,7 @@ else:
         **dict.fromkeys(("equivalent", "superoptimize"), "mpk.search.api"),
         "custom_op": "mpk.frontend.language.op",
     }
+    __all__ = sorted(["Error", *_HOMES])
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

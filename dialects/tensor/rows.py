@@ -26,6 +26,9 @@ class ReductionOp(ValueOp):
     def verify_(self) -> None:
         self.expect_shape((*self.expect_rows(self.input)[:-1], 1))
 
+    def compute(self, algebra: RowAlgebra, x: Value) -> Value:
+        return getattr(algebra, self.name.removeprefix("mpk."))(x)
+
 
 @define("mpk.mean")
 class MeanOp(ReductionOp):
@@ -33,9 +36,6 @@ class MeanOp(ReductionOp):
 
     %m = mpk.mean %x : tensor<?x1xf32>
     """
-
-    def compute(self, algebra: RowAlgebra, x: Value) -> Value:
-        return algebra.mean(x)
 
 
 @define("mpk.sum")
@@ -45,9 +45,6 @@ class SumOp(ReductionOp):
     %s = mpk.sum %x : tensor<?x1xf32>
     """
 
-    def compute(self, algebra: RowAlgebra, x: Value) -> Value:
-        return algebra.sum(x)
-
 
 @define("mpk.max")
 class MaxOp(ReductionOp):
@@ -55,9 +52,6 @@ class MaxOp(ReductionOp):
 
     %m = mpk.max %x : tensor<?x1xf32>
     """
-
-    def compute(self, algebra: RowAlgebra, x: Value) -> Value:
-        return algebra.max(x)
 
 
 class RowOp(ValueOp):

@@ -37,7 +37,8 @@ class ReductionOp(TileOp):
 
     def evaluate(self, run: Evaluator, x: Value) -> list[Value]:
         width = x.shape[1] if self.shape == shape_of(self.input) else self.shape[1]
-        return [run.algebra.arrays.broadcast_to(self.compute(run.algebra, x), (x.shape[0], width))]
+        reduce = getattr(run.algebra, self.name.removeprefix("mpk_tile."))
+        return [run.algebra.arrays.broadcast_to(reduce(x), (x.shape[0], width))]
 
 
 @define("mpk_tile.sum")
@@ -47,9 +48,6 @@ class SumOp(ReductionOp):
     %sums = mpk_tile.sum %x : vector<1x64xf32>
     """
 
-    def compute(self, algebra: Algebra, x: Value) -> Value:
-        return algebra.sum(x)
-
 
 @define("mpk_tile.max")
 class MaxOp(ReductionOp):
@@ -57,9 +55,6 @@ class MaxOp(ReductionOp):
 
     %peaks = mpk_tile.max %x : vector<1x64xf32>
     """
-
-    def compute(self, algebra: Algebra, x: Value) -> Value:
-        return algebra.max(x)
 
 
 @define("mpk_tile.rotate_half", WholeRows())
@@ -69,7 +64,6 @@ class RotateHalfOp(NarrowOp):
     %turned = mpk_tile.rotate_half %x : vector<4x16xf32>
     """
 
-    input = operand_def(VectorType)
     width = opt_prop_def(IntegerAttr)
 
     @property
@@ -95,7 +89,6 @@ class CumsumOp(NarrowOp):
     """
 
     HEADER: ClassVar[str] = "ops/scan"
-    input = operand_def(VectorType)
 
     def verify_(self) -> None:
         self.expect_tile(self.result, self.expect_tile(self.input))
@@ -114,7 +107,6 @@ class PadOp(NarrowOp):
     %wide = mpk_tile.pad %x value(1.0) : vector<4x64xf32>
     """
 
-    input = operand_def(VectorType)
     value = prop_def(FloatAttr)
 
     def verify_(self) -> None:

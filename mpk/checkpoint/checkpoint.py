@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import UserDict, defaultdict
+from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -29,28 +29,16 @@ MAX_LAYERS = 1024
 PLAIN_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-class LazyWeights(Mapping[str, torch.Tensor]):
-    """Each tensor is read when it is asked for, and not kept."""
-
-    def __init__(self, readers: dict[str, Reader]) -> None:
-        self.readers = readers
+class LazyWeights(UserDict[str, Any]):
+    """It holds a `Reader` for each tensor, which is read when it is asked for, and not kept."""
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return self.readers[name]()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.readers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.readers)
-
-    def __len__(self) -> int:
-        return len(self.readers)
+        return self.data[name]()  # type: ignore[no-any-return]
 
 
 def experts_apart(weights: Mapping[str, torch.Tensor]) -> dict[str, Stacked]:
     """Those of the weights that reading would join from many matrices. Here they stay in the file."""
-    readers = weights.readers if isinstance(weights, LazyWeights) else {}
+    readers = weights.data if isinstance(weights, LazyWeights) else {}
     return {name: reader.apart() for name, reader in readers.items() if isinstance(reader, ExpertsReader)}
 
 
@@ -248,7 +236,7 @@ class Checkpoint:
     def _file_readers(self, skeleton: PreTrainedModel) -> dict[str, Reader]:
         readers: dict[str, Reader] = {}
         for path in self._base.weight_files(getattr(self.config, "transformers_weights", None)):
-            readers |= read_safetensors(path).readers
+            readers |= read_safetensors(path).data
         if extra := unexpected(readers, skeleton):
             more = f" and {len(extra) - 1} more" if extra[1:] else ""
             raise Error(

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from mpk.common.errors import Error
 
@@ -36,9 +37,7 @@ def build_parser() -> argparse.ArgumentParser:
     prompts.add_argument(
         "--prompts", type=Path, metavar="FILE", help="UTF-8 text with one prompt a line; prints a line of JSON for each"
     )
-    sub.add_argument(
-        "--max-new-tokens", type=int, metavar="N", help=f"default: no limit in a chat, else {PLAIN_NEW_TOKENS}"
-    )
+    add_count(sub, "--max-new-tokens", f"default: no limit in a chat, else {PLAIN_NEW_TOKENS}")
     sub.add_argument("--raw", action="store_true", help="skip the model's chat template")
     sub.add_argument(
         "--chat-template-kwargs",
@@ -58,9 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="what clients must send; may be repeated (default: $MPK_API_KEY, or none)",
     )
     sub.add_argument("--served-model-name", metavar="NAME", help="what clients call the model (default: MODEL)")
-    sub.add_argument(
-        "--max-queue", type=int, default=256, metavar="N", help="requests beyond --max-batch that wait (default: 256)"
-    )
+    add_count(sub, "--max-queue", "requests beyond --max-batch that wait (default: 256)", default=256)
 
     summary = "save a model's kernels, or print its IR or CUDA; needs only its config.json"
     sub = command("compile", "mpk.cli.compile:compile_model", summary)
@@ -83,14 +80,9 @@ def build_parser() -> argparse.ArgumentParser:
     sub = command("bench", "mpk.cli.bench:bench", "time a model on the GPU, beside its floor and PyTorch")
     add_workload(sub)
     modes = sub.add_mutually_exclusive_group()
-    modes.add_argument("--traffic", type=int, metavar="N", help="time N clients' requests; also the default of --batch")
-    modes.add_argument(
-        "--first-token",
-        type=int,
-        nargs="*",
-        metavar="N",
-        help="time the first token of prompts of these lengths (default: 32 to 8192, and a chat's next turn)",
-    )
+    add_count(modes, "--traffic", "time N clients' requests; also the default of --batch")
+    meaning = "time the first token of prompts of these lengths (default: 32 to 8192, and a chat's next turn)"
+    add_count(modes, "--first-token", meaning, nargs="*")
     sub.add_argument(
         "--no-peers", action="store_true", help="skip PyTorch and transformers, which take a minute or two"
     )
@@ -105,6 +97,10 @@ def build_parser() -> argparse.ArgumentParser:
     add_workload(command("tune", "mpk.cli.bench:tune", "find and record the fastest schedule for this GPU"))
     command("doctor", "mpk.cli.doctor:doctor", "check the driver, the GPU, nvcc, PyCUDA and the cache")
     return parser
+
+
+def add_count(parser: argparse._ActionsContainer, flag: str, meaning: str, **more: Any) -> None:
+    parser.add_argument(flag, type=int, metavar="N", help=meaning, **more)
 
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:
@@ -124,8 +120,8 @@ def add_workload(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--random-weights", action="store_true", help="needs only the model's config.json")
     parser.add_argument("--batch", type=int, metavar="B", help="the prompts that run at once (default: 1)")
-    parser.add_argument("--context", type=int, metavar="N", help=f"the prompt's tokens (default: {BENCH_CONTEXT})")
-    parser.add_argument("--max-new-tokens", type=int, metavar="N", help=f"default: {BENCH_NEW_TOKENS}")
+    add_count(parser, "--context", f"the prompt's tokens (default: {BENCH_CONTEXT})")
+    add_count(parser, "--max-new-tokens", f"default: {BENCH_NEW_TOKENS}")
     parser.add_argument("--passes", default="", metavar="PASSES", help="passes' options, such as 'mpk-tile{stripes=8}'")
     add_gpu_memory(parser)
 
@@ -138,12 +134,8 @@ def add_model_options(parser: argparse.ArgumentParser, max_batch: int = 1) -> No
         "--checkpoint", metavar="MODEL", help="a saved program's weights (default: the model it was compiled from)"
     )
     add_device(parser)
-    parser.add_argument(
-        "--max-context",
-        type=int,
-        metavar="N",
-        help="tokens in a prompt and its continuation together (default: the model's limit, or what fits)",
-    )
+    meaning = "tokens in a prompt and its continuation together (default: the model's limit, or what fits)"
+    add_count(parser, "--max-context", meaning)
     add_max_batch(parser, max_batch, "a saved program's own")
     add_gpu_memory(parser)
 
@@ -167,9 +159,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 def add_max_batch(parser: argparse.ArgumentParser, default: int, otherwise: str) -> None:
     parser.set_defaults(default_batch=default)
-    parser.add_argument(
-        "--max-batch", type=int, metavar="N", help=f"prompts that run at once (default: {default}, or {otherwise})"
-    )
+    add_count(parser, "--max-batch", f"prompts that run at once (default: {default}, or {otherwise})")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

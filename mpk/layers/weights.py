@@ -14,7 +14,7 @@ from mpk.runtime.state.storage import State, is_cache, symbols_in
 
 class Weights(LazyWeights):
     def __init__(self) -> None:
-        super().__init__({})
+        super().__init__()
         self.sources: dict[str, Weight] = {}
         self.names: dict[Hashable, str] = {}
         self.labels: dict[Hashable, str] = {}
@@ -29,7 +29,7 @@ class Weights(LazyWeights):
         if key not in self.names:
             self.labels.setdefault(role, f"{len(self.labels)}.{program.identifier(weight.name)}")
             name = self.names[key] = f"{self.counts[role]}.{self.labels[role]}.weight"
-            self.sources[name], self.readers[name] = weight, weight.read
+            self.sources[name], self.data[name] = weight, weight.read
             self.counts[role] += 1
         return self.names[key]
 

@@ -1,6 +1,5 @@
 """Spells a small task program out, for people and tests."""
 
-from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
@@ -20,7 +19,6 @@ MAX_TASKS = 256
 MAX_WAITS = 2048
 
 
-@dataclass(frozen=True)
 class Expand(FunctionPass):
     """Unrolls loops, and gives each task a grid of its own with constant regions, and each wait an event.
 

@@ -1,7 +1,6 @@
 """Refuses tasks that have a meaning, but that no device header can run."""
 
 import math
-from dataclasses import dataclass
 
 from xdsl.dialects import func
 
@@ -13,7 +12,6 @@ from mpk.dialects.worker import ROW_ALIGNMENT
 from mpk.passes.base import FunctionPass
 
 
-@dataclass(frozen=True)
 class CheckLegality(FunctionPass):
     """Fails unless every tile op has a GPU form for its tiles and its regions. Changes nothing.
 

@@ -1,7 +1,5 @@
 """Lets values whose lifetimes do not overlap share a buffer."""
 
-from dataclasses import dataclass
-
 from xdsl.dialects import func
 from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
@@ -13,7 +11,6 @@ from mpk.passes.analysis.task_graph import Access, Run, reached_by
 from mpk.passes.base import FunctionPass
 
 
-@dataclass(frozen=True)
 class PlanBuffers(FunctionPass):
     """Reuses a buffer for a later value of the same type. `mpk-events` orders its write after the old reads."""
 

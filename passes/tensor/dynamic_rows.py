@@ -104,12 +104,9 @@ class _Rewriter:
         else:
             self.require(isinstance(op, tensor.MapOp) and first % self.tokens, "it does not depend on the token")
             shape, stride = broadcast(*map(shape_of, operands)) or (), 0
-        new = op.create(
-            operands=operands,
-            result_types=[tensor_type(shape, element_of(op.results[0]))],
-            properties=dict(op.properties),
-            regions=[region.clone() for region in op.regions],
-        )
+        assert isinstance(op, Op)
+        regions = [region.clone() for region in op.regions]
+        new = op.of(operands, [tensor_type(shape, element_of(op.results[0]))], regions, **op.properties)
         return _PerToken(self.add(new), None, stride)
 
     def view(self, op: tensor.StridedOp) -> _PerToken:

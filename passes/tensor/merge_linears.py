@@ -1,7 +1,6 @@
 """Joins linears that share their input, such as Q, K and V, or a gated MLP's gate and up."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 from xdsl.dialects import func
 from xdsl.ir import SSAValue
@@ -15,7 +14,6 @@ from mpk.dialects.types import element_of, shape_of, tensor_type
 from mpk.passes.base import FunctionPass
 
 
-@dataclass(frozen=True)
 class MergeLinears(FunctionPass):
     """Makes sibling linears one linear over joined weights, followed by slices."""
 

@@ -186,7 +186,6 @@ class ApplyRules(RewritePattern):
                     return
 
 
-@dataclass(frozen=True)
 class Recognize(FunctionPass):
     """Turns the primitives of RMSNorm, LayerNorm, RoPE and SiLU into those ops."""
 

@@ -17,7 +17,6 @@ from mpk.passes.base import FunctionPass, users_of
 from mpk.passes.tensor.unify_attention import NUMBER, properties_but_numbers, unify_attention
 
 
-@dataclass(frozen=True)
 class Roll(FunctionPass):
     """Replaces runs of equal `mpk.fused` ops, whose weights' names differ in one number, by `mpk.repeat`.
 

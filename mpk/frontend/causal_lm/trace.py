@@ -4,7 +4,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -53,34 +53,26 @@ class _Mask:
         return window if window < context else None
 
 
-@dataclass
-class _AttentionCalls:
-    """What the model tells transformers' attention hooks while it is traced."""
-
-    layers: list[tuple[_Mask, dict[str, Any]]] = field(default_factory=list)
-
-    def mask(self, mask_function: Callable[..., torch.Tensor], **_: object) -> _Mask:
-        return _Mask(mask_function)
-
-    def attention(
-        self,
-        module: torch.nn.Module,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        attention_mask: object,
-        scaling: float | None = None,
-        softcap: float | None = None,
-        **arguments: Any,
-    ) -> tuple[torch.Tensor, None]:
-        for name, argument in arguments.items():
-            if name not in IGNORED_ATTENTION_ARGUMENTS and argument is not None and argument is not False:
-                raise UnsupportedError(f"this model's attention takes '{name}', which mpk does not support yet")
-        if not isinstance(attention_mask, _Mask) or not getattr(module, "is_causal", True):
-            raise UnsupportedError(NOT_CAUSAL)
-        scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
-        self.layers.append((attention_mask, {"scale": scale, "softcap": softcap}))
-        return _attention(query, key, value, len(self.layers) - 1), None
+def _record_attention(
+    calls: list[tuple[_Mask, dict[str, Any]]],
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: object,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **arguments: Any,
+) -> tuple[torch.Tensor, None]:
+    """Adds to `calls` what the model tells transformers' attention hook while it is traced."""
+    for name, argument in arguments.items():
+        if name not in IGNORED_ATTENTION_ARGUMENTS and argument is not None and argument is not False:
+            raise UnsupportedError(f"this model's attention takes '{name}', which mpk does not support yet")
+    if not isinstance(attention_mask, _Mask) or not getattr(module, "is_causal", True):
+        raise UnsupportedError(NOT_CAUSAL)
+    scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
+    calls.append((attention_mask, {"scale": scale, "softcap": softcap}))
+    return _attention(query, key, value, len(calls) - 1), None
 
 
 @dataclass
@@ -143,22 +135,23 @@ class DecodeStep:
     @contextmanager
     def _recording(self) -> Iterator[list[dict[str, Any]]]:
         """Afterwards the list has the properties of each layer's attention."""
-        calls, config = _AttentionCalls(), self.model.config
+        calls: list[tuple[_Mask, dict[str, Any]]] = []
+        config = self.model.config
         attentions: list[dict[str, Any]] = []
         try:
             with _tracing, fx_traceback.preserve_node_meta():
-                AttentionInterface.register(ATTENTION, calls.attention)
-                AttentionMaskInterface.register(ATTENTION, calls.mask)
+                AttentionInterface.register(ATTENTION, partial(_record_attention, calls))
+                AttentionMaskInterface.register(ATTENTION, lambda mask_function, **_: _Mask(mask_function))
                 yield attentions
         except UnsupportedError as error:
             raise UnsupportedError(f"{error} (in {self._places[-1]})") from None
-        if len(calls.layers) != (layers := config.get_text_config().num_hidden_layers):
+        if len(calls) != (layers := config.get_text_config().num_hidden_layers):
             raise UnsupportedError(
-                f"{type(self.model).__name__} has {layers} layers but {len(calls.layers)} calls of "
+                f"{type(self.model).__name__} has {layers} layers but {len(calls)} calls of "
                 "transformers' attention interface; mpk needs one in each layer"
             )
-        windows = {mask: mask.window(context_limit(config)) for mask in {mask for mask, _ in calls.layers}}
-        attentions += [{**properties, "window": windows[mask]} for mask, properties in calls.layers]
+        windows = {mask: mask.window(context_limit(config)) for mask in {mask for mask, _ in calls}}
+        attentions += [{**properties, "window": windows[mask]} for mask, properties in calls]
 
 
 def place_of(node: Node) -> str:

@@ -1,7 +1,5 @@
 """Turns an op's source into `mpk.custom`, for operands of known shapes."""
 
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,14 +13,7 @@ from mpk.dialects.types import FLOATS, broadcast, element_of, shape_of, shape_te
 from mpk.frontend.language.parser import Definition, Step, parse
 
 MAX_EXPONENT = 8
-FOLDED: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-    "**": operator.pow,
-}
+FOLDED = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative, "**": np.power}
 
 
 def build(source: str, operands: list[SSAValue]) -> list[Op]:

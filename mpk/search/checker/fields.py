@@ -3,7 +3,8 @@
 import zlib
 from collections.abc import Callable
 from fractions import Fraction
-from functools import cache
+from functools import cache, partialmethod
+from typing import Any
 
 import numpy as np
 
@@ -139,40 +140,33 @@ class TwoFields(Field):
         self.values, self.powers = Field(prime, seed), Field(prime // 2, seed)
         self.base = np.array(int(self.generator.integers(2, prime - 1)) ** 2 % prime)
 
-    def _in_both(self, operation: Callable[..., Array], *operands: Array) -> Array:
+    def _in_both(self, operation: Callable[..., Array], *arguments: Any) -> Array:
+        """For an operation whose arguments are no values of the fields."""
+        return _joined(operation(self.values, *arguments), operation(self.powers, *arguments))
+
+    def _on_halves(self, operation: Callable[..., Array], *operands: Array) -> Array:
         low = operation(self.values, *(x & 2**32 - 1 for x in operands))
-        return np.asarray(low | operation(self.powers, *(x >> 32 for x in operands)).astype(np.int64) << 32)
+        return _joined(low, operation(self.powers, *(x >> 32 for x in operands)))
 
-    def random(self, generator: np.random.Generator, shape: Shape) -> Array:
-        return self._in_both(lambda field: field.random(generator, shape))
-
-    def constant(self, value: float) -> Array:
-        return self._in_both(lambda field: field.constant(value))
-
-    def integers(self, values: Array) -> Array:
-        return self._in_both(lambda field: field.integers(values))
-
-    def add(self, left: Array, right: Array) -> Array:
-        return self._in_both(Field.add, left, right)
-
-    def multiply(self, left: Array, right: Array) -> Array:
-        return self._in_both(Field.multiply, left, right)
-
-    def inverse(self, x: Array) -> Array:
-        return self._in_both(Field.inverse, x)
-
-    def sum(self, x: Array) -> Array:
-        return self._in_both(Field.sum, x)
-
-    def dot(self, left: Array, right: Array) -> Array:
-        return self._in_both(Field.dot, left, right)
+    random = partialmethod(_in_both, Field.random)
+    constant = partialmethod(_in_both, Field.constant)
+    integers = partialmethod(_in_both, Field.integers)
+    add = partialmethod(_on_halves, Field.add)
+    multiply = partialmethod(_on_halves, Field.multiply)
+    inverse = partialmethod(_on_halves, Field.inverse)
+    sum = partialmethod(_on_halves, Field.sum)
+    dot = partialmethod(_on_halves, Field.dot)
 
     def call(self, function: str, *operands: Array) -> Array:
         if function == "exp":
             value = self.values.power(self.base, operands[0] >> 32)
         else:
             value = self.values.call(function, *map(compared, operands))
-        return np.asarray(value | self.powers.call("exponent", value) << 32)
+        return _joined(value, self.powers.call("exponent", value))
+
+
+def _joined(low: Array, high: Array) -> Array:
+    return np.asarray(low | high.astype(np.int64) << 32)
 
 
 def compared(x: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count
 
 from mpk.dialects import tensor
@@ -24,35 +24,27 @@ class Form:
     cost: float
 
 
-@dataclass(order=True)
-class _Node:
-    to_beat: float
-    detour: int
-    number: int
-    form: Form = field(compare=False)
-    made: set[Term] = field(compare=False)
-
-
 def forms_of(roots: tuple[Term, ...], grouper: Grouper, shared: frozenset[str]) -> Iterator[Form]:
     """Each form as it is priced, the given one first."""
     yield (first := Form(roots, (), grouper.groups(roots)[0]))
     seen, numbers, best = {roots}, count(), [first.cost]
-    frontier = [_Node(first.cost, 0, next(numbers), first, set())]
-    while frontier and (node := heapq.heappop(frontier)).to_beat <= best[-1]:
-        terms = in_order(node.form.roots)
+    frontier: list[tuple[float, int, int, Form, set[Term]]] = [(first.cost, 0, next(numbers), first, set())]
+    while frontier and frontier[0][0] <= best[-1]:
+        to_beat, detour, _, old, fresh = heapq.heappop(frontier)
+        terms = in_order(old.roots)
         uses = Uses(users_in(terms), shared)
-        near = [term for term in terms if not node.detour or not node.made.isdisjoint((term, *term.operands))]
+        near = [term for term in terms if not detour or not fresh.isdisjoint((term, *term.operands))]
         for name, changes in ((n, c) for term in near for n, axiom in AXIOMS.items() for c in axiom(term, uses)):
-            if (roots := substitute(node.form.roots, changes)) in seen:
+            if (roots := substitute(old.roots, changes)) in seen:
                 continue
             seen.add(roots)
-            yield (form := Form(roots, (*node.form.steps, _describe(name, *changes)), grouper.groups(roots)[0]))
-            if form.cost < node.to_beat - NOISE:
+            yield (form := Form(roots, (*old.steps, _describe(name, *changes)), grouper.groups(roots)[0]))
+            if form.cost < to_beat - NOISE:
                 best = sorted({*best, form.cost})[:BEAM]
-                heapq.heappush(frontier, _Node(form.cost, 0, next(numbers), form, set()))
-            elif node.detour < DETOUR:
+                heapq.heappush(frontier, (form.cost, 0, next(numbers), form, set()))
+            elif detour < DETOUR:
                 made = set(in_order(changes.values(), uses.users.__contains__)) - uses.users.keys()
-                heapq.heappush(frontier, _Node(node.to_beat, node.detour + 1, next(numbers), form, made))
+                heapq.heappush(frontier, (to_beat, detour + 1, next(numbers), form, made))
 
 
 def _describe(axiom: str, *changed: Term) -> str:

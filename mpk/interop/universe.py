@@ -36,7 +36,7 @@ PASSES = {
     "mpk-check-legality": "passes.schedule.legality:CheckLegality",
     "mpk-pipeline": "passes.pipeline:Pipeline",
     "mpk-expand": "passes.schedule.expand:Expand",
-    "mpk-superoptimize": "search.superoptimizer.superoptimize:Superoptimize",
+    "mpk-superoptimize": "search.superoptimizer.candidates:Superoptimize",
 }
 
 

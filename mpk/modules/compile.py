@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+from collections import Counter
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
@@ -15,11 +16,9 @@ from mpk.dialects.tensor import WeightOp
 from mpk.frontend.aten.importer import type_of
 from mpk.frontend.aten.partition import Part, Partition, build
 from mpk.frontend.aten.snapshot import Snapshot, is_same
-from mpk.frontend.aten.stand_ins import standing_in
-from mpk.frontend.aten.tracing import describe, reads_values, trace
+from mpk.frontend.aten.tracing import describe, reads_values, standing_in, trace
 from mpk.frontend.aten.views import Refusal
 from mpk.modules.executable import assemble, choose_device
-from mpk.modules.module_state import ModuleState
 
 SEE_DOCS = "docs/modules.md lists what mpk compiles"
 _traits = operator.attrgetter("shape", "dtype", "device")
@@ -84,8 +83,34 @@ class Traced:
                 "If that is a cache, call the module once first; if not, use torch.compile(backend='mpk')"
             )
 
-    def watch(self) -> ModuleState:
-        return ModuleState(self.roots, self.module, list(self.state), list(self.captured.values()))
+
+class ModuleState:
+    """Parameters and buffers are looked up at each call. All else that a trace has built in must stay as it was."""
+
+    def __init__(self, traced: Traced) -> None:
+        names, self.captured = traced.state, list(traced.captured.values())
+        self.names = [*names, *["a captured tensor"] * len(self.captured)]
+        places: dict[str, tuple[dict[str, Any], str]] = {
+            f"{path}.{key}".lstrip("."): (home, key)
+            for path, owner in traced.module.named_modules()
+            for home in (owner._parameters, owner._buffers, vars(owner))
+            for key in home
+        }
+        holders = Counter(id(home[key]) for home, key in places.values())
+        inputs = [places[name] for name in names]
+        self._homes, self._keys = [home for home, _ in inputs], [key for _, key in inputs]
+        # A tied one is one input of the trace, so it must stay tied.
+        free = {(id(home), key) for home, key in inputs if holders[id(home[key])] == 1}
+        self._snapshot = Snapshot(traced.roots, free)
+
+    def current(self) -> list[Any]:
+        if (path := self._snapshot.change()) is not None:
+            raise changed(path)
+        return list(map(dict.get, self._homes, self._keys))
+
+
+def changed(path: str) -> Error:
+    return Error(f"'{path}' has changed since it was compiled; compile the module again")
 
 
 def _input_names(function: Callable[..., Any], paths: Sequence[tuple[Any, object]]) -> list[str]:
@@ -119,7 +144,7 @@ class Compiled:
 
     def __init__(self, function: Callable[..., Any], example_inputs: object, device: str | None) -> None:
         traced = Traced(function, example_inputs)
-        self._state = traced.watch()
+        self._state = ModuleState(traced)
         tensors = [*traced.tensors, *traced.captured.values()]
         self._run = assemble(traced.partition, choose_device(device, tensors))
         self._names, self._traits = [*traced.inputs, *self._state.names], list(map(_traits, tensors))
@@ -140,7 +165,7 @@ class Compiled:
         except AttributeError:
             fits = False
         if not fits:
-            raise self._mismatch(everything)
+            self._check(everything)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in everything):
             outputs = _NoBackward.apply(lambda: self._run(*tensors), *everything)  # type: ignore[no-untyped-call]
         else:
@@ -157,16 +182,15 @@ class Compiled:
                 raise Error(f"this was compiled for the argument {other[0]!r}, but got {leaf!r}; compile it again")
         return [leaf for leaf, other in zip(leaves, self._others, strict=True) if not other]
 
-    def _mismatch(self, tensors: Sequence[object]) -> Error:
+    def _check(self, tensors: Sequence[object]) -> None:
         for name, (shape, dtype, device), given in zip(self._names, self._traits, tensors, strict=True):
             if not isinstance(given, torch.Tensor):
-                return Error(f"'{name}' must be a torch tensor, not a {type(given).__name__}")
+                raise Error(f"'{name}' must be a torch tensor, not a {type(given).__name__}")
             if _traits(given) != (shape, dtype, device):
-                return Error(
+                raise Error(
                     f"'{name}' was {dtype}{list(shape)} on {device} when this was compiled, but is "
                     f"{given.dtype}{list(given.shape)} on {given.device}; compile it again, or use torch.compile"
                 )
-        raise AssertionError("nothing differs")
 
 
 def compile(module: Callable[..., Any], example_inputs: object, device: str | None = None) -> Compiled:

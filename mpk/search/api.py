@@ -15,10 +15,9 @@ from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr
 from mpk.common.errors import Error, UnsupportedError, expect_integer
 from mpk.dialects import program, target, tensor
 from mpk.lowering.cuda import emit_cuda
-from mpk.modules.compile import Traced, import_module, to_ir
+from mpk.modules.compile import ModuleState, Traced, changed, import_module, to_ir
 from mpk.modules.executable import choose_device
 from mpk.modules.load import DEFAULT_CONTEXT, Program, load
-from mpk.modules.module_state import ModuleState, changed
 from mpk.passes.pipeline import Pipeline, run_passes
 from mpk.runtime.launch import compile_cache, devices, gpu, nvcc, stopwatch
 from mpk.runtime.launch.kernel import Kernel
@@ -132,7 +131,7 @@ def superoptimize(
         if weights is not None:
             raise Error("weights are for IR; a module or a function brings its own")
         traced, weights = Traced(module, examples), {}
-        ir, original = to_ir(traced, weights), _Original(traced.watch())
+        ir, original = to_ir(traced, weights), _Original(ModuleState(traced))
         device = choose_device(device, [*examples, *weights.values()])
     else:
         ir, original, device = _imported(module, examples)[0], None, devices.choose(device)

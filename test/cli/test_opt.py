@@ -15,7 +15,7 @@ from mpk.dialects import program
 from mpk.interop.universe import UNIVERSE
 from mpk.passes import pipeline
 from mpk.passes.schedule.plan_buffers import PlanBuffers
-from mpk.search.superoptimizer.superoptimize import Superoptimize
+from mpk.search.superoptimizer.candidates import Superoptimize
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "test" / "programs" / "gated_mlp.mlir"

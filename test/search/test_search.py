@@ -17,8 +17,7 @@ from mpk.dialects.target import Target
 from mpk.dialects.types import shape_of
 from mpk.passes import pipeline
 from mpk.search.superoptimizer import axioms, candidates, forms
-from mpk.search.superoptimizer.candidates import find
-from mpk.search.superoptimizer.superoptimize import Superoptimize
+from mpk.search.superoptimizer.candidates import Superoptimize, find
 from support import import_decode_step
 
 AMPLE = 600

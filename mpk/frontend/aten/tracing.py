@@ -4,7 +4,7 @@ import operator
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -131,6 +131,29 @@ def tracing_mode(name: str) -> Iterator[None]:
         raise UnsupportedError(f"cannot trace {name} ({place}): {READS_VALUES}") from None
     except Exception as error:
         raise UnsupportedError(f"torch cannot trace {name}: {first_line(error)}") from error
+
+
+@contextmanager
+def standing_in(module: torch.nn.Module, tensors: Mapping[int, torch.Tensor]) -> Iterator[None]:
+    """Meanwhile `tensors` replace the parameters and buffers with those ids.
+
+    `torch.func.functional_call` would leave stand-ins in the attributes that the module's code assigns, and in a
+    submodule that has two names.
+    """
+    homes: list[tuple[dict[str, Any], dict[str, Any]]] = [
+        (home, dict(home))
+        for owner in module.modules()
+        for home in (owner._parameters, owner._buffers, owner._modules, vars(owner))
+    ]
+    try:
+        for home, own in homes:
+            home.update({key: tensors[id(value)] for key, value in own.items() if id(value) in tensors})
+        yield
+    finally:
+        for home, own in homes:
+            if home.keys() != own.keys():
+                home.clear()
+            home.update(own)
 
 
 def traced_op(fake: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -19,7 +19,7 @@ from transformers.masking_utils import AttentionMaskInterface
 from mpk.common.errors import UnsupportedError
 from mpk.frontend.aten import tracing
 from mpk.frontend.aten.digest import digest
-from mpk.frontend.aten.stand_ins import standing_in
+from mpk.frontend.aten.tracing import standing_in
 from mpk.frontend.causal_lm.experts import trace_experts
 from mpk.frontend.causal_lm.rope import RopeTables, context_limit
 from mpk.frontend.causal_lm.skeleton import ATTENTION, Architecture, skeleton_of

@@ -1,4 +1,7 @@
-"""The whole search: forms, groups and tilings, ranked by the cost model, and the best few checked."""
+"""The whole search: forms, groups and tilings, ranked by the cost model, and the best few checked.
+
+Its pass lives here, above passes/, because it prints its candidates as CUDA, and uses the cache.
+"""
 
 import math
 import time
@@ -8,7 +11,9 @@ from dataclasses import asdict, dataclass, replace
 from itertools import product
 
 from tqdm import tqdm  # type: ignore[import-untyped]
+from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, IntegerAttr, ModuleOp, StringAttr, i64
+from xdsl.rewriter import Rewriter
 
 from mpk import dialects, lowering, passes
 from mpk.common.errors import Error, UnsupportedError, expect_integer
@@ -17,7 +22,7 @@ from mpk.dialects.by_trip import excepted_trips
 from mpk.dialects.target import Target
 from mpk.lowering.cuda import emit_cuda
 from mpk.passes import pipeline
-from mpk.passes.base import level_of
+from mpk.passes.base import FunctionPass, level_of
 from mpk.passes.tensor.fuse import Fuse
 from mpk.passes.tensor.recognize import Recognize
 from mpk.passes.tensor.roll import Roll
@@ -76,6 +81,26 @@ def find(
         key, ".search", lambda: list(map(asdict, _Search(module, context).run(budget, with_default)))
     )
     return [Candidate(**entry | {"steps": tuple(entry["steps"])}) for entry in entries]
+
+
+@dataclass(frozen=True)
+class Superoptimize(FunctionPass):
+    """Takes tensor IR to the tasks that the cost model likes best, and lists the steps in `mpk.steps`.
+
+    `budget` is the seconds for which it looks for forms. `context` is how many positions it expects in a KV cache.
+    """
+
+    name = "mpk-superoptimize"
+    level = "tensor"
+
+    budget: float | int = DEFAULT_BUDGET
+    context: int = DEFAULT_CONTEXT
+
+    def run(self, function: func.FuncOp, target: Target) -> None:
+        alone = ModuleOp([function.clone()])
+        target.attach(alone)
+        found = program.parse(find(alone, self.budget, self.context)[0].tiled)
+        Rewriter.replace_op(function, program.entry_of(found).clone())
 
 
 class _Search:

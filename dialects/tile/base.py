@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from xdsl.dialects.builtin import VectorType, f32
 from xdsl.ir import Attribute, SSAValue
-from xdsl.irdl import operand_def, result_def
+from xdsl.irdl import result_def
 
 from mpk.dialects.meaning import Value
 from mpk.dialects.syntax import Op
@@ -96,7 +96,6 @@ class TileOp(Op):
 
 
 class NarrowOp(TileOp):
-    input = operand_def(VectorType)
     result = result_def(VectorType)
 
     @property

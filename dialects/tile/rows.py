@@ -64,6 +64,7 @@ class RotateHalfOp(NarrowOp):
     %turned = mpk_tile.rotate_half %x : vector<4x16xf32>
     """
 
+    input = operand_def(VectorType)
     width = opt_prop_def(IntegerAttr)
 
     @property
@@ -89,6 +90,7 @@ class CumsumOp(NarrowOp):
     """
 
     HEADER: ClassVar[str] = "ops/scan"
+    input = operand_def(VectorType)
 
     def verify_(self) -> None:
         self.expect_tile(self.result, self.expect_tile(self.input))
@@ -107,6 +109,7 @@ class PadOp(NarrowOp):
     %wide = mpk_tile.pad %x value(1.0) : vector<4x64xf32>
     """
 
+    input = operand_def(VectorType)
     value = prop_def(FloatAttr)
 
     def verify_(self) -> None:

@@ -180,7 +180,7 @@ class TaskPrinter:
         return f"strided<const {C_TYPES[element_of(region)]}>({source.pointer}, {pitch})"
 
     def experts(self, op: tile.ExpertsOp) -> str:
-        return f"Experts<{_sizes(*shape_of(op.choices), op.group, *shape_of(op.weights[0])[-3:], len(op.weights))}>"
+        return f"Experts<{_sizes(*shape_of(op.choices), *shape_of(op.weights[0])[-3:], len(op.weights))}>"
 
     def outputs(self, op: tile.ProductOp) -> str:
         first, *others = dict.fromkeys(self.address(weight).extent(-2) for weight in op.weights)

@@ -49,7 +49,7 @@ class ProductOp(TileOp):
 
     @property
     def group(self) -> int:
-        """How many stages' outputs it sums at once, if it is batched or chooses experts."""
+        """How many stages' outputs it sums at once, if it is batched."""
         rows, stages = self.shape[0], len(self.weights) * ceil_div(shape_of(self.weights[0])[-2], STAGE_ROWS)
         budget = worker.BATCH_SUMS_BYTES if rows > MAX_TILE_ROWS else worker.BATCH_SUMS_BYTES // 2
         return ceil_div(stages, ceil_div(stages, max(1, budget // (4 * WARPS * rows * STAGE_ROWS))))
@@ -209,7 +209,7 @@ class ExpertsOp(ProductOp):
     @property
     def scratch_bytes(self) -> int:
         (rows, chosen), staged = shape_of(self.choices), 0 if self.batched else shape_of(self.input)[1]
-        return self.sums_bytes + rows * (8 * round_up(chosen, QUAD) + 2 * round_up(staged, ROW_ALIGNMENT) + 16)
+        return rows * (4 * WARPS * 20 + 8 * round_up(chosen, QUAD) + 2 * round_up(staged, ROW_ALIGNMENT) + 16)
 
     def evaluate(self, run: Evaluator, x: Value, choices: Value, *others: Value) -> list[Value]:
         rows, count = x.reshape(-1, x.shape[-1]), len(self.weights)

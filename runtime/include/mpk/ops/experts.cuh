@@ -1,9 +1,11 @@
-// Routing, and matmuls with the experts that rows have chosen.
+// Routing, and matmuls with the experts that a few rows have chosen.
 //
 // A task takes its columns of every chosen expert, in the order of their numbers. So each expert is read once
 // for the whole batch, all tasks are the same size, and a row's sum has one order whatever the others choose.
+// Each product adds in Matmul's order, with one chain for each warp.
 #pragma once
-#include <mpk/ops/batch_matmul.cuh>
+#include <mpk/core/transfer.cuh>
+#include <mpk/ops/matmul.cuh>
 
 namespace mpk {
 
@@ -44,28 +46,42 @@ MPK_DEVICE Pair<Tile<Rows, Count>, Tile<Rows, Count>> top_k(const Tile<Rows, Col
   return result;
 }
 
-// The rows of x that chose one expert. A row of Parts parts has 8 columns of each in turn.
-template <int Rows, int Parts>
-struct ChosenRows {
-  const bf16* own[(Rows + 7) / 8];  // null for a row that did not
-};
+// Whatever a choice holds, it names an expert that exists.
+template <int AllExperts>
+MPK_DEVICE int expert_of(float choice) { return choice >= 0 && choice < AllExperts ? int(choice) : 0; }
 
-template <int Rows, int Parts>
-MPK_DEVICE uint4 read_plane(const ChosenRows<Rows, Parts>& x, int first_row, int k, int end) {
-  const bf16* row = x.own[least(first_row, Rows - 1) / 8];
-  return row && k + lane() % 4 * 8 < end ? *reinterpret_cast<const uint4*>(row + (k + lane() % 4 * 8) * Parts) : uint4{};
+// Puts a tile of choices or shares in shared memory.
+template <int Rows, int Chosen>
+MPK_DEVICE void publish_routes(const Tile<Rows, Chosen>& tile, float (&to)[Rows][round_up(Chosen, 4)]) {
+  tile.each_quad([&](int r, int q) {
+    if (tile.holds(r, q, Chosen)) *reinterpret_cast<float4*>(&to[tile.row(r)][tile.column(q)]) = tile.quad(r, q);
+  });
 }
 
-template <int Rows, int Chosen, int Group, int AllExperts, int Columns, int K, int Count>
+MPK_DEVICE float4 add_share(float4 sum, float share, float4 v) {
+  return {fmaf(share, v.x, sum.x), fmaf(share, v.y, sum.y), fmaf(share, v.z, sum.z), fmaf(share, v.w, sum.w)};
+}
+
+template <int Rows, int Chosen, int AllExperts, int Columns, int K, int Count>
 class Experts {
-  using Product = BatchMatmul<Rows, Group, Columns, K, Count, Unordered>;
-  using Weight = typename Matmul<Columns, K, Count, Unordered>::Weight;
   using Choices = Tile<Rows, Chosen>;
   static_assert(Rows <= 32, "lane r looks after row r");
+
+  // A stage holds a chunk of 8 weight rows. Such eights are numbered through all of the weights, and two make an MMA.
+  static constexpr int kEightsPerWeight = ceil_div(Columns, 8), kEights = Count * kEightsPerWeight;
+  static constexpr int kChunks = ceil_div(K, kChunk), kRowBytes = 2 * round_up(K, 8);
+  static constexpr int kPitch = 2 * kChunk + 16;  // a stage's rows fall on different banks
+  static_assert(8 * kPitch <= kStageBytes);
 
  public:
   template <int Width>
   struct Products { Tile<Rows, Width> of[Count]; };
+
+  // The rows of expert 0 from `row` on.
+  struct Weight {
+    const void* matrix;
+    int row;
+  };
 
   template <class Fetcher>
   MPK_DEVICE static void fetch(Fetcher& fetcher, Strided<Tagged<bf16>> choices, uint32_t tag, const Weight (&weights)[Count],
@@ -82,13 +98,8 @@ class Experts {
 #pragma unroll
         for (int n = 0; n * 32 < AllExperts; ++n) left |= n * 32 == first ? wanted[n] : 0;
 #pragma unroll 1
-        for (; left; left &= left - 1) {
-          Weight own[Count];
-#pragma unroll
-          for (int n = 0; n < Count; ++n)
-            own[n] = {static_cast<const char*>(weights[n].matrix) + (first + ptx::lowest_bit(left)) * expert_bytes, weights[n].row};
-          Product::fetch(loader, own, pitch_bytes, width);
-        }
+        for (; left; left &= left - 1)
+          fetch_expert(loader, weights, (first + ptx::lowest_bit(left)) * expert_bytes, pitch_bytes, width);
       }
     });
   }
@@ -97,16 +108,15 @@ class Experts {
   template <class Input>
   MPK_DEVICE static Products<Chosen * Columns> spread(RingReader& ring, const Input& x, const Choices& choices, int width) {
     Products<Chosen * Columns> products = {};
-    each_expert<1>(ring, x, choices, width, [&](int group, int own_part) {
+    each_expert<1>(ring, x, choices, width, [&](int pair, int own_part) {
 #pragma unroll
       for (int weight = 0; weight < Count; ++weight) {
         auto& product = products.of[weight];
         product.width = Chosen * width;
         product.each_quad([&](int r, int q) {
-          const int at = product.column(q), column = at / (8 * Chosen) * 8 + at % 8;
+          const int at = product.column(q), output = 8 * (weight * kEightsPerWeight + at / (8 * Chosen)) + at % 8;
           const bool mine = part_of(product.row(r), own_part) == at / 8 % Chosen;
-          if (mine && product.holds(r, q, product.width) && Product::is_summed(group, weight, column))
-            product.set_quad(r, q, Product::sum_at(group, weight, product.row(r), column));
+          if (mine && product.holds(r, q, product.width) && output / 16 == pair) product.set_quad(r, q, sum_at(product.row(r), output));
         });
       }
     });
@@ -116,19 +126,17 @@ class Experts {
   // The sum of the products of each row's parts with their experts, each times its share.
   template <class Input>
   MPK_DEVICE static Products<Columns> sum(RingReader& ring, const Input& x, const Choices& choices, const Choices& shares, int width) {
-    publish(shares, scratch<Routes>().shares);
+    publish_routes(shares, scratch<Scratch>().shares);
     Products<Columns> products = {};
-    each_expert<Chosen>(ring, x, choices, width, [&](int group, int own_part) {
+    each_expert<Chosen>(ring, x, choices, width, [&](int pair, int own_part) {
 #pragma unroll
       for (int weight = 0; weight < Count; ++weight) {
         auto& product = products.of[weight];
         product.width = width;
         product.each_quad([&](int r, int q) {
-          const int row = product.row(r), part = part_of(row, own_part);
-          if (part < 0 || !product.holds(r, q, width) || !Product::is_summed(group, weight, product.column(q))) return;
-          const float share = scratch<Routes>().shares[row][part];
-          const float4 v = Product::sum_at(group, weight, row, product.column(q)), old = product.quad(r, q);
-          product.set_quad(r, q, {fmaf(share, v.x, old.x), fmaf(share, v.y, old.y), fmaf(share, v.z, old.z), fmaf(share, v.w, old.w)});
+          const int row = product.row(r), part = part_of(row, own_part), output = 8 * weight * kEightsPerWeight + product.column(q);
+          if (part >= 0 && product.holds(r, q, width) && output / 16 == pair)
+            product.set_quad(r, q, add_share(product.quad(r, q), scratch<Scratch>().shares[row][part], sum_at(row, output)));
         });
       }
     });
@@ -136,17 +144,45 @@ class Experts {
   }
 
  private:
-  static constexpr int kQuads = (Chosen + 3) / 4;
+  static constexpr int kQuads = ceil_div(Chosen, 4), kRowGroups = ceil_div(Rows, 8);
 
-  struct Routes {
-    typename Product::Scratch sums;
+  struct alignas(16) Scratch {
+    float sums[kWarps][Rows][16 + 4];  // a warp's stores fall on different banks
     float choices[Rows][4 * kQuads], shares[Rows][4 * kQuads];
   };
 
-  // Whatever a choice holds, it names an expert that exists.
-  MPK_DEVICE static int expert_of(float choice) { return choice >= 0 && choice < AllExperts ? int(choice) : 0; }
+  // A warp's slice of 8 rows of either factor. Word j of lane c has elements 8 j + 2 c and the next.
+  struct Operand { uint32_t words[kSlice / 8]; };
 
   MPK_DEVICE static int part_of(int row, int own_part) { return int(ptx::shuffle(own_part, row)); }
+
+  // How many of an eight's rows exist, or more.
+  MPK_DEVICE static int rows_in(int eight, int width) { return eight < kEights ? width - eight % kEightsPerWeight * 8 : 0; }
+
+  MPK_DEVICE static float4 sum_at(int row, int output) {
+    return add_chains<1>([&](int s) { return *reinterpret_cast<const float4*>(&scratch<Scratch>().sums[s][row][output % 16]); });
+  }
+
+  template <class Loader>
+  MPK_DEVICE static void fetch_expert(Loader& loader, const Weight (&weights)[Count], int64_t offset, int pitch_bytes, int width) {
+    // The same bytes in flight, however full the stages are.
+    constexpr int kInFlight = least(kStages, (kStagesInFlight * kChunks * 2 * kChunk + kRowBytes / 2) / kRowBytes);
+#pragma unroll 1
+    for (int pair = 0; 2 * pair < kEights; ++pair)
+#pragma unroll 1
+      for (int at = 0; at < kRowBytes; at += 2 * kChunk)
+#pragma unroll 1
+        for (int eight = 2 * pair; eight < 2 * pair + 2; ++eight) {
+          if (rows_in(eight, width) <= 0) continue;
+          Weight weight = weights[0];
+#pragma unroll
+          for (int n = 1; n < Count; ++n) weight = eight >= n * kEightsPerWeight ? weights[n] : weight;
+          const int64_t row = weight.row + eight % kEightsPerWeight * 8;
+          const char* first = static_cast<const char*>(weight.matrix) + offset + row * pitch_bytes + at;
+          loader.template fetch<8>(least(8, rows_in(eight, width)), least(2 * kChunk, kRowBytes - at), kPitch, kInFlight,
+                                   [&](int n) { return first + n * pitch_bytes; });
+        }
+  }
 
   template <class Loader, class Visit>
   MPK_DEVICE static void read_choices(Loader& loader, Strided<Tagged<bf16>> choices, uint32_t tag, Visit visit) {
@@ -170,56 +206,115 @@ class Experts {
         const uint32_t words[] = {quads[n].x, quads[n].y, quads[n].z, quads[n].w};
 #pragma unroll
         for (int e = 0; e < 4; ++e)
-          if (Chosen % 4 == 0 || place(n) % kQuads * 4 + e < Chosen) visit(expert_of(ptx::as_float(words[e] & kPayload)));
+          if (Chosen % 4 == 0 || place(n) % kQuads * 4 + e < Chosen) visit(expert_of<AllExperts>(ptx::as_float(words[e] & kPayload)));
       }
     }
-  }
-
-  MPK_DEVICE static void publish(const Choices& tile, float (&to)[Rows][4 * kQuads]) {
-    tile.each_quad([&](int r, int q) {
-      if (tile.holds(r, q, Chosen)) *reinterpret_cast<float4*>(&to[tile.row(r)][tile.column(q)]) = tile.quad(r, q);
-    });
   }
 
   MPK_DEVICE static Strided<const bf16> in_memory(Strided<const bf16> x) { return x; }
 
   template <int Width>
   MPK_DEVICE static Strided<const bf16> in_memory(const Tile<Rows, Width>& x) {
-    constexpr int kPitch = (Width + 7) / 8 * 8 + 8;  // neighbouring rows fall on different banks
-    struct Staged : Routes { bf16 x[Rows][kPitch]; };
+    constexpr int kStagedPitch = round_up(Width, 8) + 8;  // neighbouring rows fall on different banks
+    struct Staged : Scratch { bf16 x[Rows][kStagedPitch]; };
     auto& staged = scratch<Staged>().x;
     x.each_quad([&](int r, int q) {
       if (x.holds(r, q, Width)) *reinterpret_cast<uint2*>(&staged[x.row(r)][x.column(q)]) = x.packed_quad(r, q);
     });
-    return {staged[0], kPitch};
+    return {staged[0], kStagedPitch};
   }
 
-  // `collect(group, part)` is told, in lane r, which of row r's choices the expert is; -1 if none.
+  // The slice from `k` on of this lane's row, if it is `wanted`. A row of Parts parts has 8 columns of each in turn.
+  template <int Parts>
+  MPK_DEVICE static Operand read_x(const bf16* row, bool wanted, int k) {
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(row + k * Parts) + lane() % 4;
+    Operand x;
+#pragma unroll
+    for (int j = 0; j < kSlice / 8; ++j) {
+      const int left = K % kSlice ? K - (k + 8 * j + lane() % 4 * 2) : 2;  // a row's padding may hold anything
+      x.words[j] = wanted && left > 0 ? words[4 * j * Parts] & (left > 1 ? ~0u : 0xffffu) : 0;
+    }
+    return x;
+  }
+
+  MPK_DEVICE static Operand take_weights(RingReader& ring, int k) {
+    const char* row = ring.take() + lane() % 8 * kPitch + warp() * 2 * kSlice + lane() / 8 * 16;
+    ptx::sync_warp();
+    Operand weights = {};
+    uint32_t digest = 0;
+    if (K % kChunk == 0 || k < K) {
+#pragma unroll
+      for (int j = 0; j < kSlice / 8; j += 4) {
+        const uint4 read = ptx::load_matrices(row + 16 * j);
+        const uint32_t words[] = {read.x, read.y, read.z, read.w};
+#pragma unroll
+        for (int n = 0; n < 4; ++n) weights.words[j + n] = K % kSlice == 0 || k + 8 * (j + n) < K ? words[n] : 0;
+        digest |= read.x;
+      }
+    }
+    ring.release_after(digest);
+    return weights;
+  }
+
+  // Leaves each warp's chain for two eights in the scratch space. `parts` says which part of this lane's rows it takes.
+  template <int Parts>
+  MPK_DEVICE static void multiply(RingReader& ring, Strided<const bf16> x, const int (&parts)[kRowGroups], int pair, int width) {
+    float sums[kRowGroups][4] = {};
+#pragma unroll(kChunks <= 2 ? kChunks : 1)
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const int k = chunk * kChunk + warp() * kSlice;
+      const bool has_slice = K % kChunk == 0 || k < K;
+      Operand rows[kRowGroups];
+#pragma unroll
+      for (int group = 0; group < kRowGroups; ++group)
+        rows[group] = read_x<Parts>(x(8 * group + lane() / 4) + (Parts > 1 ? 8 * parts[group] : 0), has_slice && parts[group] >= 0, k);
+      const Operand upper = rows_in(2 * pair, width) > 0 ? take_weights(ring, k) : Operand{};
+      const Operand lower = rows_in(2 * pair + 1, width) > 0 ? take_weights(ring, k) : Operand{};
+      if (!has_slice) continue;
+#pragma unroll
+      for (int j = 0; j < kSlice / 8; j += 2)
+#pragma unroll
+        for (int group = 0; group < kRowGroups; ++group)
+          ptx::mma(sums[group], {upper.words[j], lower.words[j], upper.words[j + 1], lower.words[j + 1]},
+                   {rows[group].words[j], rows[group].words[j + 1]});
+    }
+    sync_compute_warps();  // the last pair has been collected
+#pragma unroll
+    for (int group = 0; group < kRowGroups; ++group)
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (const int row = 8 * group + lane() % 4 * 2 + i % 2; row < Rows)
+          scratch<Scratch>().sums[warp()][row][i / 2 * 8 + lane() / 4] = sums[group][i];
+    sync_compute_warps();
+  }
+
+  // `collect(pair, part)` is told, in lane r, which of row r's choices the expert is; -1 if none.
   template <int Parts, class Input, class Collect>
   MPK_DEVICE static void each_expert(RingReader& ring, const Input& input, const Choices& choices, int width, Collect collect) {
     const Strided<const bf16> x = in_memory(input);
-    publish(choices, scratch<Routes>().choices);
+    publish_routes(choices, scratch<Scratch>().choices);
     sync_compute_warps();
     int own[Chosen];
 #pragma unroll
-    for (int part = 0; part < Chosen; ++part) own[part] = expert_of(scratch<Routes>().choices[least(lane(), Rows - 1)][part]);
+    for (int part = 0; part < Chosen; ++part)
+      own[part] = expert_of<AllExperts>(scratch<Scratch>().choices[least(lane(), Rows - 1)][part]);
 #pragma unroll 1
     for (int expert = -1;;) {
       int next = AllExperts, own_part = -1;
 #pragma unroll
       for (int part = 0; part < Chosen; ++part)
         if (own[part] > expert && own[part] < next) next = own[part], own_part = part;
-      expert = ~ptx::warp_max(~uint32_t(next));
+      expert = Rows == 1 ? next : ~ptx::warp_max(~uint32_t(next));
       if (expert == AllExperts) return;
-      if (next != expert) own_part = -1;
-      ChosenRows<Rows, Parts> rows;
+      if (next != expert || lane() >= Rows) own_part = -1;
+      int parts[kRowGroups];
 #pragma unroll
-      for (int first = 0; first < Rows; first += 8) {
-        const int row = least(first + lane() / 4, Rows - 1), part = part_of(row, own_part);
-        rows.own[first / 8] = part < 0 ? nullptr : x(row) + (Parts > 1 ? 8 * part : 0);
+      for (int group = 0; group < kRowGroups; ++group) parts[group] = part_of(8 * group + lane() / 4, own_part);
+#pragma unroll 1
+      for (int pair = 0; 2 * pair < kEights; ++pair) {
+        multiply<Parts>(ring, x, parts, pair, width);
+        collect(pair, own_part);
       }
-      Product::multiply(ring, rows, width, {}, [&](int group) { collect(group, own_part); });
-      sync_compute_warps();
     }
   }
 };

@@ -284,6 +284,8 @@ class ViewOp(Op):
 
     `at` gives its first element and the type its size. A region is cut short where its buffer ends.
     A symmetric buffer is written by `put`, whose region lies in the writer's share and is cut short where that ends.
+    With `share`, all tasks have one region, and write each element of it once between them. Their op decides at run
+    time which task writes which.
 
     %w = mpk_task.view read %weights at((d0)[s0] -> (s0, d0 * 32, 0)) : memref<1x32x64xbf16>
     """
@@ -308,7 +310,7 @@ class ViewOp(Op):
 
     @property
     def reads(self) -> bool:
-        return self.mode.data not in ("write", "put")
+        return self.mode.data not in ("write", "put", "share")
 
     @property
     def writes(self) -> bool:
@@ -317,6 +319,10 @@ class ViewOp(Op):
     @property
     def puts(self) -> bool:
         return self.mode.data == "put"
+
+    @property
+    def is_shared(self) -> bool:
+        return self.mode.data == "share"
 
     @property
     def extents(self) -> Shape:
@@ -352,7 +358,7 @@ class ViewOp(Op):
     def verify_(self) -> None:
         owner, at, rank = self.buffer.owner, self.at.data, len(shape_of(self.buffer))
         self.require(isinstance(owner, AllocOp | ArgumentOp | WeightOp | CacheOp), "the operand must be a whole buffer")
-        modes = ["update"] if isinstance(owner, CacheOp) else ["read"] + ["write"] * isinstance(owner, AllocOp)
+        modes = ["update"] if isinstance(owner, CacheOp) else ["read"] + ["write", "share"] * isinstance(owner, AllocOp)
         modes = ["read", "put"] if is_symmetric(self.buffer) else modes
         self.require(self.mode.data in modes, f"this buffer allows {' or '.join(modes)}, not '{self.mode.data}'")
         self.require(
@@ -371,6 +377,10 @@ class ViewOp(Op):
         self.require(
             all(abs(number) < INTEGER_LIMIT for row in self.coefficients for number in row),
             f"the map's constants must be below 2^31, but it is {at}",
+        )
+        self.require(
+            not (self.is_shared and any(map(any, self.coefficients[1:-1]))),
+            f"all tasks must share one region, but the map is {at}",
         )
         self.require(
             len(self.sizes) == rank

@@ -108,6 +108,8 @@ class Access:
         """[own task, earlier task]: whether their regions share an element. None if no two do."""
         if any(a[0] >= b[1] or b[0] >= a[1] for a, b in zip(self.hull, earlier.hull, strict=True)):
             return None
+        if self is earlier and self.view.is_shared:
+            return None
         meet = np.ones((self.run.count, earlier.run.count), bool)
         for axis in range(len(self.hull)):
             meet &= self.starts[:, axis, None] < earlier.stops[:, axis]

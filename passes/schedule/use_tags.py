@@ -78,6 +78,8 @@ def _obstacle(buffer: SSAValue, graph: TaskGraph) -> str | None:
     for access in accesses:
         if access.view.writes and not graph.covers_buffer(access):
             return f"is written only in part by @{access.run.grid.label}"
+        if access.view.is_shared:
+            return f"is shared by the tasks of @{access.run.grid.label}"
         for user in tile.users_of(access.view):
             if access.view.reads and not isinstance(user, tile.LoadOp | tile.ColumnsOp):
                 return f"is read by {user.name}, which looks at no tags"

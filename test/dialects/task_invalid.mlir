@@ -264,3 +264,14 @@ func.func @f() {
   }
   func.return
 }
+
+// -----
+
+// CHECK: mpk_task.view: all tasks must share one region
+func.func @f() {
+  %b = mpk_task.alloc : memref<1x16xf32>
+  mpk_task.grid @g shape([4]) {
+    %v = mpk_task.view share %b at((d0)[s0] -> (0, d0 * 4)) : memref<1x4xf32>
+  }
+  func.return
+}

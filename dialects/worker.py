@@ -4,7 +4,7 @@ The printer hands these constants to the device headers, which check their own l
 """
 
 WARPS = 8
-"""Compute warps. Two more fetch: the loader and the scout."""
+"""Compute warps. Two more fetch: the loader and the scout. A wide step has a third, the feeder."""
 MAX_ROWS = 32
 """Rows in one task of a matmul that is not wide."""
 MAX_BATCH = 128
@@ -13,6 +13,11 @@ WIDE_DEPTH = 64
 """The elements of K that a wide matmul takes at a time."""
 WIDE_INPUT_BYTES = 64 * 1024
 """The most of its input that is in shared memory, or on its way there."""
+MAX_INPUT_STAGES = 8
+INPUT_CONTROL_BYTES = 256
+"""The barriers of those stages, and the feeder's order."""
+TALL_ROWS = 65
+"""From so many rows on, a wide matmul deals its rows to the warpgroups, and not its outputs."""
 
 MAX_TILE_ROWS = 8
 """Rows that a matmul takes from registers."""
@@ -46,6 +51,6 @@ def stage_bytes(slices: int = WARPS) -> int:
     return STAGE_ROWS * (2 * 128 * slices + 64)
 
 
-def wide_outputs(rows: int) -> int:
-    """The most outputs of a wide matmul's task, for which two sets of sums fit the registers."""
-    return 256 if rows <= MAX_BATCH // 2 else 128
+def wide_outputs(rows: int, arch: int) -> int:
+    """The most outputs of a wide matmul's task. Two sets of sums must fit the registers, of which Hopper has more."""
+    return 192 if rows >= TALL_ROWS and arch == 90 else 128

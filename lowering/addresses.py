@@ -94,6 +94,13 @@ class Address:
         """The pointer as if the region began at row 0."""
         return self._pointer((*self.strides[:-2], 0, 1))
 
+    @property
+    def row(self) -> str:
+        """The region's first row, counted through all axes but the last."""
+        rows = [math.prod(self.shape[axis + 1 : -1]) for axis in range(len(self.shape) - 1)]
+        terms = zip((self.steps[:, :-1] @ rows).tolist(), self.variables, strict=True)
+        return linear(list(terms), int(self.origin[:-1] @ rows))
+
     def _pointer(self, strides: Shape) -> str:
         suffix = "LL" if self.shape[0] * self.strides[0] >= 2**31 else ""
         terms = list(zip((self.steps @ strides).tolist(), self.variables, strict=True))

@@ -89,7 +89,7 @@ class KernelPrinter:
             "kWarps": worker.WARPS,
             "kStages": layout.schedule.pages.value.data,
             "kStagesInFlight": layout.schedule.in_flight.value.data,
-            "kScoutStages": scout.value.data if scout and layout.target.bulk_copy and not layout.wide else 0,
+            "kScoutStages": scout.value.data if scout and layout.target.bulk_copy else 0,
             "kScoutBytesPerMicrosecond": rate.value.data if rate else 1,
             "kStageSlices": layout.schedule.stage_slices,
             "kStageBytes": worker.stage_bytes(layout.schedule.stage_slices),
@@ -97,7 +97,8 @@ class KernelPrinter:
             "kControlBytes": shared_memory.control_bytes(layout.function),
             "kNarrowColumns": worker.NARROW_COLUMNS,
             "kGroupColumns": worker.GROUP_COLUMNS,
-            "kWideInputBytes": worker.WIDE_INPUT_BYTES,
+            "kInputStages": worker.MAX_INPUT_STAGES,
+            "kTensorMaps": len(layout.tensor_maps),
             "kSlice": encodings.SLICE,
             "kBlockPositions": worker.BLOCK_POSITIONS,
             "kCounterPitch": abi.COUNTER_PITCH,
@@ -110,7 +111,7 @@ class KernelPrinter:
         }
         lines = [f"inline constexpr int {name} = {value};" for name, value in values.items()]
         bulk = layout.target.bulk_copy
-        flags = {"kBulkCopy": bulk, "kLoaderIsWarp": layout.wide or not bulk, "kSpansRanks": layout.spans_ranks}
+        flags = {"kBulkCopy": bulk, "kLoaderIsWarp": not bulk, "kWide": layout.wide, "kSpansRanks": layout.spans_ranks}
         return [*lines, *(f"inline constexpr bool {name} = {str(value).lower()};" for name, value in flags.items())]
 
     def loops(self, run: sched.RunOp) -> bool:
@@ -152,7 +153,7 @@ class KernelPrinter:
         waits += ["sync_compute_warps();"] if waits else []
         alike = not any(_among(event.consumers, grid) for family in families for event in family.events)
         lines += block("if (done == 0)", waits) if waits and alike and self.loops(run) else waits
-        lines += body.requests()
+        lines += body.requests() if not body.leading else []
         if tagged := body.tagged_loads():
             lines += [] if layout.schedule.wait_to_fetch else body.hold()
             lines.append(f"await_tags(site({layout.sites.index(grid)}, layer), {', '.join(tagged)});")

@@ -22,6 +22,8 @@ Key = TypeVar("Key")
 KERNEL_NAME = "mpk_kernel"
 BLOCK_THREADS = 32 * (worker.WARPS + 2)
 """The compute warps, the loader and the scout. Remote schedulers take one more warp."""
+WIDE_BLOCK_THREADS = 32 * (worker.WARPS + 4)
+"""With the feeder too. Only whole warpgroups can trade registers."""
 COUNTER_PITCH = 32
 """Words between counters, so that each has a cache line to itself."""
 MAX_BUFFERS = 480
@@ -58,6 +60,7 @@ LAUNCH_FIELDS = {
     "cache_pages": "int64_t",
     "rank": "int64_t",
     "arrivals": "uint32_t*",
+    "tensor_maps": "const struct TensorMap*",
 }
 """The kernel's first parameter, 8 bytes a field. `peers` follows: for each rank, how many bytes its symmetric
 memory lies beyond this one's. The second parameter holds the address of each buffer."""
@@ -125,10 +128,12 @@ class KernelLayout:
         self.decodes = program.DECODE in self.function.attributes
         self.ranks, self.spans_ranks = ranks_of(self.function), spans_ranks(self.function)
         self.remote_schedulers = max(schedule.schedulers.values(), default=-1) + 1
-        self.threads = BLOCK_THREADS + 32 * (self.remote_schedulers > 0)
+        self.threads = WIDE_BLOCK_THREADS if self.wide else BLOCK_THREADS + 32 * (self.remote_schedulers > 0)
         self.shared_bytes = shared_memory.shared_bytes(self.function, schedule.pages.value.data, schedule.stage_slices)
         self.grids = {grid.label: grid for grid in task.grids_in(self.function)}
         self.buffers = self._buffers(self.function)
+        self.tensor_maps = self._tensor_maps()
+        """The buffer of each, and the rows of its boxes."""
 
         self.counted = [f for f in task.events_in(self.function) if schedule.signals[f.ends] == "counter"]
         events = {family: len(family.events) * self.grids[family.ends[0]].trips for family in self.counted}
@@ -163,6 +168,14 @@ class KernelLayout:
             value: Buffer(value, f"{program.identifier(value.name_hint or 'buffer')}_{index}", value in tagged)
             for index, value in enumerate(values)
         }
+
+    def _tensor_maps(self) -> list[tuple[SSAValue, int]]:
+        ops = [op for grid in self.grids.values() for op in tile.ops_in(grid)]
+        maps = [(task.view_of(x).buffer, op.box_rows(x)) for op in ops for x in op.operands if op.box_rows(x)]
+        lent = [] if self.decodes else self.result_buffers()
+        if any(isinstance(buffer.owner, task.ArgumentOp) or buffer in lent for buffer, _ in maps):
+            raise UnsupportedError("a wide matmul cannot read an argument or a result, which moves from call to call")
+        return list(dict.fromkeys(maps))
 
     def result_buffers(self) -> list[SSAValue]:
         owners = [value.owner for value in program.returned_by(self.function)]

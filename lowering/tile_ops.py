@@ -31,6 +31,9 @@ class TaskPrinter:
         self.loads = [op for op in self.ops if isinstance(op, tile.LoadOp | tile.GatherOp)]
         self.names: dict[SSAValue, str] = {}
         self.held: tile.MatmulOp | None = None
+        first = next((op for op in self.ops if op.scratch_bytes), None)
+        self.leading = first if isinstance(first, tile.MatmulOp) and first.wide and not self.tagged_loads() else None
+        """A wide matmul that sums before the loads are requested, since its sums leave no registers for them."""
 
     def address(self, region: SSAValue) -> Address:
         return Address(task.view_of(region), self.layout)
@@ -38,8 +41,12 @@ class TaskPrinter:
     def fetches(self) -> list[str]:
         lines = []
         for op in self.ops:
-            if isinstance(op, tile.MatmulOp):
-                lines.append(f"{self.matmul(op)}::fetch(fetcher, {self.stream(op)}{self.part(op)});")
+            if isinstance(op, tile.MatmulOp) and op.wide:
+                weights = ", ".join(self.boxes(op, weight) for weight in op.weights)
+                once = str(op.shape[0] == shape_of(task.view_of(op.input).buffer)[0]).lower()
+                lines.append(f"{self.matmul(op)}::fetch(fetcher, {{{weights}}}, {once}{self.part(op)});")
+            elif isinstance(op, tile.MatmulOp):
+                lines.append(f"{self.matmul(op)}::fetch(fetcher, {self.stream(op)});")
             elif isinstance(op, tile.ExpertsOp):
                 choices = self.address(op.choices_region)
                 chosen = f"{{{choices.pointer}, {choices.rows(shape_of(op.choices))[0]}}}, {choices.tag('fetcher')}"
@@ -56,6 +63,12 @@ class TaskPrinter:
             str(stride * (1 if weights[0].view.encoding else bf16.size)) for stride in weights[0].strides[-axes:-1]
         )
         return f"{{{starts}}}, {pitches}, {self.outputs(op)}"
+
+    def boxes(self, op: tile.TileOp, region: SSAValue) -> str:
+        """A region by its tensor map, which takes all of the buffer's axes but the last as rows."""
+        address = self.address(region)
+        index = self.layout.tensor_maps.index((address.view.buffer, op.box_rows(region)))
+        return f"{{launch.tensor_maps + {index}, {address.row}, {address.start(-1)}}}"
 
     def requests(self) -> list[str]:
         """Every load starts here, so that all of them overlap with each other and with the wait."""
@@ -74,8 +87,13 @@ class TaskPrinter:
         return [f"const auto held = {self.matmul(first)}::hold(worker.ring, {self.outputs(first)});"]
 
     def multiply(self, op: tile.MatmulOp) -> str:
-        arguments = f"worker.ring, {self.operands(op)}, {self.outputs(op)}{self.decoder(op)}{self.part(op)}"
+        if op.wide:
+            return f"{self.matmul(op)}::products({'sums' if op is self.leading else self.sums(op)}, {self.outputs(op)})"
+        arguments = f"worker.ring, {self.operands(op)}, {self.outputs(op)}{self.decoder(op)}"
         return f"{self.matmul(op)}::run({'held, ' * (op is self.held)}{arguments})"
+
+    def sums(self, op: tile.MatmulOp) -> str:
+        return f"{self.matmul(op)}::multiply(worker.ring, {self.boxes(op, op.input)}{self.part(op)})"
 
     def tagged_loads(self) -> list[str]:
         return [f"load{index}" for index, op in enumerate(self.loads) if self.address(op.operands[0]).tagged]
@@ -95,8 +113,8 @@ class TaskPrinter:
         return f"{kind}(strided({source.pointer}, {pitch}), {width})"
 
     def work(self) -> list[str]:
-        lines = []
-        for op in self.ops:
+        lines = [f"const auto sums = {self.sums(self.leading)};", *self.requests()] if self.leading else []
+        for op in sorted(self.ops, key=lambda op: op is not self.leading):
             lines += ["sync_compute_warps();"] if op in self.after_barriers else []
             lines += [] if _is_inlined(op) else [self.statement(op)]
         return lines
@@ -192,7 +210,8 @@ class TaskPrinter:
         (rows, columns), encoding = op.shape, task.view_of(op.weights[0]).encoding
         sizes = _sizes(columns, op.k, len(op.weights))
         if op.wide:
-            return f"WideMatmul<{rows}, {sizes}, {op.split_count}>"
+            parts = 1 if op.part else op.split_count
+            return f"WideMatmul<{rows}, {sizes}, {_sizes(op.split_count, parts, op.input_stages)}>"
         if encoding or op.splits:
             sizes += f", {(encoding or 'plain').capitalize()}, {op.split_count}"
         return f"BatchMatmul<{rows}, {op.group}, {sizes}>" if op.batched else f"Matmul<{sizes}>"

@@ -70,6 +70,10 @@ class TileOp(Op):
         """Whether it reads that operand as it works. It does so after the task's events, but looks at no tags."""
         return has(self, Picks)
 
+    def box_rows(self, region: SSAValue) -> int:
+        """If it copies that operand by a tensor map, the rows of each box."""
+        return 0
+
     def expect_tile(self, value: SSAValue, expected: Shape | None = None) -> Shape:
         is_tile = isinstance(value.type, VectorType) and len(shape_of(value)) == 2 and element_of(value) == f32
         self.require(is_tile, f"a tile is a matrix of f32, not {value.type}")

@@ -29,6 +29,9 @@ from mpk.dialects.traits import Streams
 from mpk.dialects.types import Shape, ceil_div, element_of, round_up, shape_of
 from mpk.dialects.worker import MAX_ROWS, MAX_TILE_ROWS, NARROW_COLUMNS, ROW_ALIGNMENT, STAGE_ROWS, WARPS
 
+LINE_BYTES = 2 * worker.WIDE_DEPTH
+"""A row of a box in shared memory."""
+
 
 class ProductOp(TileOp):
     input = operand_def(VectorType | MemRefType)
@@ -110,7 +113,6 @@ class MatmulOp(ProductOp):
         rows, k = self.expect_input()
         self.require(self.split_count in (1, 2, 4, 8), f"splits must be 1, 2, 4 or 8, not {self.split_count}")
         self.require(self.batched or not self.wide, "a wide one reads its input in place")
-        self.require(self.part or not (self.wide and self.splits), "a wide one with splits needs a part")
         if self.part is not None:
             grid, part = self.parent_op(), self.part.data
             sizes = grid.sizes if isinstance(grid, GridOp) else ()
@@ -129,10 +131,26 @@ class MatmulOp(ProductOp):
             self.expect_tile(product, (rows, columns))
 
     @property
+    def stage_lines(self) -> int:
+        """The lines of a stage that a wide one's MMAs read."""
+        outputs = len(self.weights) * self.box_rows(self.weights[0])
+        return round_up(outputs, 16 if self.shape[0] >= worker.TALL_ROWS else 128)
+
+    @property
+    def input_stages(self) -> int:
+        """The boxes of a wide one's input that are in shared memory, or on their way there."""
+        return min(worker.WIDE_INPUT_BYTES // (LINE_BYTES * self.box_rows(self.input)), worker.MAX_INPUT_STAGES)
+
+    def box_rows(self, region: SSAValue) -> int:
+        if not self.wide:
+            return 0
+        return round_up(self.shape[0], 16) if region is self.input else round_up(self.shape[1], 8)
+
+    @property
     def has_gpu_form(self) -> bool:
         if self.wide:
             (rows, columns), plain = self.shape, not view_of(self.weights[0]).encoding
-            fits = rows <= worker.MAX_BATCH and len(self.weights) * columns <= worker.wide_outputs(rows)
+            fits = rows <= worker.MAX_BATCH and self.stage_lines <= worker.wide_outputs(rows, Target.of(self).arch)
             return plain and fits and columns % QUAD == 0 and self.k % worker.WIDE_DEPTH == 0
         return super().has_gpu_form if self.batched else self.shape[0] <= MAX_TILE_ROWS
 
@@ -140,8 +158,9 @@ class MatmulOp(ProductOp):
     def scratch_bytes(self) -> int:
         rows, columns = self.shape
         if self.wide:
-            inputs = min(worker.WIDE_INPUT_BYTES, 8 * 2 * worker.WIDE_DEPTH * max(16, 1 << (rows - 1).bit_length()))
-            return max(inputs + 512, 4 * rows * (round_up(len(self.weights) * columns, 16) + 4))
+            lines, tall = self.box_rows(self.input), rows >= worker.TALL_ROWS
+            inputs = LINE_BYTES * (self.input_stages * lines + tall * (worker.MAX_BATCH - lines)) + 512
+            return max(inputs, 4 * 64 * (self.stage_lines + 8) if tall else 4 * lines * (self.stage_lines + 4))
         if self.batched:
             stages_input = Target.of(self).shared_bytes >= worker.STAGING_SHARED_BYTES
             return self.sums_bytes + stages_input * rows * 2 * 128 * WARPS
@@ -223,6 +242,12 @@ def is_batched(function: Operation) -> bool:
 
 def is_wide(function: Operation) -> bool:
     return any(isinstance(op, MatmulOp) and op.wide for op in function.walk())
+
+
+def fewest_slices(function: Operation) -> int:
+    """Those of the smallest stage that holds the boxes of every wide matmul."""
+    lines = [op.stage_lines for op in function.walk() if isinstance(op, MatmulOp) and op.wide]
+    return max(WARPS, ceil_div(max(lines, default=0) * worker.WIDE_DEPTH, STAGE_ROWS * SLICE))
 
 
 def streamed_weights(grid: GridOp) -> list[SSAValue]:

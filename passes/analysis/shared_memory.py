@@ -5,7 +5,7 @@ from xdsl.dialects import func
 from mpk.dialects import program, task, tile
 from mpk.dialects.ranks import spans_ranks
 from mpk.dialects.types import round_up
-from mpk.dialects.worker import MAX_ROWS, MAX_TILE_ROWS, SAMPLER_BYTES, stage_bytes
+from mpk.dialects.worker import INPUT_CONTROL_BYTES, MAX_ROWS, MAX_TILE_ROWS, SAMPLER_BYTES, stage_bytes
 
 
 def scratch_bytes(function: func.FuncOp) -> int:
@@ -20,5 +20,6 @@ def shared_bytes(function: func.FuncOp, stages: int, slices: int) -> int:
 def control_bytes(function: func.FuncOp) -> int:
     rows = program.rows_of(function)
     if rows > MAX_ROWS and program.DECODE in function.attributes:
-        return 2048
-    return 512 if rows <= MAX_TILE_ROWS and not spans_ranks(function) else 1024
+        return 2048 + 512
+    usual = 512 if rows <= MAX_TILE_ROWS and not spans_ranks(function) else 1024
+    return usual + INPUT_CONTROL_BYTES * tile.is_wide(function)

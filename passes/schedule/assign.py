@@ -60,7 +60,7 @@ class Schedule(FunctionPass):
         workers = workers if self.workers is None else self.workers
         if not 0 < workers <= target.sms:
             raise Error(f"{workers} workers cannot all be resident on {target.sms} SMs; ask for 1 to {target.sms}")
-        slices = _fullest_stage(function) if self.slices is None else self.slices
+        slices = max(_fullest_stage(function), tile.fewest_slices(function)) if self.slices is None else self.slices
         if slices not in worker.STAGE_SLICES:
             raise Error(f"{self.name}: slices must be from {worker.WARPS} to {worker.STAGE_SLICES[-1]}, not {slices}")
         room = (target.shared_bytes - shared_memory.shared_bytes(function, 0, slices)) // worker.stage_bytes(slices)
@@ -76,7 +76,7 @@ class Schedule(FunctionPass):
             raise Error(f"{self.name}: scout_share must be above 0 and at most 1, not {self.scout_share}")
         rate = round(1000 * target.bandwidth * self.scout_share / workers)
         scout = _stages_to_scout(function, target) if self.scout is None else self.scout
-        scouts = self.run_ahead and target.bulk_copy and not tile.is_wide(function) and scout > 0 and rate > 0
+        scouts = self.run_ahead and target.bulk_copy and scout > 0 and rate > 0
         in_flight = _stages_in_flight(function, scouts) if self.in_flight is None else self.in_flight
         schedule = sched.ScheduleOp(
             regions=[Region(Block([*self.signals(function, workers), *self.runs(function, workers)]))],
@@ -133,7 +133,7 @@ def _stages_to_scout(function: func.FuncOp, target: Target) -> int:
     encoded = any(isinstance(op, task.WeightOp) and op.encoding for op in function.body.ops)
     multiplies = any(map(tile.streamed_weights, task.grids_in(function)))
     holds_back = target.bandwidth > SCOUTED_BANDWIDTH and not _has_short_tasks(function)
-    return SCOUT_STAGES if multiplies and not (encoded or holds_back) else 0
+    return SCOUT_STAGES if multiplies and not (encoded or holds_back or tile.is_wide(function)) else 0
 
 
 def _fullest_stage(function: func.FuncOp) -> int:

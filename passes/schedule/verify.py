@@ -71,6 +71,8 @@ def _check_resources(function: func.FuncOp, schedule: sched.ScheduleOp, target: 
         )
     if not worker.MIN_STAGES <= stages <= worker.MAX_STAGES:
         raise ScheduleError(f"the ring needs {worker.MIN_STAGES} to {worker.MAX_STAGES} stages, not {stages}")
+    if schedule.stage_slices < (slices := tile.fewest_slices(function)):
+        raise ScheduleError(f"a wide matmul needs stages of {slices} slices, not {schedule.stage_slices}")
     if schedule.in_flight.value.data > stages:
         raise ScheduleError(f"{schedule.in_flight.value.data} stages cannot be in flight in a ring of {stages}")
 

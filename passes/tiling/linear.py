@@ -1,5 +1,6 @@
 """Cuts a linear, with its prologue, epilogue and argmax, into tasks by columns."""
 
+from collections.abc import Iterator
 from functools import partial, reduce
 
 from xdsl.dialects import func
@@ -34,6 +35,9 @@ WIDE_SHARED_BYTES = 160 * 1024
 """With less, a wide matmul's input would crowd the ring out."""
 SPLITS = (2, 4)
 LEAST_SPLIT_K = 2048
+SPLIT_OUTPUTS = 128
+TASK_BYTES = 128 * 1024
+"""What a worker could have read in the time that it takes to start and end a wide task."""
 SUMMED_COLUMNS = 4096
 """The most that a task takes, when it adds the splits of a row."""
 
@@ -77,16 +81,10 @@ class ColumnCut:
         """Where the windows of the linear's result start, such as those of the gate and the up projection."""
         self.splits = self.count_splits(width)
         self.wide = builder.wide and self.can_be_wide()
-        self.height = MAX_BATCH if self.wide else MAX_ROWS
-        shares = max(1, builder.workers // ceil_div(self.rows, self.height) // (self.splits if self.wide else 1))
-        experts = self.linear if isinstance(self.linear, tensor.ExpertsOp) else None
-        grain = tile.INTERLEAVE * experts.chosen if experts and not experts.shares else QUAD
-        if grain > NARROW_COLUMNS:
-            raise UnsupportedError(f"a row may choose at most {NARROW_COLUMNS // tile.INTERLEAVE} experts on a GPU")
-        if self.batched or experts or isinstance(self.collective, tensor.AllReduceOp):
-            most = wide_outputs(self.rows) // len(self.starts) if self.wide else NARROW_COLUMNS
-            shares *= ceil_div(width, shares * (most // grain * grain))
-        self.size = round_up(max(ceil_div(width, shares), min(width, STAGE_ROWS)), grain)
+        self.height = _even_height(self.rows) if self.wide else MAX_ROWS
+        self.parts = self.count_parts(width) if self.wide else 1
+        """The tasks that share K between them."""
+        self.size = self.count_columns(width, self.parts)
         self.tasks = ceil_div(width, self.size)
         self.inputs: list[SSAValue] = []
         """The buffers that hold the parts of the linear's input, if tasks read it in place."""
@@ -101,16 +99,49 @@ class ColumnCut:
         alone = self.starts == [0] and len(parts_of(linear)) == 1 and not (self.choice or self.collective)
         if not alone or shape_of(linear.input)[1] < LEAST_SPLIT_K:
             return 1
-        return max([1, *(count for count in SPLITS if width <= workers // count * wide_outputs(MAX_BATCH))])
+        return max([1, *(count for count in SPLITS if width <= workers // count * SPLIT_OUTPUTS)])
+
+    def count_columns(self, width: int, parts: int) -> int:
+        """Those of a task, so that the grid is as near as it can be to whole waves of tasks."""
+        experts = self.linear if isinstance(self.linear, tensor.ExpertsOp) else None
+        grain = tile.INTERLEAVE * experts.chosen if experts and not experts.shares else QUAD
+        if grain > NARROW_COLUMNS:
+            raise UnsupportedError(f"a row may choose at most {NARROW_COLUMNS // tile.INTERLEAVE} experts on a GPU")
+        workers, together = self.builder.workers, ceil_div(self.rows, self.height) * parts
+        shares = max(1, workers // together)
+        if self.wide:
+            grain, outputs = STAGE_ROWS, wide_outputs(self.height, Target.of(self.fused).arch)
+            fewest = ceil_div(width, outputs // len(self.starts) // grain * grain)
+            shares = ceil_div(fewest * together, workers) * workers // together
+        elif self.batched or experts or isinstance(self.collective, tensor.AllReduceOp):
+            shares *= ceil_div(width, shares * (NARROW_COLUMNS // grain * grain))
+        return round_up(max(ceil_div(width, shares), min(width, STAGE_ROWS)), grain)
+
+    def count_parts(self, width: int) -> int:
+        """A task for each split, unless there are so many rows that whole sums move fewer bytes through L2."""
+        groups, workers = ceil_div(self.rows, self.height), self.builder.workers
+        if groups == 1 or self.splits == 1:
+            return self.splits
+        assert self.linear is not None
+        k = shape_of(self.linear.input)[1]
+
+        def bytes_moved(parts: int) -> int:
+            size = self.count_columns(width, parts)
+            waves = ceil_div(ceil_div(width, size) * groups * parts, workers)
+            sums = 2 * f32.size * parts * self.rows * width // workers if parts > 1 else 0
+            return waves * (bf16.size * k // parts * (size + self.height) + TASK_BYTES) + sums
+
+        return min((1, self.splits), key=bytes_moved)
 
     def can_be_wide(self) -> bool:
         parts = parts_of(self.linear) if isinstance(self.linear, tensor.LinearOp) else []
         plain = all(isinstance(weight.owner, tensor.WeightOp) and not weight.owner.encoding for _, weight in parts)
-        return bool(parts) and plain and all(shape_of(source)[1] % WIDE_DEPTH == 0 for source, _ in parts)
+        fits = plain and len(self.starts) * STAGE_ROWS <= SPLIT_OUTPUTS
+        return bool(parts) and fits and all(shape_of(source)[1] % WIDE_DEPTH == 0 for source, _ in parts)
 
     def run(self) -> None:
         if self.linear and self.batched:
-            self.inputs = [self.in_memory(part, bf16) for part, _ in parts_of(self.linear)]
+            self.inputs = [self.input_buffer(part) for part, _ in parts_of(self.linear)]
         if isinstance(self.linear, tensor.ExpertsOp):
             self.choices = self.in_memory(self.linear.choices, bf16)
             if not isinstance(self.choices.owner, task.AllocOp):  # only such a buffer can have tags
@@ -124,16 +155,32 @@ class ColumnCut:
                 )
             shape = (self.rows, QUAD * self.tasks)
             self.partial = [self.builder.allocate(shape, f32, f"best_{kind}") for kind in ("values", "columns")]
-        groups, rest = divmod(self.rows, self.height)
-        if self.wide and self.splits > 1:
+        if self.parts > 1:
             self.add_split_grids()
         else:
-            if groups:
-                self.add_grid((self.tasks, groups), Span.part(1, self.height))
-            if rest:
-                self.add_grid((self.tasks,), Span(AffineExpr.constant(self.rows - rest), rest))
+            for groups, rows in self.row_groups(axis=1):
+                self.add_grid((self.tasks, *groups), rows)
         if self.choice:
             self.choose(self.outputs[self.choice.result])
+
+    def row_groups(self, axis: int) -> Iterator[tuple[Shape, Span]]:
+        """The last axis of a grid for the whole groups of rows, and a grid with none for the rest.
+
+        Tasks that differ only on that axis run side by side, so they share their weights through L2.
+        """
+        groups, rest = divmod(self.rows, self.height)
+        if groups:
+            yield (groups,), Span.part(axis, self.height)
+        if rest:
+            yield (), Span(AffineExpr.constant(self.rows - rest), rest)
+
+    def input_buffer(self, value: SSAValue) -> SSAValue:
+        """A wide matmul's input has a tensor map, so it must stay where it is from call to call."""
+        buffer = self.in_memory(value, bf16)
+        if self.wide and isinstance(buffer.owner, task.ArgumentOp):
+            buffer = self.builder.allocate(shape_of(buffer), bf16, None)
+            self.builder.lower_by_rows("copy", value, buffer, self.fused)
+        return buffer
 
     def in_memory(self, value: SSAValue, element: Attribute) -> SSAValue:
         """A buffer of just `value`. A prologue is then computed once for each row, and not by every task."""
@@ -187,12 +234,14 @@ class ColumnCut:
         assert isinstance(linear, tensor.LinearOp)
         width = self.builder.static_shape(self.fused.yielded[0])[1]
         sums = self.builder.allocate((self.splits * self.rows, width), f32, "split_sums")
-        body = TaskBuilder((self.tasks, self.splits), self.builder.buffer_of, self.fused)
-        window = Window(Span.whole(self.rows), Span.part(0, self.size))
-        part = AffineMap(2, 0, (AffineExpr.dimension(1),))
-        (product,) = body.multiply(linear, [window], self.inputs, splits=self.splits, wide=True, part=part)
-        body.store(product, sums, Span.part(1, self.rows), window.columns)
-        self.builder.add_grid(body, name := _name_after_weight(linear.weight))
+        name = _name_after_weight(linear.weight)
+        for groups, own in self.row_groups(axis=2):
+            body = TaskBuilder((self.tasks, self.splits, *groups), self.builder.buffer_of, self.fused)
+            window, split = Window(own, Span.part(0, self.size)), AffineExpr.dimension(1)
+            part = AffineMap(len(body.sizes), 0, (split,))
+            (product,) = body.multiply(linear, [window], self.inputs, splits=self.splits, wide=True, part=part)
+            body.store(product, sums, Span(own.start + split * self.rows, own.size), window.columns)
+            self.builder.add_grid(body, name)
 
         size = min(SUMMED_COLUMNS, round_up(ceil_div(width, max(1, self.builder.workers // self.rows)), QUAD))
         body = TaskBuilder((self.rows, ceil_div(width, size)), self.builder.buffer_of, self.fused)
@@ -213,6 +262,11 @@ class ColumnCut:
         _, label = body.emit(tile.ArgmaxOp(*tiles))
         body.store(label, output, rows, ONE)
         self.builder.add_grid(body, "argmax")
+
+
+def _even_height(rows: int) -> int:
+    """The rows of a wide task."""
+    return ceil_div(rows, ceil_div(rows, MAX_BATCH))
 
 
 def _name_after_weight(weight: SSAValue) -> str:

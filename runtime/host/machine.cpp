@@ -59,7 +59,7 @@ struct Thread {
   int quiet_turns = 0;
   std::vector<Copy> copies;
   std::deque<std::vector<Copy>> groups;  // of copies, the oldest first
-  Factors factors;
+  std::deque<Mma> mmas;                  // likewise
   int fences = 0;
 };
 
@@ -207,6 +207,23 @@ Copy start_copy(void* to, const void* from, int bytes) {
   return {to, from, bytes, dice() % 2 ? std::vector<char>(source, source + bytes) : std::vector<char>()};
 }
 
+// As on the GPU, the swizzle goes by the address.
+char* swizzled(const char* address) {
+  const auto at = address - block->shared;
+  return block->shared + (at ^ (at >> 7 & 7) << 4);
+}
+
+struct Line {
+  float values[64];
+
+  Line(const char* tile, int line) {
+    for (int k = 0; k < 64; ++k) {
+      const uint32_t bits = *reinterpret_cast<const uint16_t*>(swizzled(tile + line * 128 + 2 * k)) << 16;
+      memcpy(&values[k], &bits, 4);
+    }
+  }
+};
+
 void settle(Barrier& barrier) {
   if (barrier.missing == 0 && barrier.bytes == 0) {
     barrier.missing = barrier.arrivals, barrier.parity ^= 1;
@@ -220,7 +237,6 @@ int thread_index() { return self->index; }
 int block_index() { return block->index; }
 int block_row() { return block->row; }
 char* shared_memory() { return block->shared; }
-Factors& own_factors() { return self->factors; }
 uint64_t nanoseconds() { return ++now; }
 
 const Offer* exchange(const Offer& offer) {
@@ -229,6 +245,23 @@ const Offer* exchange(const Offer& offer) {
   offers[self->index % 32] = offer;
   meet(warp.meeting, 32);
   return offers;
+}
+
+void start_mma(const Mma& mma) { self->mmas.push_back(mma); }
+
+void finish_mmas(int pending) {
+  for (; int(self->mmas.size()) > pending; self->mmas.pop_front()) {
+    const auto [sums, count, a, b, adds] = self->mmas.front();
+    const int lane = self->index % 32, row = self->index % 128 / 32 * 16 + lane / 4;
+    const Line upper(a, row), lower(a, row + 8);
+    for (int pair = 0; pair < count / 2; ++pair) {
+      const Line column(b, pair / 2 * 8 + lane % 4 * 2 + pair % 2);
+      float* own = sums + pair / 2 * 4 + pair % 2;
+      float first = adds ? own[0] : 0, second = adds ? own[2] : 0;
+      for (int k = 0; k < 64; ++k) first += upper.values[k] * column.values[k], second += lower.values[k] * column.values[k];
+      own[0] = first, own[2] = second;
+    }
+  }
 }
 
 void sync_threads(int barrier, int threads) { meet(block->meetings[barrier], threads); }
@@ -276,6 +309,14 @@ void copy_bulk(void* to, const void* from, int bytes, uint64_t* address) {
   barrier.copies.push_back(start_copy(to, from, bytes));
   barrier.bytes_on_landing += bytes;
   ++block->changes;
+}
+
+void copy_box(void* to, const TensorMap& map, int column, int row, uint64_t* barrier) {
+  alignas(16) static const char zeros[128] = {};
+  for (int line = 0; line < map.box_rows; ++line) {
+    const char* from = row + line < map.rows ? map.first + (row + line) * map.pitch_bytes + 2 * column : zeros;
+    for (int at = 0; at < 128; at += 16) copy_bulk(swizzled(static_cast<char*>(to) + line * 128 + at), from + at, 16, barrier);
+  }
 }
 
 void copy_async(void* to, const void* from) { self->copies.push_back(start_copy(to, from, 16)); }

@@ -27,6 +27,7 @@ from mpk.runtime.interpret.decoding import DIFFERENT_REQUESTS
 from mpk.runtime.launch.binding import Binding
 from mpk.runtime.launch.emulator import EmulatorLauncher
 from mpk.runtime.launch.gpu import GpuLauncher
+from mpk.runtime.launch.tensor_maps import tensor_maps
 from mpk.runtime.state.storage import State, allocate, dtype_of, words_in
 
 PATIENCE_MS = 4000
@@ -63,6 +64,8 @@ class Kernel:
         """For each of this process's ranks. Each also has an equal part of the words below."""
         addresses = [tensor.data_ptr() for memory in self.memories for tensor in memory.values()]
         self.addresses = self._for_all_ranks(struct.pack(f"{len(addresses)}Q", *addresses))
+        maps = b"".join(tensor_maps(layout, memory, state.device) for memory in self.memories)
+        self.tensor_maps = torch.tensor(list(maps), dtype=torch.uint8, device=state.device)
         # A token loop reads these at every step, which would be slow in the host's memory.
         self.faults = (self._words if layout.decodes else self._host_words)(here * (1 + layout.workers))
         self.counters = self._words(here * layout.counters * COUNTER_PITCH)
@@ -119,7 +122,7 @@ class Kernel:
         fields |= {"page_table_pitch": table.shape[1], "cache_pages": self.state.pages}
         words, own = [], self.state.ranks.own
         for place, rank in enumerate(own):
-            for name in ("cancel", "faults", "counters", "timeline", "meeting"):
+            for name in ("cancel", "faults", "counters", "timeline", "meeting", "tensor_maps"):
                 whole = getattr(self, name)
                 fields[name] = whole.data_ptr() + place * whole.nbytes // len(own)
             if self.peers:

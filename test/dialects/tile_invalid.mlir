@@ -256,18 +256,6 @@ func.func @f() {
 
 // -----
 
-// CHECK: mpk_tile.matmul: a wide one with splits needs a part
-func.func @f() {
-  %w = mpk_task.weight ["w"] : memref<8x64xbf16>
-  mpk_task.grid @g shape([4]) {
-    %v = mpk_task.view read %w at((d0)[s0] -> (0, 0)) : memref<8x64xbf16>
-    %t = mpk_tile.matmul %v, %v splits(2) wide : vector<8x8xf32>
-  }
-  func.return
-}
-
-// -----
-
 // CHECK: mpk_tile.matmul: part must map a wide task to one of its splits
 func.func @f() {
   %w = mpk_task.weight ["w"] : memref<8x64xbf16>

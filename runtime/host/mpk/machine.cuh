@@ -15,9 +15,20 @@ int block_row();
 char* shared_memory();
 uint64_t nanoseconds();
 
-// Those of the warpgroup MMA that this thread has started.
-struct Factors { const char *a, *b; };
-Factors& own_factors();
+// A thread's share of a warpgroup's MMA. It takes place as it is finished.
+struct Mma {
+  float* sums;
+  int count;
+  const char *a, *b;
+  bool adds;
+};
+void start_mma(const Mma& mma);
+void finish_mmas(int pending);
+
+struct TensorMap {
+  const char* first;
+  int64_t rows, pitch_bytes, box_rows;
+};
 
 // Waits for the whole warp, and returns all 32 lanes' offers.
 const Offer* exchange(const Offer& offer);
@@ -34,6 +45,7 @@ void barrier_arrive(uint64_t* barrier, int expected_bytes);
 bool barrier_passed(uint64_t* barrier, uint32_t parity);
 // Copies land only once somebody waits for their barrier. Until then the destination is poison.
 void copy_bulk(void* to, const void* from, int bytes, uint64_t* barrier);
+void copy_box(void* to, const TensorMap& map, int column, int row, uint64_t* barrier);
 void copy_async(void* to, const void* from);
 void commit_copies();
 void await_groups_of_copies(int pending);

@@ -133,23 +133,17 @@ inline void mma(float (&sum)[4], uint4 a, uint2 b) {
 
 // The factors are read only at the finish, so that a stage or a piece of x that is given up too early shows.
 inline void fence_before_warpgroup_mma() {}
+inline void fence_after_warpgroup_mma() {}
 
 template <int Count>
-void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b) { machine::own_factors() = {a, b}; }
+void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b, bool adds = true) {
+  machine::start_mma({sum, Count, a, b, adds});
+}
 
-template <int Count>
-void finish_warpgroup_mma(float (&sum)[Count]) {
+template <int Pending = 0, int Count>
+void finish_warpgroup_mma(float (&)[Count]) {
   sync_warp();
-  const auto [a, b] = machine::own_factors();
-  // As on the GPU, the swizzle goes by the address.
-  const auto element = [](const char* tile, int line, int k) {
-    const auto at = tile + line * 128 + 2 * k - shared_memory();
-    return as_float(*reinterpret_cast<const uint16_t*>(shared_memory() + (at ^ (at >> 7 & 7) << 4)) << 16);
-  };
-  for (int i = 0; i < Count; ++i) {
-    const int row = thread_index() % 128 / 32 * 16 + i / 2 % 2 * 8 + own_lane() / 4, column = i / 4 * 8 + own_lane() % 4 * 2 + i % 2;
-    for (int k = 0; k < 64; ++k) sum[i] += element(a, row, k) * element(b, column, k);
-  }
+  machine::finish_mmas(Pending);
 }
 
 inline uint32_t transpose_matrix(uint32_t matrix) {
@@ -208,6 +202,16 @@ inline void store_shared_relaxed(int* address, int value) { store_shared_release
 inline bool shared_memory_is_in_place() { return true; }
 inline bool elect() { return own_lane() == 0; }
 inline void nap(int) {}
+constexpr int kComputeRegisters = 224;
+inline void take_registers() {}
+inline void give_registers() {}
+inline void acquire_tensor_map(const void*) {}
+inline void prefetch_box_to_l2(const void*, int, int) {}
+
+inline void copy_box(void* to, const void* map, int column, int row, uint64_t* barrier, bool) {
+  machine::copy_box(to, *static_cast<const machine::TensorMap*>(map), column, row, barrier);
+}
+
 inline void prefetch_to_l2(const void*, int) {}
 inline void barrier_arrive(uint64_t* barrier) { machine::barrier_arrive(barrier, 0); }
 inline void barrier_arrive_expecting(uint64_t* barrier, int bytes) { machine::barrier_arrive(barrier, bytes); }

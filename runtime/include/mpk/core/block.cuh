@@ -7,11 +7,19 @@ namespace mpk {
 
 struct bf16 { uint16_t bits; };
 
-// Warps 0 to kWarps - 1 compute. After them come the loader, the scout and any remote scheduler.
+// For bulk copies on a GPU, the driver's own form fills all of it.
+struct TensorMap {
+  struct Matrix {
+    const char* first;
+    int64_t rows, pitch_bytes, box_rows;
+  } matrix;
+  char rest[128 - sizeof(Matrix)];
+};
+
+// Warps 0 to kWarps - 1 compute. After them come the loader, the scout, any remote scheduler, and in a wide step the feeder.
 constexpr int kThreads = kWarps * 32;
-constexpr int kLoaderWarp = kWarps;
-constexpr int kSchedulerWarp = kWarps + 2;
-constexpr int kBlockThreads = kThreads + (kRemoteSchedulers ? 96 : 64);
+constexpr int kLoaderWarp = kWarps, kScoutWarp = kWarps + 1, kSchedulerWarp = kWarps + 2, kFeederWarp = kWarps + 3;
+constexpr int kBlockThreads = kThreads + (kWide ? 128 : kRemoteSchedulers ? 96 : 64);
 
 MPK_DEVICE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 MPK_DEVICE constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }
@@ -75,7 +83,7 @@ MPK_DEVICE bool start_block(const Launch& launch) {
 
 // Looks at a wait that began at `since` (0 on the first look), and stops the block if it is hopeless.
 // Times are in units of 2^20 ns, about a millisecond.
-MPK_COLD uint32_t watchdog(uint32_t site, uint32_t since) {
+MPK_DEVICE uint32_t watch(uint32_t site, uint32_t since) {
   const Launch& launch = control().launch;
   const uint32_t now = uint32_t(ptx::nanoseconds() >> 20) | 1;
   if (since == 0) return now;
@@ -92,6 +100,8 @@ MPK_COLD uint32_t watchdog(uint32_t site, uint32_t since) {
   return since;
 }
 
+MPK_COLD uint32_t watchdog(uint32_t site, uint32_t since) { return watch(site, since); }
+
 // Spins until `ready()`. After a fault it returns early, and the step runs to its end on meaningless
 // values: no thread leaves a barrier short, and no address depends on those values.
 template <class Ready>
@@ -101,6 +111,13 @@ MPK_DEVICE void wait_until(uint32_t site, Ready ready) {
     ptx::spin();
     if (++spins % 64 == 0) since = watchdog(site, since);
   }
+}
+
+// The same, for use while a warpgroup's MMA runs: ptxas finishes every MMA at once if a call could come between.
+template <class Ready>
+MPK_DEVICE void wait_without_call(uint32_t site, Ready ready) {
+  for (uint32_t spins = 0, since = 0; __builtin_expect(!ready(), 0) && !stopping(); ptx::spin())
+    if (__builtin_expect(++spins % 64 == 0, 0)) since = watch(site, since);
 }
 
 }  // namespace mpk

@@ -32,7 +32,7 @@ MPK_DEVICE int block_row() { return blockIdx.y; }
 
 MPK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-extern __shared__ __align__(128) char declared_shared_memory[];
+extern __shared__ __align__(1024) char declared_shared_memory[];
 
 // On sm_90 the declared address involves the block's rank in its cluster, and ptxas reads that slow
 // register before every other access. With no clusters the address is a constant; kernels check it.
@@ -54,6 +54,17 @@ template <int Barrier, int Threads>
 MPK_DEVICE void sync_threads() {
   asm volatile("bar.sync %0, %1;" ::"n"(Barrier), "n"(Threads) : "memory");
 }
+
+// In a block of three warpgroups on Hopper, the third gives registers to the first two. Relocatable code cannot.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(__CUDACC_RDC__)
+constexpr int kComputeRegisters = 224;
+MPK_DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kComputeRegisters)); }
+MPK_DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(3 * 168 - 2 * kComputeRegisters)); }
+#else
+constexpr int kComputeRegisters = 168;
+MPK_DEVICE void take_registers() {}
+MPK_DEVICE void give_registers() {}
+#endif
 
 MPK_DEVICE bool any(bool vote) { return __any_sync(kWholeWarp, vote); }
 MPK_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(kWholeWarp, value); }
@@ -152,26 +163,46 @@ MPK_DEVICE uint32_t transpose_matrix(uint32_t matrix) {
 
 // A warpgroup's sum[64 x N] += a[64 x 64] * b[N x 64]^T. The factors lie in shared memory in lines of 128 bytes, in which
 // piece p of 16 bytes of line r is at place p ^ r % 8. Each warp holds 16 rows of the sum, as `mma` does, 8 columns at a time.
-// The sum may not be touched between the start and the finish.
+// Unless it `adds`, the sum starts from 0. It may not be touched between the start and the finish, which waits for all
+// but the latest `Pending` starts.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 MPK_DEVICE void fence_before_warpgroup_mma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 #define MPK_8(n) "+f"(d[n]), "+f"(d[n + 1]), "+f"(d[n + 2]), "+f"(d[n + 3]), "+f"(d[n + 4]), "+f"(d[n + 5]), "+f"(d[n + 6]), "+f"(d[n + 7])
-#define MPK_SUMS_16 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define MPK_SUMS_32 MPK_SUMS_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define MPK_SUMS_64 MPK_SUMS_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define MPK_SUMS_128 MPK_SUMS_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-                                 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define MPK_WGMMA(n, factors, ...)                                                                                     \
-  MPK_DEVICE void wgmma(float (&d)[n / 2], uint64_t a, uint64_t b) {                                                   \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" MPK_SUMS_##n "}, " factors ", 1, 1, 1, 0, 0;" \
-                 : __VA_ARGS__ : "l"(a), "l"(b) : "memory");                                                           \
+#define MPK_REGISTERS_16 MPK_8(0)
+#define MPK_REGISTERS_32 MPK_REGISTERS_16, MPK_8(8)
+#define MPK_REGISTERS_48 MPK_REGISTERS_32, MPK_8(16)
+#define MPK_REGISTERS_64 MPK_REGISTERS_48, MPK_8(24)
+#define MPK_REGISTERS_80 MPK_REGISTERS_64, MPK_8(32)
+#define MPK_REGISTERS_96 MPK_REGISTERS_80, MPK_8(40)
+#define MPK_REGISTERS_112 MPK_REGISTERS_96, MPK_8(48)
+#define MPK_REGISTERS_128 MPK_REGISTERS_112, MPK_8(56)
+#define MPK_REGISTERS_144 MPK_REGISTERS_128, MPK_8(64)
+#define MPK_REGISTERS_160 MPK_REGISTERS_144, MPK_8(72)
+#define MPK_REGISTERS_176 MPK_REGISTERS_160, MPK_8(80)
+#define MPK_REGISTERS_192 MPK_REGISTERS_176, MPK_8(88)
+#define MPK_SUMS_16 "%3,%4,%5,%6,%7,%8,%9,%10"
+#define MPK_SUMS_32 MPK_SUMS_16 ",%11,%12,%13,%14,%15,%16,%17,%18"
+#define MPK_SUMS_48 MPK_SUMS_32 ",%19,%20,%21,%22,%23,%24,%25,%26"
+#define MPK_SUMS_64 MPK_SUMS_48 ",%27,%28,%29,%30,%31,%32,%33,%34"
+#define MPK_SUMS_80 MPK_SUMS_64 ",%35,%36,%37,%38,%39,%40,%41,%42"
+#define MPK_SUMS_96 MPK_SUMS_80 ",%43,%44,%45,%46,%47,%48,%49,%50"
+#define MPK_SUMS_112 MPK_SUMS_96 ",%51,%52,%53,%54,%55,%56,%57,%58"
+#define MPK_SUMS_128 MPK_SUMS_112 ",%59,%60,%61,%62,%63,%64,%65,%66"
+#define MPK_SUMS_144 MPK_SUMS_128 ",%67,%68,%69,%70,%71,%72,%73,%74"
+#define MPK_SUMS_160 MPK_SUMS_144 ",%75,%76,%77,%78,%79,%80,%81,%82"
+#define MPK_SUMS_176 MPK_SUMS_160 ",%83,%84,%85,%86,%87,%88,%89,%90"
+#define MPK_SUMS_192 MPK_SUMS_176 ",%91,%92,%93,%94,%95,%96,%97,%98"
+// The factors are listed as results only to come first, and so have the same numbers for every N.
+#define MPK_WGMMA(n)                                                                                                 \
+  MPK_DEVICE void wgmma(float (&d)[n / 2], uint64_t a, uint64_t b, int adds) {                                       \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;"                                                             \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" MPK_SUMS_##n "}, %0, %1, p, 1, 1, 0, 0; }" \
+                 : "+l"(a), "+l"(b), "+r"(adds), MPK_REGISTERS_##n::"memory");                                       \
   }
-MPK_WGMMA(16, "%8, %9", MPK_8(0))
-MPK_WGMMA(32, "%16, %17", MPK_8(0), MPK_8(8))
-MPK_WGMMA(64, "%32, %33", MPK_8(0), MPK_8(8), MPK_8(16), MPK_8(24))
-MPK_WGMMA(128, "%64, %65", MPK_8(0), MPK_8(8), MPK_8(16), MPK_8(24), MPK_8(32), MPK_8(40), MPK_8(48), MPK_8(56))
+MPK_WGMMA(16) MPK_WGMMA(32) MPK_WGMMA(48) MPK_WGMMA(64) MPK_WGMMA(80) MPK_WGMMA(96)
+MPK_WGMMA(112) MPK_WGMMA(128) MPK_WGMMA(144) MPK_WGMMA(160) MPK_WGMMA(176) MPK_WGMMA(192)
 
 // Keeps the compiler from moving a use of the sum across the instructions around it.
 template <int Count>
@@ -181,29 +212,33 @@ MPK_DEVICE void pin(float (&sum)[Count]) {
 }
 
 template <int Count>
-MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b) {
+MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b, bool adds = true) {
   // The address, 1,024 bytes from one 8 lines to the next, and the 128-byte swizzle.
-  const auto descriptor = [](const char* tile) { return shared_address(tile) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; };
+  const auto descriptor = [](const char* tile, int n) { return ((shared_address(tile) >> 4) + (1 << 16) + 2 * n) | 64ull << 32 | 1ull << 62; };
   pin(sum);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (int n = 0; n < 4; ++n) wgmma(sum, descriptor(a) + 2 * n, descriptor(b) + 2 * n);
+  for (int n = 0; n < 4; ++n) wgmma(sum, descriptor(a, n), descriptor(b, n), adds || n > 0);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-template <int Count>
+template <int Pending = 0, int Count>
 MPK_DEVICE void finish_warpgroup_mma(float (&sum)[Count]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin(sum);
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+  if constexpr (Pending == 0) pin(sum);
 }
+
+MPK_DEVICE void fence_after_warpgroup_mma() {}
 
 #else  // Only Hopper has wgmma.
 
 MPK_DEVICE void fence_before_warpgroup_mma() {}
 
 template <int Count>
-MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b) {
+MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b, bool adds = true) {
   const int lane = threadIdx.x % 32, line = threadIdx.x / 32 % 4 * 16 + lane % 16;
+#pragma unroll
+  for (float& each : sum) each = adds ? each : 0;
 #pragma unroll
   for (int n = 0; n < 4; ++n) {
     const uint4 rows = load_matrices(a + line * 128 + ((2 * n + lane / 16) ^ lane % 8) * 16);
@@ -216,8 +251,13 @@ MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const ch
   }
 }
 
-template <int Count>
+template <int Pending = 0, int Count>
 MPK_DEVICE void finish_warpgroup_mma(float (&)[Count]) {}
+
+// Orders the reads of the factors, which here are ordinary ones, before later bulk copies.
+MPK_DEVICE void fence_after_warpgroup_mma() {
+  if constexpr (kBulkCopy) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 #endif
 
@@ -382,6 +422,25 @@ MPK_DEVICE void copy_bulk(void* to, const void* from, int bytes, uint64_t* barri
 
 MPK_DEVICE void prefetch_to_l2(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// The host wrote the map, perhaps where an earlier kernel had another.
+MPK_DEVICE void acquire_tensor_map(const void* map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(map) : "memory");
+}
+
+// Copies the box of a tensor map's matrix that starts at that column and row.
+MPK_DEVICE void copy_box(void* to, const void* map, int column, int row, uint64_t* barrier, bool evict_first) {
+  uint64_t policy;
+  if (evict_first) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
+      ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)), "l"(policy) : "memory");
+}
+
+MPK_DEVICE void prefetch_box_to_l2(const void* map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(column), "r"(row));
 }
 
 // Orders ordinary accesses before later bulk copies.

@@ -53,7 +53,7 @@ class RemoteScheduler {
   int step = -1;
 };
 
-// Gives `program` to the block's last warp, if the block has a scheduler. False in the other warps.
+// Gives `program` to the scheduler's warp, if the block has a scheduler. False in the other warps.
 template <class Program>
 MPK_DEVICE bool run_remote_scheduler(const Launch& launch, Program program) {
   if (kRemoteSchedulers == 0 || warp() != kSchedulerWarp) return false;
@@ -62,6 +62,20 @@ MPK_DEVICE bool run_remote_scheduler(const Launch& launch, Program program) {
     finish_arrivals();
   }
   return true;
+}
+
+// Starts the block, and gives each warp its role. True in the compute warps, and false once any other has ended.
+template <class Fetch, class Serve>
+MPK_DEVICE bool start_roles(const Launch& launch, Fetch fetch, Serve serve) {
+  if constexpr (kWide) prepare_inputs(launch);
+  if (!start_block(launch)) return false;
+  if (warp() < kWarps) {
+    if constexpr (kWide) ptx::take_registers();
+    return true;
+  }
+  if constexpr (kWide) ptx::give_registers();
+  if (!run_remote_scheduler(launch, serve)) run_fetchers(fetch);
+  return false;
 }
 
 // Between steps the ranks meet too. Each says whether it was cancelled or gave up, and all hear the same,

@@ -1,7 +1,7 @@
 // The ring of shared-memory stages. The loader fills stages in the order in which the compute warps
 // take them, and runs ahead of them across task boundaries: weights depend on no activation.
 #pragma once
-#include <mpk/core/block.cuh>
+#include <mpk/core/boxes.cuh>
 
 namespace mpk {
 
@@ -14,9 +14,37 @@ struct RingCursor {
   }
 };
 
+// A stage that a warp has taken, and may hold while it takes the next.
+struct Lease {
+  int stage_at, barrier_at;  // offsets, since a pointer that outlives a turn of a loop takes 64 bits
+
+  Lease() = default;
+  MPK_DEVICE Lease(char* stage, uint64_t* released)
+      : stage_at(stage - ptx::shared_memory()), barrier_at(reinterpret_cast<char*>(released) - ptx::shared_memory()) {}
+  MPK_DEVICE char* bytes() const { return ptx::shared_memory() + stage_at; }
+  MPK_DEVICE uint64_t* released() const { return reinterpret_cast<uint64_t*>(ptx::shared_memory() + barrier_at); }
+};
+
+// For stages that only a warpgroup's MMA has read, once that has finished.
+template <class... Leases>
+MPK_DEVICE void release_after_mma(const Leases&... leases) {
+  ptx::fence_after_warpgroup_mma();
+  ptx::sync_warp();
+  if (lane() == 0) (ptx::barrier_arrive(leases.released()), ...);
+}
+
 // A compute warp's end of the ring. Every warp takes and releases every stage.
 class RingReader {
  public:
+  uint32_t input_parities = 0;  // a bit for each stage of the input's ring, which InputReader keeps here between tasks
+
+  MPK_DEVICE Lease lease() {
+    wait_without_call(kSiteLoader, [&] { return ptx::barrier_passed(&control().landed[next.index], next.parity); });
+    const Lease lease = {ring_stage(next.index), &control().released[next.index]};
+    next.advance();
+    return lease;
+  }
+
   MPK_DEVICE char* take() {
     wait_until(kSiteLoader, [&] { return ptx::barrier_passed(&control().landed[next.index], next.parity); });
     return ring_stage(next.index);
@@ -40,8 +68,25 @@ class RingReader {
   uint32_t zero = control().launch.patience_ms < 0;  // one that no compiler can see through
 };
 
-// With bulk copies the loader is one thread. Without, or if a wide matmul needs its stages swizzled, it is a warp.
-class Loader {
+// The compute warps' waits are bounded and they stop the block as they leave, so these are too.
+class StoppableWaits {
+ public:
+  template <class Ready>
+  MPK_DEVICE bool wait(Ready ready) {
+    while (!stopped && !ready()) {
+      stopped = stopping();
+      ptx::spin();
+    }
+    if constexpr (kLoaderIsWarp) stopped = ptx::any(stopped);
+    return !stopped;
+  }
+
+ protected:
+  bool stopped = false;
+};
+
+// With bulk copies the loader is one thread, and without them a warp.
+class Loader : public StoppableWaits {
  public:
   int step = 0;
   uint32_t epoch = control().launch.epoch;
@@ -55,7 +100,6 @@ class Loader {
     for (int piece = 0; piece < MostPieces; ++piece) from[piece] = piece < count ? source(piece) : nullptr;
     fill(in_flight, [&](char* stage, uint64_t* landed) {
       if constexpr (kBulkCopy) {
-        if (kLoaderIsWarp && !ptx::elect()) return ptx::barrier_arrive(landed);
         ptx::barrier_arrive_expecting(landed, count * bytes);
 #pragma unroll
         for (int piece = 0; piece < MostPieces; ++piece)
@@ -69,6 +113,12 @@ class Loader {
         ptx::barrier_arrive_after_copies(landed);
       }
     });
+  }
+
+  // Fills the next stage as `copy_boxes` does.
+  template <int Count>
+  MPK_DEVICE void fetch_boxes(const Boxes (&regions)[Count], int k, int lines, bool once, int in_flight) {
+    fill(in_flight, [&](char* stage, uint64_t* landed) { copy_boxes(aligned_for_boxes(stage), regions, k, lines, once, landed); });
   }
 
   // Once the next stage is free, `copy(stage, landed)` starts the copies into it. Each thread arrives at that barrier.
@@ -136,17 +186,6 @@ class Loader {
   // A block must not end while a copy into its shared memory is on its way.
   MPK_DEVICE void finish() { drain_to(0); }
 
-  // The compute warps' waits are bounded and they stop the block as they leave, so this one is too.
-  template <class Ready>
-  MPK_DEVICE bool wait(Ready ready) {
-    while (!stopped && !ready()) {
-      stopped = stopping();
-      ptx::spin();
-    }
-    if constexpr (kLoaderIsWarp) stopped = ptx::any(stopped);
-    return !stopped;
-  }
-
  private:
   MPK_DEVICE void drain_to(int most) {
     for (; pending > most; --pending, oldest.advance())
@@ -156,7 +195,7 @@ class Loader {
   // The scout cannot know what will be claimed or chosen, so such stages come from further away, and need a longer queue.
   static constexpr int kUnscoutedStages = 2;
 
-  bool stopped = false, unscouted = false;
+  bool unscouted = false;
   RingCursor next, oldest;
   int pending = 0, tasks = 0, cache_steps = 0;
   uint32_t requested = 0;

@@ -1,6 +1,6 @@
 // A worker's compute warps: which tasks are theirs, and counter events.
 #pragma once
-#include <mpk/core/ring.cuh>
+#include <mpk/core/inputs.cuh>
 #include <mpk/core/scout.cuh>
 
 namespace mpk {
@@ -60,20 +60,20 @@ MPK_DEVICE void record_time(uint64_t* to) {
   if (ptx::thread_index() == 0) *to = (ptx::nanoseconds() << kWorkerBits & INT64_MAX) | ptx::block_index();
 }
 
-// Gives `program` to the loader and the scout. False in a compute warp.
+// Gives `program` to the loader and the scout, and starts any feeder.
 template <class Program>
-MPK_DEVICE bool run_fetchers(Program program) {
-  if (warp() < kWarps) return false;
+MPK_DEVICE void run_fetchers(Program program) {
   if (warp() == kLoaderWarp) {
     if (kLoaderIsWarp || ptx::elect()) {
       Loader loader;
       program(loader);
       loader.finish();
     }
+  } else if (kWide && warp() == kFeederWarp) {
+    if (kLoaderIsWarp || ptx::elect()) feed_inputs();
   } else if constexpr (kScoutStages > 0) {
-    if (Scout scout; ptx::elect()) program(scout);
+    if (Scout scout; (!kWide || warp() == kScoutWarp) && ptx::elect()) program(scout);
   }
-  return true;
 }
 
 }  // namespace mpk

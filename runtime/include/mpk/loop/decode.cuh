@@ -142,7 +142,7 @@ MPK_DEVICE bool leaves_last_after_fault(const Launch& launch) {
 // Runs a program that is called once. Nobody waits for it, so after a fault its results must not look right.
 template <class Fetch, class Compute, class Serve, class Poison>
 MPK_DEVICE void run_once(const Launch& launch, Fetch fetch, Compute compute, Serve serve, Poison poison_results) {
-  if (!start_block(launch) || run_remote_scheduler(launch, serve) || run_fetchers(fetch)) return;
+  if (!start_roles(launch, fetch, serve)) return;
   Worker worker = {{}, uint32_t(launch.epoch)};
   if (ptx::thread_index() == 0) ptx::store_shared_release(&control().steps_begun, 1);
   compute(worker);
@@ -163,7 +163,7 @@ MPK_DEVICE void run_token_loop(const Launch& launch, Strided<Logit> logits, Stri
       fetcher.finish_step();
     }
   };
-  if (!start_block(launch) || run_remote_scheduler(launch, serve) || run_fetchers(fetch_steps)) return;
+  if (!start_roles(launch, fetch_steps, serve)) return;
   Worker worker = {{}, uint32_t(launch.epoch)};
   TokenLoop<Vocabulary, Logit> loop(launch, logits, next_tokens);
   do compute(worker);

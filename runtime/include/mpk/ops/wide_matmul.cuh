@@ -1,154 +1,141 @@
-// Matmul's products, bit for bit, for up to 128 rows of x. Weights are the 64-row operand of a warpgroup's MMA, and
-// the rows of x its N, so a weight is read from shared memory once for all rows.
+// Matmul's products, bit for bit, for up to 128 rows of x, by the MMA of a warpgroup.
 //
-// A step takes 64 elements of K. A stage holds that much of 128 outputs, 64 for each warpgroup, and the compute
-// warps copy that much of x into the scratch space, some steps ahead. Chains run one after another. With Parts,
-// a task takes only one part of the chains, so that its outputs can be that many more, and x is read less often.
+// It goes through K a box at a time, and chains run one after another. A stage of the ring holds that much of every
+// output. With up to 64 rows, each warpgroup takes 64 outputs, and the rows are the MMA's N. A taller task gives each
+// warpgroup 64 rows, and has as many outputs for its N as suit the grid.
+//
+// A task sums Parts of the Splits parts: all, or one. With one its outputs can be that many more, so x is read less often.
 #pragma once
+#include <mpk/core/inputs.cuh>
 #include <mpk/core/transfer.cuh>
 #include <mpk/ops/matmul.cuh>
 
 namespace mpk {
 
-template <int Rows, int Columns, int K, int Count, int Parts = 1>
+template <int Rows, int Columns, int K, int Count, int Splits, int Parts, int InputStages>
 class WideMatmul {
-  using Format = Matmul<Columns, K, Count>;
-  static constexpr int kDepth = 64, kLineBytes = 2 * kDepth, kStageOutputs = 128, kTileBytes = 64 * kLineBytes;
-  static constexpr int kN = Rows <= 16 ? 16 : Rows <= 32 ? 32 : Rows <= 64 ? 64 : 128;
-  static constexpr int kOutputs = Count * Columns, kTiles = ceil_div(kOutputs, kStageOutputs);
-  static constexpr int kAhead = least(kWideInputBytes / (kN * kLineBytes), 8);
-  static_assert(K % kDepth == 0 && Columns % 4 == 0 && Rows <= kN && kN * kTiles <= 128 && kWarps == 8);
-  static_assert(2 * kTileBytes + 512 <= kStageBytes && kStageBytes % 512 == 0);
+  static constexpr bool kTall = Rows > 64;
+  static constexpr int kWeightLines = round_up(Columns, 8), kOutputs = Count * kWeightLines, kInputLines = round_up(Rows, 16);
+  static constexpr int kN = kTall ? round_up(kOutputs, 16) : kInputLines, kOwn = kN / 2;
+  static_assert(K % kBoxColumns == 0 && Columns % 4 == 0 && Rows <= 128 && kWarps == 8 && (kTall || kOutputs <= 128));
+  static_assert((kTall ? kN : 128) * kLineBytes + 512 <= kStageBytes && kStageBytes % 512 == 0);
+  static_assert(!kTall || (InputStages * kInputLines + 128 - kInputLines) * kLineBytes + 512 <= kScratchBytes);
 
-  // The steps of one part, in the order of the sum.
-  struct Steps {
-    int chain, end, k;
+  using Input = InputReader<kInputLines, InputStages>;
+  MPK_DEVICE static Chains chains_from(int part) { return {part * (kWarps / Splits), Parts * (kWarps / Splits), K}; }
 
-    MPK_DEVICE explicit Steps(int part) : chain(part * (kWarps / Parts)), end(chain + kWarps / Parts), k(chain * kSlice) {}
-    MPK_DEVICE bool done() const { return chain == end || (K < kChunk && k >= K); }
+ public:
+  using Products = typename Matmul<Columns, K, Count>::template Products<Rows>;
 
-    // True at the end of a chain.
-    MPK_DEVICE bool advance() {
-      k += k % kSlice ? kChunk - kDepth : kDepth;
-      if (k < K) return false;
-      k = ++chain * kSlice;
-      return true;
+  // As the MMA leaves them.
+  struct Sums {
+    float of[kOwn];
+
+    MPK_DEVICE void operator+=(const Sums& other) {
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) of[i] += other.of[i];
     }
   };
 
- public:
-  using Products = typename Format::template Products<Rows>;
-
+  // `once` says that no other task reads these weights.
   template <class Fetcher>
-  MPK_DEVICE static void fetch(Fetcher& fetcher, const typename Format::Weight (&weights)[Count], int pitch_bytes, int width,
-                               int part = 0) {
-    constexpr int kInFlight = least(kStages, ceil_div(kStagesInFlight * kTiles * kStageOutputs, kOutputs));
-    const int line = lane() / 8;
-    const char* firsts[Count];
-#pragma unroll
-    for (int n = 0; n < Count; ++n) firsts[n] = weights[n].piece(0, line, pitch_bytes, lane() % 8 * 16, 0);
-#pragma unroll 1
-    for (Steps step(part); !step.done(); step.advance())
-#pragma unroll
-      for (int first = 0; first < kOutputs; first += kStageOutputs)
-        fetcher.fill(kInFlight, [&](char* stage, uint64_t* landed) {
-          const int end = least(kOutputs, first + kStageOutputs);
-          const auto copy = [&](int output, const char* from) {
-            char* to = swizzled(aligned(stage) + (output - first) / 8 * 1024, output % 8 + line, lane() % 8);
-            ptx::copy_async_streaming(to, from + 2 * step.k + int64_t(output % Columns) * pitch_bytes);
-          };
-          if (width == Columns) {  // a test for each copy would halve the loader's speed
-#pragma unroll
-            for (int output = first; output < end; output += 4) copy(output, firsts[output / Columns]);
-          } else {
-#pragma unroll
-            for (int output = first; output < end; output += 4)
-              if (output % Columns + line < width) copy(output, firsts[output / Columns]);
-          }
-          ptx::barrier_arrive_after_copies(landed);
-        });
+  MPK_DEVICE static void fetch(Fetcher& fetcher, const Boxes (&weights)[Count], bool once, int part = 0) {
+    constexpr int kInFlight = (kStagesInFlight * 128 + kOutputs / 2) / kOutputs;  // the same bytes, however full the stages are
+    chains_from(part).each_box([&](int k) { fetcher.fetch_boxes(weights, k, kWeightLines, once, kInFlight); });
   }
 
-  MPK_DEVICE static Products run(RingReader& ring, Strided<const bf16> x, int width, int part = 0) {
-    char* inputs = aligned(scratch<Scratch>().bytes);
-    Steps ahead(part);
-    const auto request = [&](int place) {
-      if (!ahead.done()) copy_x(x, ahead.k, inputs + place * kN * kLineBytes), ahead.advance();
-      ptx::commit_copies();
-    };
+  MPK_DEVICE static Sums multiply(RingReader& ring, Boxes x, int part = 0) {
+    const Chains chains = chains_from(part);
+    Input input(ring, x, chains);
+    if constexpr (Parts == 1) {
+      return sum_part(ring, input, chains, 0);
+    } else if constexpr (3 * kOwn <= kMostSums) {
+      Sums sum = {};
 #pragma unroll 1
-    for (int place = 0; place < kAhead - 1; ++place) request(place);
-
-    float totals[kTiles][kN / 2] = {}, chains[kTiles][kN / 2] = {};
-    int place = 0;
+      for (int own = 0; own < Parts; ++own) sum += sum_part(ring, input, chains, own);
+      return sum;
+    } else {
+      Sums sum, parts[Parts];  // in local memory, since the loop indexes them
 #pragma unroll 1
-    for (Steps step(part); !step.done(); place = (place + 1) % kAhead) {
-      ptx::await_groups_of_copies<kAhead - 2>();
-      ptx::fence_before_warpgroup_mma();
-      sync_compute_warps();  // all of this step's x has landed, and the last step's is free
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        const char* weights = aligned(ring.take()) + warp() / 4 * kTileBytes;
-        ptx::fence_before_warpgroup_mma();
-        ptx::sync_warp();
-        // A warpgroup with no outputs multiplies whatever the stage holds. A branch would cost more.
-        ptx::start_warpgroup_mma(chains[tile], weights, inputs + place * kN * kLineBytes);
-        if (tile == 0) request((place + kAhead - 1) % kAhead);
-        ptx::finish_warpgroup_mma(chains[tile]);
-        ring.release_after(0);
+      for (int own = 0;; ++own) {
+        sum = sum_part(ring, input, chains, own);
+        if (own > 0) sum += parts[own - 1];
+        if (own == Parts - 1) return sum;
+        parts[own] = sum;
       }
-      if (!step.advance()) continue;
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile)
-#pragma unroll
-        for (int i = 0; i < kN / 2; ++i) totals[tile][i] += chains[tile][i], chains[tile][i] = 0;
     }
-    return as_tiles(totals, width);
+  }
+
+  // The sums change places in the scratch space. A tall task's go in two passes, each with every other 8 rows.
+  MPK_DEVICE static Products products(const Sums& sums, int width) {
+    Products products = {};
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      sync_compute_warps();
+      publish(sums, pass);
+      sync_compute_warps();
+#pragma unroll
+      for (int weight = 0; weight < Count; ++weight) {
+        auto& product = products.of[weight];
+        product.width = width;
+        product.each_quad([&](int r, int q) {
+          const float* row = scratch<Exchange>().sums[r / kPasses * 8 + warp()] + weight * kWeightLines;
+          if (r % kPasses == pass && product.holds(r, q, width)) product.set_quad(r, q, read_quad(product.quad_in(row, q)));
+        });
+      }
+    }
+    return products;
   }
 
  private:
-  static constexpr int kPitch = round_up(kOutputs, 16) + 4;  // a warp's stores fall on different banks
+  static constexpr int kPasses = kTall ? 2 : 1, kMostSums = ptx::kComputeRegisters - 32;
+  // The pitch puts a warp's stores on different banks.
+  struct alignas(16) Exchange { float sums[kTall ? 64 : kInputLines][kTall ? kN + 8 : 128 + 4]; };
 
-  union Scratch {
-    char bytes[kAhead * kN * kLineBytes + 512];
-    float sums[Rows][kPitch];
-  };
-
-  // The swizzle repeats every 1,024 bytes of the address.
-  MPK_DEVICE static char* aligned(char* memory) { return memory + ((memory - ptx::shared_memory()) & 512); }
-
-  MPK_DEVICE static char* swizzled(char* tile, int line, int piece) { return tile + line * kLineBytes + (piece ^ line % 8) * 16; }
-
-  MPK_DEVICE static void copy_x(Strided<const bf16> x, int k, char* to) {
-    const int own = ptx::thread_index() / 8, piece = ptx::thread_index() % 8;
-#pragma unroll
-    for (int first = 0; first < Rows; first += kThreads / 8)
-      if (first + own < Rows) ptx::copy_async(swizzled(to + first * kLineBytes, own, piece), x(first + own) + k + piece * 8);
+  MPK_DEVICE static Sums sum_part(RingReader& ring, Input& input, const Chains& chains, int part) {
+    Sums total = {}, chain = {};
+#pragma unroll 1
+    for (int own = 0; own < kWarps / Splits; ++own) {
+      const int length = chains.length(chains.first + part * (kWarps / Splits) + own);
+      if (K < kChunk && length == 0) break;
+      sum_chain(ring, input, length, chain);
+      total += chain;
+    }
+    return total;
   }
 
-  MPK_DEVICE static Products as_tiles(const float (&totals)[kTiles][kN / 2], int width) {
-    auto& sums = scratch<Scratch>().sums;
-    sync_compute_warps();
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile)
-#pragma unroll
-      for (int i = 0; i < kN / 2; ++i) {
-        const int row = i / 4 * 8 + lane() % 4 * 2 + i % 2;
-        const int output = tile * kStageOutputs + warp() * 16 + i / 2 % 2 * 8 + lane() / 4;
-        if (row < Rows && output < kOutputs) sums[row][output] = totals[tile][i];
-      }
-    sync_compute_warps();
-    Products products = {};
-#pragma unroll
-    for (int weight = 0; weight < Count; ++weight) {
-      auto& product = products.of[weight];
-      product.width = width;
-      product.each_quad([&](int r, int q) {
-        if (product.holds(r, q, width))
-          product.set_quad(r, q, *reinterpret_cast<const float4*>(&sums[product.row(r)][weight * Columns + product.column(q)]));
-      });
+  // One box's MMAs run while the next box's are started.
+  MPK_DEVICE static void sum_chain(RingReader& ring, Input& input, int length, Sums& chain) {
+    const int half = ptx::warp_max(warp() / 4) * 64 * kLineBytes;  // so ptxas knows that the lanes agree
+    Lease last_weights = {}, last_x = {};
+#pragma unroll 1
+    for (int box = 0; box < length; ++box) {
+      const Lease weights = ring.lease(), x = input.lease();
+      const char* outputs = aligned_for_boxes(weights.bytes());
+      if constexpr (!kBulkCopy) ptx::fence_before_warpgroup_mma();
+      ptx::sync_warp();
+      // Lines that no copy filled give sums that nobody reads. A branch would cost more.
+      ptx::start_warpgroup_mma(chain.of, (kTall ? x.bytes() : outputs) + half, kTall ? outputs : x.bytes(), box > 0);
+      ptx::finish_warpgroup_mma<1>(chain.of);
+      if (box > 0) release_after_mma(last_weights, last_x);
+      last_weights = weights, last_x = x;
     }
-    return products;
+    ptx::finish_warpgroup_mma(chain.of);
+    release_after_mma(last_weights, last_x);
+  }
+
+  MPK_DEVICE static void publish(const Sums& sums, int pass) {
+    auto& exchange = scratch<Exchange>().sums;
+#pragma unroll
+    for (int i = 0; i < kOwn; i += 2) {
+      const int n = i / 4 * 8 + lane() % 4 * 2, lower = i / 2 % 2;
+      if constexpr (kTall) {
+        if (lower == pass) *reinterpret_cast<float2*>(&exchange[warp() * 8 + lane() / 4][n]) = {sums.of[i], sums.of[i + 1]};
+      } else {
+        const int output = warp() * 16 + lower * 8 + lane() / 4;
+        exchange[n][output] = sums.of[i], exchange[n + 1][output] = sums.of[i + 1];
+      }
+    }
   }
 };
 

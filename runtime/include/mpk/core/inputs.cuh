@@ -1,0 +1,113 @@
+// The input of a wide matmul. It passes through a ring of its own in the scratch space, a box at a time.
+//
+// Unlike weights it cannot be fetched ahead of the task's events. So the compute warps, once they have waited for
+// those, hand the feeder an order, and it keeps that ring full while they multiply.
+#pragma once
+#include <mpk/core/ring.cuh>
+
+namespace mpk {
+
+// The boxes along K of some chains of a sum, in the order of that sum: see matmul.cuh.
+struct Chains {
+  int first, count, k;
+
+  // How many boxes a chain has.
+  MPK_DEVICE int length(int chain) const {
+    constexpr int kRound = kWarps * kSlice;
+    const int rest = k % kRound - chain * kSlice;
+    return (k / kRound * kSlice + (k % kRound && rest > 0 ? least(rest, kSlice) : 0)) / kBoxColumns;
+  }
+
+  // Calls `visit` with the first column of each box.
+  template <class Visit>
+  MPK_DEVICE void each_box(Visit visit) const {
+#pragma unroll 1
+    for (int chain = first; chain < first + count; ++chain)
+#pragma unroll 1
+      for (int at = chain * kSlice; at < k; at += at % kSlice ? kWarps * kSlice - kBoxColumns : kBoxColumns) visit(at);
+  }
+};
+static_assert(kSlice == 2 * kBoxColumns);
+
+struct InputOrder {
+  Boxes input[1];
+  Chains chains;
+  int lines, stages;
+};
+
+struct InputControl {
+  uint64_t ordered, landed[kInputStages], released[kInputStages];
+  InputOrder order;
+};
+static_assert(!kWide || sizeof(Control) + sizeof(InputControl) <= kControlBytes);
+
+MPK_DEVICE InputControl& input_control() {
+  return reinterpret_cast<InputControl*>(reinterpret_cast<char*>(&control()) + kControlBytes)[-1];
+}
+
+MPK_DEVICE char* input_stage(int index, int lines) { return aligned_for_boxes(ring_stage(kStages)) + index * lines * kLineBytes; }
+
+// Before the barrier that starts the block.
+MPK_DEVICE void prepare_inputs(const Launch& launch) {
+  InputControl& shared = input_control();
+  if (const int index = ptx::thread_index(); index < kInputStages) {
+    if (index == 0) ptx::barrier_init(&shared.ordered, 1);
+    ptx::barrier_init(&shared.landed[index], kLoaderIsWarp ? 32 : 1);
+    ptx::barrier_init(&shared.released[index], kWarps);
+    if constexpr (kBulkCopy) ptx::fence_shared_before_bulk();
+  }
+  if constexpr (kBulkCopy)
+    for (int map = ptx::thread_index(); map < kTensorMaps; map += kBlockThreads) ptx::acquire_tensor_map(launch.tensor_maps + map);
+}
+
+// A compute warp's end of the input's ring. Every warp must take all of the boxes, and the scratch space must be free.
+template <int Lines, int Stages>
+class InputReader {
+ public:
+  static constexpr int kBytes = Stages * Lines * kLineBytes + 512;
+  static_assert(Lines % 8 == 0 && Stages <= kInputStages && kBytes <= kScratchBytes);
+
+  MPK_DEVICE InputReader(RingReader& ring, Boxes input, Chains chains) : parities(ring.input_parities) {
+    if (ptx::thread_index() != 0) return;
+    input_control().order = {{input}, chains, Lines, Stages};
+    ptx::barrier_arrive(&input_control().ordered);
+  }
+
+  MPK_DEVICE Lease lease() {
+    InputControl& shared = input_control();
+    wait_without_call(kSiteLoader, [&] { return ptx::barrier_passed(&shared.landed[next], parities >> next & 1); });
+    const Lease lease = {input_stage(next, Lines), &shared.released[next]};
+    parities ^= 1 << next;
+    next = next + 1 == Stages ? 0 : next + 1;
+    return lease;
+  }
+
+ private:
+  uint32_t& parities;
+  int next = 0;
+};
+
+// The feeder is a thread or a warp, as the loader is. It serves orders until the block stops.
+MPK_DEVICE void feed_inputs() {
+  InputControl& shared = input_control();
+  StoppableWaits waits;
+  uint32_t parities = 0;  // orders differ in their stages, so each stage has its own
+  for (uint32_t orders = 0; waits.wait([&] { return ptx::barrier_passed(&shared.ordered, orders & 1); }); ++orders) {
+    const InputOrder order = shared.order;
+    // After a fault the compute warps wait for nothing, so they may have been writing their next order.
+    if (!waits.wait([] { return !stopping(); })) break;
+    if constexpr (kBulkCopy) ptx::fence_before_bulk(), ptx::fence_shared_before_bulk();
+    int next = 0;
+    order.chains.each_box([&](int k) {
+      if (!waits.wait([&] { return ptx::barrier_passed(&shared.released[next], ~parities >> next & 1); })) return;
+      copy_boxes(input_stage(next, order.lines), order.input, k, order.lines, false, &shared.landed[next]);
+      parities ^= 1 << next;
+      next = next + 1 == order.stages ? 0 : next + 1;
+    });
+  }
+  // A block must not end while a copy into its shared memory is on its way.
+  for (int index = 0; index < kInputStages; ++index)
+    while (!ptx::barrier_passed(&shared.landed[index], ~parities >> index & 1)) ptx::spin();
+}
+
+}  // namespace mpk

@@ -8,23 +8,10 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.transforms.dead_code_elimination import region_dce
 
-from mpk.dialects import tensor
+from mpk.dialects import tensor, traits
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.target import Target
-from mpk.dialects.traits import (
-    Free,
-    Narrows,
-    Picks,
-    RowLocal,
-    Stateful,
-    Streams,
-    TakesEpilogue,
-    View,
-    WholeRows,
-    has,
-    holds,
-    is_elementwise,
-)
+from mpk.dialects.traits import has, holds, is_elementwise
 from mpk.dialects.types import shape_of
 from mpk.passes.base import FunctionPass, users_of
 
@@ -60,17 +47,17 @@ class _Grouper:
         groups: list[list[Operation]] = []
         # Epilogues go first: there an op is computed once, and in a prologue by every task.
         for op in ops:
-            if has(op, TakesEpilogue, Streams):
-                groups.append(self.epilogue(op) if self.neighbours and has(op, TakesEpilogue) else [op])
+            if has(op, traits.TakesEpilogue, traits.Streams):
+                groups.append(self.epilogue(op) if self.neighbours and has(op, traits.TakesEpilogue) else [op])
                 self.claimed.update(groups[-1])
         for group in groups:
-            if has(group[0], Streams):
+            if has(group[0], traits.Streams):
                 self.add_prologue(group)
         for op in reversed(ops):
-            if op not in self.claimed and (not has(op, Free) or self.must_be_stored(op)):
+            if op not in self.claimed and (not has(op, traits.Free) or self.must_be_stored(op)):
                 groups.append([op])
                 self.claimed.add(op)
-                if has(op, RowLocal):
+                if has(op, traits.RowLocal):
                     self.add_prologue(groups[-1])
         # From last to first, so that a group's copies of free ops exist before their sources move.
         for group in sorted(groups, key=lambda group: -max(self.order[op] for op in group)):
@@ -122,12 +109,12 @@ class _Grouper:
         # Tasks see whole rows only before a linear's product, not beside it.
         inputs = [head.input] if isinstance(head, tensor.ProjectionOp) else list(head.operands)
         prologue = {head}
-        held = head.operands[0] if has(head, Narrows, TakesEpilogue) else head.results[0]
+        held = head.operands[0] if has(head, traits.Narrows, traits.TakesEpilogue) else head.results[0]
         waiting = dict.fromkeys(self.producers(inputs), held)
         while waiting:
             op = max(waiting, key=self.order.__getitem__)
             held = waiting.pop(op)
-            cheap = has(op, RowLocal) and _has_its_rows(op, held)
+            cheap = has(op, traits.RowLocal) and _has_its_rows(op, held)
             if cheap and op not in self.claimed and prologue.issuperset(users_of(op)):
                 prologue.add(op)
                 group.append(op)
@@ -143,18 +130,18 @@ class _Grouper:
     def wrap(self, group: list[Operation]) -> None:
         body = Block()
         inside: dict[SSAValue, SSAValue] = {}
-        attends = any(has(op, Stateful) for op in group)
+        attends = any(has(op, traits.Stateful) for op in group)
 
         def copy_in(op: Operation) -> None:
             stored = {value for value in op.operands if _reads_from_memory(op, value.owner)}
             for value in op.operands:
-                free = has(value.owner, Free) and value not in stored
+                free = has(value.owner, traits.Free) and value not in stored
                 if value not in inside and (free or (attends and _is_table_row(value))):
                     assert isinstance(value.owner, Operation)
                     copy_in(value.owner)
             body.add_op(copy := op.clone(inside))
             for index, value in enumerate(op.operands):  # even if the group has a copy of it for another op
-                if has(value.owner, Free) and value.owner not in group and value in stored:
+                if has(value.owner, traits.Free) and value.owner not in group and value in stored:
                     copy.operands[index] = value
 
         for op in group:
@@ -179,14 +166,14 @@ def _reads_from_memory(user: Operation, source: object) -> bool:
         return False
     if isinstance(user, tensor.ConcatOp) and len(shape_of(user.result)) != 2:
         return False
-    if has(user, Picks):  # a pick looks through one strided view, unless it is one itself
-        return has(user, View) or not isinstance(source, tensor.StridedOp)
+    if has(user, traits.Picks):  # a pick looks through one strided view, unless it is one itself
+        return has(user, traits.View) or not isinstance(source, tensor.StridedOp)
     return isinstance(user, tensor.CollectiveOp)
 
 
 def _has_its_rows(op: Operation, held: SSAValue) -> bool:
     """Whether a task that holds rows of `held` has the right width for `op`, if that works along whole rows."""
-    if not holds(op, WholeRows) or len(shape_of(held)) != 2:
+    if not holds(op, traits.WholeRows) or len(shape_of(held)) != 2:
         return True
     return shape_of(op.input if isinstance(op, tensor.ReductionOp) else op.results[0])[-1] == shape_of(held)[-1]
 
@@ -197,7 +184,7 @@ def _is_table_row(value: SSAValue) -> bool:
 
 
 def _is_needed(user: Operation, group: list[Operation]) -> bool:
-    if has(user, View) and user not in group:
+    if has(user, traits.View) and user not in group:
         return any(_is_needed(further, group) for further in users_of(user))
     return user not in group
 

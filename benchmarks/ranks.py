@@ -84,7 +84,6 @@ def build(case):
 
 
 def observe(engine, case):
-    from mpk.bench import trace
     from mpk.bench.timeline import Timeline
 
     tokens = [7 * n % engine.vocabulary for n in range(options.context + 2)]
@@ -98,9 +97,7 @@ def observe(engine, case):
         repeats &= new == made[0] and all(each.equal(made[1]) for each in last)
         timelines.append(Timeline(layout, kernel.timeline[: layout.times].cpu().numpy()))
     typical = sorted(timelines, key=step_time)[len(timelines) // 2]
-    return Outcome(
-        logits.numpy(), repeats, step_time(typical), exchanges(layout), overlap(typical), trace.perfetto(typical)
-    )
+    return Outcome(logits.numpy(), repeats, step_time(typical), exchanges(layout), overlap(typical), typical.perfetto())
 
 
 def step_time(timeline):

@@ -1,7 +1,9 @@
 """The times that a profiled kernel recorded for one step, and where the time above the floor went."""
 
+import json
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,7 @@ from mpk.dialects.types import shape_of
 from mpk.lowering.layout import TIMES, WORKER_BITS, KernelLayout
 from mpk.passes.analysis.task_graph import Run, TaskGraph
 
+PAGE = Path(__file__).with_name("timeline.html")
 CAUSES = ("waiting", "imbalance", "hand-off", "attention", "streaming", "other")
 """A task waits until its average producer has ended, then for the last (imbalance), then for the data to
 arrive (hand-off). What it does after that is attention, streaming, or other work."""
@@ -62,6 +65,32 @@ class Timeline:
             row[work] -= 1e6 * needed / bandwidth
         row["waiting"] += float((self.length - busy_until).mean())
         return table
+
+    def perfetto(self) -> str:
+        """Chrome's trace format: a thread for each worker, and for each task its wait and then its work."""
+        events: list[dict[str, object]] = [
+            {"ph": "M", "name": "thread_name", "pid": 0, "tid": worker, "args": {"name": f"worker {worker}"}}
+            for worker in range(self.layout.workers)
+        ]
+        for run, span in self.spans.items():
+            for index, (worker, start, inputs, end) in enumerate(
+                zip(span.workers.tolist(), span.start.tolist(), span.inputs.tolist(), span.end.tolist(), strict=True)
+            ):
+                common = {"ph": "X", "pid": 0, "tid": worker, "args": {"trip": run.layer, "task": index}}
+                events.append({**common, "name": "wait", "ts": start, "dur": round(inputs - start, 3)})
+                events.append({**common, "name": run.grid.label, "ts": inputs, "dur": round(end - inputs, 3)})
+        return json.dumps({"traceEvents": events, "displayTimeUnit": "ns"})
+
+    def page(self, title: str, table: list[list[str]]) -> str:
+        """One self-contained HTML page."""
+        runs = [
+            {"name": run.grid.label, "trip": run.layer}
+            | {field: getattr(span, field).tolist() for field in ("workers", "start", "inputs", "end")}
+            for run, span in self.spans.items()
+        ]
+        data = {"title": title, "table": table, "workers": self.layout.workers, "length": self.length, "runs": runs}
+        # With no "<" in it, a name cannot end the script element. The page shows names only as text.
+        return PAGE.read_text(encoding="utf-8").replace("$DATA", json.dumps(data).replace("<", "\\u003c"))
 
     def _producers_end(self) -> NDArray[np.float64]:
         """[2, task]: when each task's average producer ended, and when its last did."""

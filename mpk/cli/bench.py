@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from xdsl.passes import ModulePass
 
-from mpk.bench import floor, peers, serving, trace
+from mpk.bench import floor, peers, serving
 from mpk.bench.measure import Measurement, measure
 from mpk.bench.random_weights import random_weights
 from mpk.bench.timeline import CAUSES, Timeline
@@ -243,8 +243,8 @@ def profile(options: Namespace) -> None:
         f"The last step's tasks took {timeline.length:.0f} us; its floor is {1e3 * work.floor_ms(work.tokens):.0f} us."
     )
     stem = str(options.output).removesuffix(".html").removesuffix(".json")
-    write_file(f"{stem}.html", trace.page(timeline, title, table).encode())
-    write_file(f"{stem}.json", trace.perfetto(timeline).encode())
+    write_file(f"{stem}.html", timeline.page(title, table).encode())
+    write_file(f"{stem}.json", timeline.perfetto().encode())
     notice(f"wrote {stem}.html for a browser, and {stem}.json for Perfetto")
     print(f"{title}\n\nMicroseconds above the floor, for the average worker:")
     _print_table(table)

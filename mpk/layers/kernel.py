@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import torch
 from xdsl.passes import ModulePass
 
-from mpk.bench import trace
 from mpk.bench.timeline import Timeline
 from mpk.common.errors import CAUSE, Error, UnsupportedError, expect_integer, is_integer
 from mpk.common.files import write_file
@@ -118,7 +117,7 @@ class PersistentKernel(Builder):
                 self._times[: len(kernel.timeline)] = kernel.timeline
                 timeline = Timeline(kernel.layout, kernel.timeline.cpu().numpy())
                 path = self._folder / (f"rank{self._rank}_" * (self._ranks > 1) + TRACE)
-                write_file(path, trace.perfetto(timeline).encode())
+                write_file(path, timeline.perfetto().encode())
                 notice(f"wrote the last step's timeline to {path}, for Perfetto")
 
     def finalize(self) -> None:

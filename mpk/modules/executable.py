@@ -84,10 +84,8 @@ def _kernel(partition: Partition, part: Part, inputs: list[Node], device: str) -
         pipeline.run_passes(module, pipeline.STAGES["fused"])
     with devices.out_of_memory_as_error():
         run, memory = Program(module, {}, device, 1).unchecked(), devices.memory_of(device)
-    given, made = (
-        [node.meta["val"] for node in inputs if node not in partition.trace.constants],
-        [node.meta["val"] for node in part.outputs],
-    )
+    given = [node.meta["val"] for node in inputs if node not in partition.trace.constants]
+    made = [node.meta["val"] for node in part.outputs]
     if any(example.device != memory and example.ndim for example in given):
         notice(f"every call copies its tensors to {memory} and back; move the module there to save that")
     if all(example.device == memory for example in (*given, *made)) and all(example.ndim for example in made):

@@ -10,7 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from mpk.bench import floor, trace
+from mpk.bench import floor
 from mpk.bench.timeline import Timeline
 from mpk.dialects import program
 from mpk.lowering.cuda import emit_cuda
@@ -51,7 +51,7 @@ def test_losses_name_each_cause(made_up):
 
 
 def test_the_trace_has_a_wait_and_a_work_for_each_task(made_up):
-    events = [event for event in json.loads(trace.perfetto(made_up))["traceEvents"] if event["ph"] == "X"]
+    events = [event for event in json.loads(made_up.perfetto())["traceEvents"] if event["ph"] == "X"]
     second = [(event["name"], event["tid"], event["ts"], event["dur"]) for event in events[4:]]
     assert second == [("wait", 0, 4, 5), ("second", 0, 9, 3), ("wait", 1, 8, 1), ("second", 1, 9, 3)]
 
@@ -59,7 +59,7 @@ def test_the_trace_has_a_wait_and_a_work_for_each_task(made_up):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
 def test_a_browser_draws_the_page_and_shows_names_as_text(made_up, tmp_path):
     name = "</script><b id=injected>$DATA"
-    (tmp_path / "page.html").write_text(trace.page(made_up, name, [["operator", "total"], [name, "1.5"]]))
+    (tmp_path / "page.html").write_text(made_up.page(name, [["operator", "total"], [name, "1.5"]]))
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
     as_root = ["--no-sandbox"] * (os.geteuid() == 0)
     command = ["chromium", "--headless", "--disable-gpu", *quiet, *as_root, f"--user-data-dir={tmp_path}", "--dump-dom"]

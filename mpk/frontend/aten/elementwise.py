@@ -108,8 +108,8 @@ class Elementwise(Views):
             return x
         return self.map("mul", x, factor) if isinstance(x, Node | SSAValue) else x * factor
 
-    def aten_reciprocal(self, x: Operand) -> SSAValue:
-        return self.map("div", 1.0, x)
+    aten_reciprocal = partialmethod(map, "div", 1.0)
+    aten_clamp_max = partialmethod(map, "minimum")
 
     def aten_pow(self, x: Operand, exponent: Operand) -> SSAValue:
         if exponent in (-0.5, 0.5):
@@ -124,9 +124,6 @@ class Elementwise(Views):
         return raised if max is None else self.map("minimum", raised, max)
 
     aten_clamp_min = aten_clamp
-
-    def aten_clamp_max(self, x: Node, max: Operand) -> SSAValue:
-        return self.map("minimum", x, max)
 
     def aten_gelu(self, x: Node, approximate: str = "none") -> SSAValue:
         if approximate == "none":

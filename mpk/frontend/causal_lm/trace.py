@@ -18,8 +18,6 @@ from transformers.masking_utils import AttentionMaskInterface
 
 from mpk.common.errors import UnsupportedError
 from mpk.frontend.aten import tracing
-from mpk.frontend.aten.digest import digest
-from mpk.frontend.aten.tracing import standing_in
 from mpk.frontend.causal_lm.experts import trace_experts
 from mpk.frontend.causal_lm.rope import RopeTables, context_limit
 from mpk.frontend.causal_lm.skeleton import ATTENTION, Architecture, skeleton_of
@@ -113,7 +111,7 @@ class DecodeStep:
     def digest(self) -> str:
         """Stands for all that `trace` would see, and takes a fraction of its time."""
         with self._recording() as attentions:
-            ops = digest(self._run, self._examples, type(self.model).__name__)
+            ops = tracing.digest(self._run, self._examples, type(self.model).__name__)
         return repr((ops, list(self.parameters), attentions))
 
     def trace(self) -> StepTrace:
@@ -123,7 +121,7 @@ class DecodeStep:
         return StepTrace(trace.module, constants, self.length, list(self.parameters), attentions)
 
     def _run(self, tokens: torch.Tensor, positions: torch.Tensor, *weights: torch.Tensor) -> list[torch.Tensor]:
-        with standing_in(self.model, dict(zip(map(id, self.parameters.values()), weights, strict=True))):
+        with tracing.standing_in(self.model, dict(zip(map(id, self.parameters.values()), weights, strict=True))):
             mask = torch.ones_like(tokens)
             return [self.model(input_ids=tokens, position_ids=positions, attention_mask=mask, use_cache=False).logits]
 

@@ -92,9 +92,8 @@ def outside(value: SSAValue) -> Term:
 
 def term_of(op: Op, operands: Iterable[Term]) -> Term:
     head = Head(type(op), dict(op.properties), op.result_types[0], next(iter(op.regions), None))
-    return _term(
-        _heads.setdefault((head.kind, frozenset(op.properties.items()), head.type, head.source), head), operands
-    )
+    key = head.kind, frozenset(op.properties.items()), head.type, head.source
+    return _term(_heads.setdefault(key, head), operands)
 
 
 def make(kind: type[Op], operands: Iterable[Term], shape: Shape, element: Attribute, **properties: Any) -> Term:

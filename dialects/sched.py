@@ -160,7 +160,8 @@ class TagOp(Op):
 
 @define("mpk_sched.signal", HasParent(ScheduleOp), head="way")
 class SignalOp(Op):
-    """Says how a family of events is signalled: by a `counter`, or by the `tags` of the data that it guards.
+    """Says how a family of events is signalled: by a `counter`, by the `tags` of the data that it guards, or by
+    the `order` of a worker that runs both the producer and the consumer of each event.
 
     Remote events that are counted need a remote `scheduler`: a warp beside that worker, which waits for the events
     of its rank in the order of the `run` ops, and passes each on to all ranks.
@@ -178,7 +179,8 @@ class SignalOp(Op):
         return self.producer.root_reference.data, self.consumer.root_reference.data
 
     def verify_(self) -> None:
-        self.require(self.way.data in ("counter", "tags"), f"the way is counter or tags, not '{self.way.data}'")
+        way = self.way.data
+        self.require(way in ("counter", "tags", "order"), f"the way is counter, tags or order, not '{way}'")
 
 
 def schedule_of(function: Operation) -> ScheduleOp | None:

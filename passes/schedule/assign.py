@@ -17,6 +17,8 @@ from mpk.dialects.types import ceil_div, round_up, shape_of
 from mpk.passes.analysis import shared_memory
 from mpk.passes.base import FunctionPass
 
+Ends = tuple[str, str]
+
 SHORT_TASK_BYTES = 4 * worker.stage_bytes()
 FULL_ENOUGH = 0.85
 """Stages of the default size serve if weights fill this much of them."""
@@ -27,7 +29,9 @@ SCOUTED_BANDWIDTH = 3900
 
 @dataclass(frozen=True)
 class Schedule(FunctionPass):
-    """Assigns every task to a worker, and signals every event by a counter.
+    """Assigns every task to a worker, and signals events by counters.
+
+    In a wide step, two grids whose tasks wait one for one go to the same workers, whose order is then the signal.
 
     Where costs are known, no scheduler stands between a producer and its consumer. With `dynamic`, local
     schedulers claim the tasks of attention, whose rows differ in length; by default they do if a batch
@@ -78,8 +82,12 @@ class Schedule(FunctionPass):
         scout = _stages_to_scout(function, target) if self.scout is None else self.scout
         scouts = self.run_ahead and target.bulk_copy and scout > 0 and rate > 0
         in_flight = _stages_in_flight(function, scouts) if self.in_flight is None else self.in_flight
+        batched = tile.is_batched(function)
+        dynamic = {grid.label for grid in task.grids_in(function) if self.is_dynamic(grid, workers, batched)}
+        by_order = [ends for ends in _one_for_one(function) if dynamic.isdisjoint(ends)]
+        body = [*self.signals(function, workers, by_order), *self.runs(function, workers, dynamic, by_order)]
         schedule = sched.ScheduleOp(
-            regions=[Region(Block([*self.signals(function, workers), *self.runs(function, workers)]))],
+            regions=[Region(Block(body))],
             workers=workers,
             pages=stages,
             in_flight=min(in_flight, stages),
@@ -93,11 +101,15 @@ class Schedule(FunctionPass):
         assert end is not None
         Rewriter.insert_op(schedule, InsertPoint.before(end))
 
-    def signals(self, function: func.FuncOp, workers: int) -> list[Operation]:
+    def is_dynamic(self, grid: task.GridOp, workers: int, batched: bool) -> bool:
+        dynamic = batched and grid.count > 2 * workers if self.dynamic is None else self.dynamic
+        return dynamic and any(isinstance(op, tile.AttentionOp) for op in grid.body.ops)
+
+    def signals(self, function: func.FuncOp, workers: int, by_order: list[Ends]) -> list[Operation]:
         schedulers = cycle(range(min(self.remote_schedulers, workers)))
         return [
             sched.SignalOp(
-                way="counter",
+                way="order" if family.ends in by_order else "counter",
                 producer=family.producer,
                 consumer=family.consumer,
                 scheduler=next(schedulers) if family.remote else None,
@@ -105,18 +117,24 @@ class Schedule(FunctionPass):
             for family in task.events_in(function)
         ]
 
-    def runs(self, function: func.FuncOp, workers: int) -> list[Operation]:
-        dealt, batched = 0, tile.is_batched(function)
+    def runs(self, function: func.FuncOp, workers: int, dynamic: set[str], by_order: list[Ends]) -> list[Operation]:
+        dealt, firsts = 0, dict[str, int]()
+
+        def pin(label: str, first: int) -> None:
+            if label not in firsts:
+                firsts[label] = first
+                for other in (other for ends in by_order if label in ends for other in ends):
+                    pin(other, first)
 
         def deal(grid: Operation) -> sched.RunOp:
             # Each grid starts where the last one ended, so that every worker gets its turn to rest.
             nonlocal dealt
             assert isinstance(grid, task.GridOp)
-            dynamic = batched and grid.count > 2 * workers if self.dynamic is None else self.dynamic
-            if dynamic and any(isinstance(op, tile.AttentionOp) for op in grid.body.ops):
+            if grid.label in dynamic:
                 return sched.RunOp(grid=grid.symbol, first=0, dynamic=True)
-            first, dealt = dealt, (dealt + grid.count) % workers
-            return sched.RunOp(grid=grid.symbol, first=first)
+            pin(grid.label, dealt)
+            dealt = (firsts[grid.label] + grid.count) % workers
+            return sched.RunOp(grid=grid.symbol, first=firsts[grid.label])
 
         runs: list[Operation] = []
         for op in function.body.ops:
@@ -125,6 +143,15 @@ class Schedule(FunctionPass):
             elif isinstance(op, task.RepeatOp):
                 runs.append(sched.RepeatOp(regions=[Region(Block(map(deal, op.body.ops)))], trips=op.trips))
         return runs
+
+
+def _one_for_one(function: func.FuncOp) -> list[Ends]:
+    """The families of a wide step in which each task waits for the task of its own number."""
+    return [
+        family.ends
+        for family in (task.events_in(function) if tile.is_wide(function) else [])
+        if not family.remote and all(e.producers == e.consumers and len(e.producers.tasks) == 1 for e in family.events)
+    ]
 
 
 def _stages_to_scout(function: func.FuncOp, target: Target) -> int:

@@ -25,8 +25,9 @@ class Events(FunctionPass):
 
     Tasks that need the same producers share one event, and a wait that other events imply is dropped.
     With `coarse=true` a task waits for whole grids. That is the default if tasks read their inputs in
-    place: such reads rule out tags, and fine events gain nothing as counters. Events are remote if
-    tasks of different ranks conflict.
+    place: such reads rule out tags, and fine events gain nothing as counters. Even so, in a wide step a task
+    that needs only its own number in another grid waits for just that, which a worker's order can signal.
+    Events are remote if tasks of different ranks conflict.
     """
 
     name = "mpk-events"
@@ -54,6 +55,7 @@ class Events(FunctionPass):
             needs[later][earlier] = conflict.pairs | needs[later].get(earlier, False)
 
         waits: dict[tuple[str, str], Mask] = {}
+        wide = tile.is_wide(graph.function)
         # One bit for each pair of tasks: whether the second is known to come before the first.
         ancestors = np.zeros((graph.task_count, ceil_div(graph.task_count, 8)), np.uint8)
 
@@ -73,7 +75,8 @@ class Events(FunctionPass):
                 known = np.unpackbits(ancestors[run.tasks], axis=1)[:, earlier.tasks].astype(bool)
                 if (pairs & ~known).any():
                     ends = earlier.grid.label, run.grid.label
-                    waits[ends] = _widened(pairs, pairs & ~known, run.ranks, coarse) | waits.get(ends, False)
+                    whole = coarse and not (wide and np.array_equal(pairs, np.eye(run.count, dtype=bool)))
+                    waits[ends] = _widened(pairs, pairs & ~known, run.ranks, whole) | waits.get(ends, False)
                     follow(run, graph.latest(earlier.grid.label, run) or earlier, waits[ends])
         return waits
 

@@ -22,6 +22,8 @@ QUADS_IN_A_PASS = 32 * WARPS
 """One for each thread."""
 OWN_QUADS = 4
 """A task takes more rows only while each thread holds no more than this of a tile."""
+WIDE_OWN_QUADS = 16
+"""The same in a wide step, whose threads have more registers."""
 
 
 class GridBuilder:
@@ -50,14 +52,21 @@ class GridBuilder:
             parts, columns, heads = 1, Span.whole(width), None
         else:
             parts, columns, heads = ceil_div(width, ELEMENTWISE_COLUMNS), Span.part(1, ELEMENTWISE_COLUMNS), None
-        # Tokens in flight are few, and each has a task to itself.
-        alone = heads or shape_of(value)[0] == DYNAMIC
-        height = 1 if alone else min(ceil_div(shape[0] * parts, self.workers), _rows_that_fit(columns.size))
+        if heads:
+            height = 1
+        elif shape_of(value)[0] == DYNAMIC:
+            height = self.row_height(shape[0], columns.size)
+        else:
+            height = min(ceil_div(shape[0] * parts, self.workers), _rows_that_fit(columns.size, OWN_QUADS))
         for count, rows in row_groups(shape[0], height, parts):
             body = TaskBuilder((count, parts), self.buffer_of, fused)
             made = body.tile_of(value, Window(rows, columns, heads))
             body.store(made, buffer, rows, ONE if reduction else Span.part(1, columns.size))
             self.add_grid(body, name)
+
+    def row_height(self, rows: int, columns: int) -> int:
+        """The tokens in a task of a row-wise grid. Only a wide step can have more of them than there are workers."""
+        return min(ceil_div(rows, self.workers), _rows_that_fit(columns, WIDE_OWN_QUADS)) if self.wide else 1
 
     def lower_in_one_row(self, op: tensor.StridedOp, fused: Operation) -> SSAValue:
         """A buffer with the view's elements end to end, and so with no padding between them."""
@@ -144,10 +153,10 @@ def row_groups(rows: int, height: int, parts: int) -> Iterator[tuple[int, Span]]
         done += count * size
 
 
-def _rows_that_fit(columns: int) -> int:
+def _rows_that_fit(columns: int, quads: int) -> int:
     if columns <= NARROW_COLUMNS:
-        return WARPS * OWN_QUADS // ceil_div(columns, 32 * tile.QUAD)
-    return max(1, OWN_QUADS // ceil_div(columns, QUADS_IN_A_PASS * tile.QUAD))
+        return WARPS * quads // ceil_div(columns, 32 * tile.QUAD)
+    return max(1, quads // ceil_div(columns, QUADS_IN_A_PASS * tile.QUAD))
 
 
 def path_of(name: str) -> list[str]:

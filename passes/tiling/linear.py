@@ -25,7 +25,7 @@ from mpk.dialects.worker import (
     wide_outputs,
 )
 from mpk.passes.base import users_of
-from mpk.passes.tiling.grid_builder import GridBuilder, path_of
+from mpk.passes.tiling.grid_builder import GridBuilder, path_of, row_groups
 from mpk.passes.tiling.task_builder import ONE, Span, TaskBuilder, Window, parts_of, shifted
 
 MAX_TILE_ELEMENTS = 32768
@@ -38,8 +38,6 @@ LEAST_SPLIT_K = 2048
 SPLIT_OUTPUTS = 128
 TASK_BYTES = 128 * 1024
 """What a worker could have read in the time that it takes to start and end a wide task."""
-SUMMED_COLUMNS = 4096
-"""The most that a task takes, when it adds the splits of a row."""
 
 
 def is_best_wide(function: func.FuncOp, target: Target) -> bool:
@@ -158,12 +156,12 @@ class ColumnCut:
         if self.parts > 1:
             self.add_split_grids()
         else:
-            for groups, rows in self.row_groups(axis=1):
+            for groups, rows in self.task_rows(axis=1):
                 self.add_grid((self.tasks, *groups), rows)
         if self.choice:
             self.choose(self.outputs[self.choice.result])
 
-    def row_groups(self, axis: int) -> Iterator[tuple[Shape, Span]]:
+    def task_rows(self, axis: int) -> Iterator[tuple[Shape, Span]]:
         """The last axis of a grid for the whole groups of rows, and a grid with none for the rest.
 
         Tasks that differ only on that axis run side by side, so they share their weights through L2.
@@ -229,13 +227,13 @@ class ColumnCut:
         self.builder.add_grid(body, _name_after_weight(self.linear.weight) if self.linear else name)
 
     def add_split_grids(self) -> None:
-        """One grid sums each split of K. Another adds those sums, a row at a time, and goes on with the epilogue."""
+        """One grid sums each split of K. Another adds those sums, and goes on with the epilogue."""
         linear = self.linear
         assert isinstance(linear, tensor.LinearOp)
         width = self.builder.static_shape(self.fused.yielded[0])[1]
         sums = self.builder.allocate((self.splits * self.rows, width), f32, "split_sums")
         name = _name_after_weight(linear.weight)
-        for groups, own in self.row_groups(axis=2):
+        for groups, own in self.task_rows(axis=2):
             body = TaskBuilder((self.tasks, self.splits, *groups), self.builder.buffer_of, self.fused)
             window, split = Window(own, Span.part(0, self.size)), AffineExpr.dimension(1)
             part = AffineMap(len(body.sizes), 0, (split,))
@@ -243,15 +241,16 @@ class ColumnCut:
             body.store(product, sums, Span(own.start + split * self.rows, own.size), window.columns)
             self.builder.add_grid(body, name)
 
-        size = min(SUMMED_COLUMNS, round_up(ceil_div(width, max(1, self.builder.workers // self.rows)), QUAD))
-        body = TaskBuilder((self.rows, ceil_div(width, size)), self.builder.buffer_of, self.fused)
-        window = Window(Span.part(0, 1), Span.part(1, size))
-        rows = (Span(window.rows.start + split * self.rows, 1) for split in range(self.splits))
-        parts = (body.load(body.view("read", sums, own, window.columns), window.tile_shape) for own in rows)
-        body.add_bias(linear, [window], [reduce(partial(body.map, "add"), parts)])
-        for value, buffer in self.outputs.items():
-            body.store(body.tile_of(value, window), buffer, window.rows, window.columns)
-        self.builder.add_grid(body, f"{name}_sum")
+        # Whole rows, as the norm that follows has: then no counter stands between the two.
+        for count, rows in row_groups(self.rows, self.builder.row_height(self.rows, width), 1):
+            body = TaskBuilder((count,), self.builder.buffer_of, self.fused)
+            window = Window(rows, Span.whole(width))
+            places = (Span(rows.start + split * self.rows, rows.size) for split in range(self.splits))
+            parts = (body.load(body.view("read", sums, own, window.columns), window.tile_shape) for own in places)
+            body.add_bias(linear, [window], [reduce(partial(body.map, "add"), parts)])
+            for value, buffer in self.outputs.items():
+                body.store(body.tile_of(value, window), buffer, rows, window.columns)
+            self.builder.add_grid(body, f"{name}_sum")
 
     def choose(self, output: SSAValue) -> None:
         """The best of the tasks' candidates."""

@@ -111,7 +111,7 @@ func.func @f() {
 
 // -----
 
-// CHECK: mpk_sched.signal: the way is counter or tags, not 'smoke'
+// CHECK: mpk_sched.signal: the way is counter, tags or order, not 'smoke'
 func.func @f() {
   mpk_task.grid @g shape([4]) {
     %one = mpk_tile.constant 1.0 : vector<1x4xf32>

@@ -23,7 +23,6 @@ from mpk.bench.random_weights import random_weights
 from mpk.checkpoint.checkpoint import Checkpoint
 from mpk.engine.engine import Engine, EngineOptions
 from mpk.engine.service import Service
-from mpk.runtime.interpret.decoding import Row
 from mpk.runtime.interpret.sampling import Sampling
 from mpk.runtime.launch import devices
 from mpk.server.app import create_app
@@ -45,11 +44,11 @@ def bare(engine: Engine, prompt: list[int], count: int, sampling: Sampling) -> t
     """Tokens a second while decoding, the same with prefill, and the text."""
     engine.set_page_table([engine.pool[: engine.state.page_table.shape[1]]])
     began = time.perf_counter()
-    engine.prefiller.run(prompt[:-1], 0)
+    row = engine.start([prompt], [count])[0]._replace(sampling=sampling)
     if engine.device == "cuda":
         torch.cuda.synchronize()
     prefilled = time.perf_counter()
-    made = engine.decode([Row(prompt[-1], len(prompt) - 1, 0, count, sampling)], (), lambda _: True)[0]
+    made = engine.decode([row], (), lambda _: True)[0]
     ended = time.perf_counter()
     return count / (ended - prefilled), count / (ended - began), "".join(f" w{token}" for token in made)
 

@@ -3,7 +3,7 @@
 import queue
 import random
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 
@@ -50,10 +50,10 @@ class _Timed(Request):
     first: float = field(default=0.0, init=False)
     last: float = field(default=0.0, init=False)
 
-    def add(self, tokens: Iterable[int]) -> None:
-        had = len(self.tokens)
-        super().add(tokens)
-        if len(self.tokens) > had:
+    def tell(self) -> None:
+        had = self.told
+        super().tell()
+        if self.told > had:
             self.last = perf_counter()
             self.first = self.first or self.last
 

@@ -6,6 +6,8 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -24,18 +26,24 @@ from mpk.engine.building import cached_ir, kernels, tuning
 from mpk.engine.building.memory_budget import GB, cache_room, fitting_context, host_context, host_pages
 from mpk.engine.rope_rows import RopeRows
 from mpk.engine.saved.program import SavedProgram
+from mpk.engine.step_rows import step_rows
 from mpk.frontend.causal_lm.rope import RopeTables, context_limit
 from mpk.frontend.causal_lm.skeleton import Architecture, config_of, skeleton_of
 from mpk.passes.tensor.shard import Shard
 from mpk.passes.tiling.grid_builder import path_of
 from mpk.runtime.distributed.ranks import Ranks
-from mpk.runtime.interpret.decoding import InterpretedDecoder, Listener, Row
+from mpk.runtime.interpret.decoding import InterpretedDecoder, Listener, Row, Segment
 from mpk.runtime.launch import devices, gpu
 from mpk.runtime.launch.token_loop import DecodeKernel, Decoder
 from mpk.runtime.prefill.prefiller import Prefiller
 from mpk.runtime.state.page_table import PageTable
 from mpk.runtime.state.storage import State, cache_bytes_per_position, weight_bytes
 from mpk.runtime.weights.stacked import Stacked
+
+MOST_NEW_TOKENS = math.inf
+"""Where the kernel takes prompts, torch still prefills one that has more tokens than this beyond a reused prefix."""
+EARLY_SIZES = 3
+"""For a batch of one, so many of the kernels for prompts are built at the start, if there are cores to spare."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +58,12 @@ class EngineOptions:
     """Each takes the place of the pipeline's own of the same kind, and of a tuning record's."""
     tuned: bool = True
     batching: bool = False
-    """Without it there is one kernel, and each slot has a whole context. With it there are smaller kernels too, and
+    """Without it one kernel decodes, and each slot has a whole context. With it there are smaller kernels too, and
     a pool of pages."""
     cache_tokens: int | None = None
     """What that pool holds; by default as many as fit."""
     chunk: int | None = None
-    """The tokens in one pass of prefill."""
+    """The tokens in one pass of torch's prefill."""
 
     def check(self, device: str, context_limit: int) -> None:
         if self.context is not None:
@@ -94,21 +102,31 @@ class Engine:
         if options.tuned and device == "cuda" and not (ranks or saved):
             self.passes[:0] = tuning.load(self.tuning_record, self.context)
         self.rope_rows = RopeRows(self.rope, self.context)
-        self.state, self.loading_seconds = self._load_weights(weights, ranks)
-        batches = kernels.batch_sizes(self.rows) if options.batching and device != "cpu" else [self.rows]
-        *smaller, self.decoder = self._decoders(batches, self.passes, saved)
-        self._smaller = dict(zip(batches[:-1], smaller, strict=True))
-        self.prefiller = Prefiller(self.function, self.state, options.chunk)
-        # torch's prefill has other bits than decoding, and they depend on where its chunks end.
-        self.reuse_unit, self.shares_generated = self.prefiller.chunk, False
-        """How many tokens of a prefix are reused at a time, and whether decoded ones are, if no bit is to change."""
+        self._program, self._chunk = saved, options.chunk
+        self._batch_sizes = kernels.batch_sizes(self.rows) if options.batching and device != "cpu" else [self.rows]
+        self.segment_sizes = (saved.segment_sizes if saved else kernels.segment_sizes)(self.fused, device)
+        """The rows of the kernels that take prompts. If there are none, torch prefills."""
+        pending = self._start_building(self._first_sizes(options.batching, bool(ranks or saved)))
+        # A kernel that is not wide cannot leave a row out. Such a row gets a slot that no request has.
+        slots = self.rows * (2 if options.batching else 1)
+        self.state, self.loading_seconds = self._load_weights(weights, slots, ranks)
+        self._decoders = self._load(pending)
+        self.decoder: Decoder = self._decoders.pop(self.rows, None) or InterpretedDecoder(self.function, self.state)
         self.host_pages = host_pages(self.function, len(self.state.ranks.own))
         """The most that `save_pages` may hold."""
         self._saved: dict[int, list[torch.Tensor]] = {}
         if options.batching:
-            self._page_table = PageTable(self.state.page_table)
+            self._page_table = PageTable(self.state.page_table, self.rows)
             Engine.set_page_table(self, [self.pool[: self.state.page_table.shape[1]]])
-            self.prefiller.warm_up(0)
+            if self.leaves_to_torch(self.context):
+                self.prefiller.warm_up(0)
+
+    def _first_sizes(self, batching: bool, all_now: bool) -> list[int]:
+        """A kernel for prompts is otherwise built when it is first needed, which would hold up a batch's others."""
+        if self.device != "cuda" or not batching:
+            return [] if self.device == "cpu" else self._batch_sizes
+        count = None if all_now or self.rows > 1 else min(EARLY_SIZES, kernels.cores() - 1)
+        return sorted({*self._batch_sizes, *self.segment_sizes[:count]})
 
     def _import(
         self, architecture: Architecture, options: EngineOptions, ranks: Ranks | None, saved: SavedProgram | None
@@ -155,14 +173,16 @@ class Engine:
         if ranks:
             notice("those sizes are for each of %d ranks%s", ranks.count, _left_whole(self.function))
 
-    def _load_weights(self, weights: Mapping[str, torch.Tensor], ranks: Ranks | None) -> tuple[State, float]:
+    def _load_weights(
+        self, weights: Mapping[str, torch.Tensor], slots: int, ranks: Ranks | None
+    ) -> tuple[State, float]:
         if weight_bytes(self.function) > GB:
             notice("loading the weights")
         began = time.perf_counter()
         apart = experts_apart(weights) if ranks else {}
         tables = self.rope_rows.tables
         sources = ChainMap[str, torch.Tensor | Stacked](tables, apart, weights)  # type: ignore[arg-type]
-        state = State(sources, devices.memory_of(self.device), self.rows, self.context, self.pool.stop, ranks)
+        state = State(sources, devices.memory_of(self.device), slots, self.context, self.pool.stop, ranks)
         state.load(self.function)
         marks = [(name, mark) for name, mark in sorted(state.marks.items()) if name not in tables]
         state.ranks.agree(marks, "have different weights; give all the same --model")
@@ -173,9 +193,30 @@ class Engine:
     def tuning_record(self) -> Path:
         return tuning.record_path(self.function, torch.cuda.get_device_name())
 
+    @cached_property
+    def prefiller(self) -> Prefiller:
+        return Prefiller(self.function, self.state, self._chunk)
+
+    def leaves_to_torch(self, new_tokens: int) -> bool:
+        return not self.segment_sizes or new_tokens > MOST_NEW_TOKENS
+
+    def size_for(self, rows: int) -> int:
+        """The smallest kernel for prompts with so many rows. If it must be built, spare cores build smaller ones."""
+        size = next(size for size in self.segment_sizes if size >= rows)
+        if size != self.rows and size not in self._decoders:
+            spare = kernels.cores() - 1 if self.device == "cuda" and self.state.ranks.count == 1 else 0
+            self.load_kernels([each for each in self._missing() if each <= size][-1 - spare :])
+        return size
+
+    def load_kernels(self, sizes: Sequence[int] | None = None) -> None:
+        """By default all that are missing."""
+        self._decoders |= self._load(self._start_building(self._missing() if sizes is None else sizes))
+
     def compile(self, options: Sequence[ModulePass] = ()) -> Decoder:
         """Another decoder on the same weights and cache."""
-        return self._decoders([self.rows], options)[0]
+        if self.device == "cpu":
+            return InterpretedDecoder(self.function, self.state)
+        return self._load(kernels.start_building(self.fused, [self.rows], options, self.device))[self.rows]
 
     def in_use(self) -> AbstractContextManager[object]:
         """Makes the engine's GPU the calling thread's, if it has one."""
@@ -196,19 +237,30 @@ class Engine:
         for layer, saved in zip(self.state.cache_layers(), copy, strict=True):
             layer[index] = saved[first : first + len(pages)].to(layer.device)
 
-    def prefill(self, tokens: Sequence[int], start: int, length: int) -> None:
-        """One chunk of a prompt of `length`, into the first slot."""
-        with self.rope_rows.in_one_pass(self.state, start, start + len(tokens), length):
-            self.prefiller.run_chunk(tokens, start, 0)
+    def prefill(self, piece: Segment, length: int, by_torch: bool) -> None:
+        """A piece of a prompt of `length` on its own, so that RoPE's tables can be that prompt's meanwhile."""
+        with self.rope_rows.in_one_pass(self.state, piece.position, piece.position + len(piece.tokens), length):
+            if by_torch:
+                self.prefiller.run_chunk(piece.tokens, piece.position, piece.slot)
+            else:
+                self._decoder_of(self.size_for(len(piece.tokens))).generate([], (), None, [piece])  # type: ignore[call-arg]
 
     def decode(
-        self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
+        self,
+        rows: Sequence[Row],
+        stop_tokens: Sequence[int],
+        listener: Listener | None = None,
+        segments: Sequence[Segment] = (),
     ) -> list[list[int]]:
-        """One launch of the smallest kernel that holds `rows`, which are in the first slots."""
-        self.rope_rows.prepare(self.state, rows)
-        size, decoder = self._smallest(len(rows))
-        idle = [Row(0, 0, slot, 0) for slot in range(len(rows), size)]
-        return decoder.generate([*rows, *idle], stop_tokens, listener)
+        """One launch of the smallest kernel that holds them. With `segments`, that is one step."""
+        spans = ((segment.position, len(segment.tokens)) for segment in segments)
+        self.rope_rows.prepare(self.state, chain(((row.position, row.wanted) for row in rows), spans))
+        if segments:
+            size = self.size_for(len(rows) + sum(len(segment.tokens) for segment in segments))
+            return self._decoder_of(size).generate(rows, stop_tokens, listener, segments)  # type: ignore[call-arg]
+        size, spare = self._batch_for(len(rows)), self.state.slots - self.rows
+        idle = range(spare + len(rows), spare + (0 if size in self.segment_sizes else size))
+        return self._decoder_of(size).generate([*rows, *(Row(0, 0, slot, 0) for slot in idle)], stop_tokens, listener)
 
     def start(
         self, prompts: Sequence[Sequence[int]], wanted: Sequence[int], goes_on: Callable[[], bool] = lambda: True
@@ -216,11 +268,23 @@ class Engine:
         """Prefills all but each prompt's last token, which the decode step takes. Spare and cancelled rows idle."""
         rows = [Row(0, 0, slot, 0) for slot in range(self.rows)]
         for slot, (prompt, count) in enumerate(zip(prompts, wanted, strict=True)):
-            with self.rope_rows.in_one_pass(self.state, 0, len(prompt), len(prompt)):
-                if count and self.prefiller.run(prompt[:-1], slot, goes_on):
-                    rows[slot] = Row(prompt[-1], len(prompt) - 1, slot, count)
-        self.rope_rows.prepare(self.state, rows)
+            if count and self._prefill_all(prompt[:-1], slot, len(prompt), goes_on):
+                rows[slot] = Row(prompt[-1], len(prompt) - 1, slot, count)
+        self.rope_rows.prepare(self.state, ((row.position, row.wanted) for row in rows))
         return rows
+
+    def _prefill_all(
+        self, tokens: Sequence[int], slot: int, length: int, goes_on: Callable[[], bool] = lambda: True
+    ) -> bool:
+        """False if it was told to stop."""
+        start, by_torch = 0, self.leaves_to_torch(len(tokens) + 1)
+        while start < len(tokens):
+            if not goes_on():
+                return False
+            count = self.prefiller.chunk if by_torch else step_rows(self.segment_sizes, 0, len(tokens) - start)
+            Engine.prefill(self, Segment(slot, start, tokens[start : start + count]), length, by_torch)
+            start += count
+        return True
 
     def generate(
         self,
@@ -236,13 +300,14 @@ class Engine:
 
     def logits(self, sequences: Sequence[Sequence[int]], prefilled: int = 0) -> torch.Tensor:
         """[sequence, position, vocabulary] from position `prefilled` on, for sequences of one length."""
-        size, decoder = self._smallest(count := len(sequences))
+        size = self._batch_for(count := len(sequences))
+        decoder = self._decoder_of(size)
         slots, length = torch.arange(size, dtype=torch.int32), len(sequences[0])
         # One block, filled in place: the allocator could not give back the gaps between many small results.
         logits = torch.empty(count, length - prefilled, self.vocabulary, device="cpu", dtype=torch.float32)
+        for slot, sequence in enumerate(sequences):
+            self._prefill_all(sequence[:prefilled], slot, length)
         with self.rope_rows.in_one_pass(self.state, 0, length, length):
-            for slot, sequence in enumerate(sequences):
-                self.prefiller.run(sequence[:prefilled], slot)
             for position in range(prefilled, length):
                 spare = [0] * (size - count)
                 columns = [*(sequence[position] for sequence in sequences), *spare], [*[position] * count, *spare]
@@ -251,22 +316,26 @@ class Engine:
 
     def release(self) -> None:
         """Drops the weights and the cache now, though a traceback may keep this object for long."""
-        for name in ("decoder", "_smaller", "prefiller", "_saved"):
+        for name in ("decoder", "_decoders", "prefiller", "_saved"):
             vars(self).pop(name, None)
         self.state.tensors.clear()
 
-    def _smallest(self, rows: int) -> tuple[int, Decoder]:
-        return next((entry for entry in self._smaller.items() if entry[0] >= rows), (self.rows, self.decoder))
+    def _batch_for(self, rows: int) -> int:
+        return next(size for size in self._batch_sizes if size >= rows)
 
-    def _decoders(
-        self, sizes: Sequence[int], options: Sequence[ModulePass], saved: SavedProgram | None = None
-    ) -> list[Decoder]:
-        if self.device == "cpu":
-            return [InterpretedDecoder(self.function, self.state)]
-        made = (
-            saved.builds(sizes, self.device) if saved else kernels.build_each(self.fused, sizes, options, self.device)
-        )
-        return [DecodeKernel(schedule, self.state, source, cubin) for schedule, source, cubin in made]
+    def _decoder_of(self, size: int) -> Decoder:
+        return self.decoder if size == self.rows else self._decoders[size]
+
+    def _missing(self) -> list[int]:
+        return [size for size in self.segment_sizes if size != self.rows and size not in self._decoders]
+
+    def _start_building(self, sizes: Sequence[int]) -> kernels.Pending:
+        if self._program and sizes:
+            return self._program.start_building(sizes, self.device)
+        return kernels.start_building(self.fused, sizes, self.passes, self.device)
+
+    def _load(self, pending: kernels.Pending) -> dict[int, Decoder]:
+        return {rows: DecodeKernel(made.schedule, self.state, *made[1:]) for rows, made in pending().items()}
 
 
 def _left_whole(function: func.FuncOp) -> str:

@@ -1,7 +1,7 @@
 """Keeps the rows of a loaded model's RoPE tables right for the work at hand."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -9,7 +9,6 @@ import torch.nn.functional as F
 
 from mpk.dialects.types import ceil_div
 from mpk.frontend.causal_lm.rope import RopeTables
-from mpk.runtime.interpret.decoding import Row
 from mpk.runtime.state.storage import State
 
 BLOCK = 64
@@ -27,10 +26,17 @@ class RopeRows:
         """For decode steps, on the host."""
         self._missing = set(range(ceil_div(context - ready, BLOCK)))
 
-    def prepare(self, state: State, rows: Sequence[Row]) -> None:
-        for row in rows if self._missing else ():
-            first = row.position - self._first_late
-            for block in self._missing.intersection(range(first // BLOCK, ceil_div(first + row.wanted, BLOCK))):
+    def own_positions(self, length: int) -> int:
+        """How many first positions a pass over `length` tokens turns otherwise than decode steps do."""
+        if not self._rope.regime(length):
+            return 0
+        return length - 1 if length > self._rope.grows_from else int(self._rope.switch)
+
+    def prepare(self, state: State, spans: Iterable[tuple[int, int]]) -> None:
+        """For decode steps. A span is a first position and a count."""
+        for position, count in spans if self._missing else ():
+            first = position - self._first_late
+            for block in self._missing.intersection(range(first // BLOCK, ceil_div(first + count, BLOCK))):
                 start = self._first_late + block * BLOCK
                 made = self._rope.compute(min(start + BLOCK, self._context), start)
                 for name, table in made.items():

@@ -37,6 +37,7 @@ def run(loading_for: Callable[[Namespace], Loading], options: Namespace, team: T
         loading = loading_for(options)
         loading.checkpoint.tokenizer()  # raises if there is none
         with closing(loading.service(team)) as service:
+            service.engine.load_kernels()
             name = options.served_model_name or options.model
             server = server_for(create_app(service, name, api_keys, max_queue))
             # Uvicorn drains, and then raises the signal again. With this handler that is a clean exit.

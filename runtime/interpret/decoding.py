@@ -21,6 +21,14 @@ class Row(NamedTuple):
     sampling: Sampling = GREEDY
 
 
+class Segment(NamedTuple):
+    """A piece of a prompt. It writes keys and values, and has no results."""
+
+    slot: int
+    position: int
+    tokens: Sequence[int]
+
+
 Listener = Callable[[list[list[int]]], bool]
 """Is shown every row's new tokens so far, and answers whether to go on."""
 

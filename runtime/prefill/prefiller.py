@@ -1,6 +1,6 @@
 """Writes a prompt's keys and values into the cache, a chunk at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from xdsl.dialects import func
@@ -43,13 +43,10 @@ class Prefiller:
             chunk = Chunk(positions, start, self.state.page_table[slot], self.past)
             self.plan.run(ids, positions, torch.full_like(ids, slot), chunk)
 
-    def run(self, tokens: Sequence[int], slot: int, goes_on: Callable[[], bool] = lambda: True) -> bool:
-        """All of `tokens`, from position 0. False if it was told to stop."""
+    def run(self, tokens: Sequence[int], slot: int) -> None:
+        """All of `tokens`, from position 0."""
         for start in range(0, len(tokens), self.chunk):
-            if not goes_on():
-                return False
             self.run_chunk(tokens[start : start + self.chunk], start, slot)
-        return True
 
     def warm_up(self, slot: int) -> None:
         """Pays now for what a GPU's first prompts would wait for. It overwrites the slot's pages."""

@@ -1,31 +1,30 @@
 """Keeps a device's page table in step with the pages that the host deals out."""
 
 from collections.abc import Sequence
+from itertools import chain, repeat
 
+import numpy as np
 import torch
 
 
 class PageTable:
-    """An entry with no page leads to the page that has its slot's number, and so never to a request's."""
+    """An entry with no page leads to one of the first `spare` pages, by its slot's number, and never to a request's."""
 
-    def __init__(self, table: torch.Tensor) -> None:
-        self._table = table
-        self._staged = torch.empty(table.shape, dtype=table.dtype, device="cpu", pin_memory=table.is_cuda)
-        self._entries = self._staged.numpy()
-        self._entries[:] = [[slot] for slot in range(len(table))]
+    def __init__(self, table: torch.Tensor, spare: int) -> None:
+        self._entries, self._pitch, self._spare = table.view(-1), table.shape[1], spare
         self._pages: list[list[int]] = [[] for _ in table]
-        table.copy_(self._staged)
+        table.copy_(torch.arange(len(table), device=table.device)[:, None] % spare)
 
     def set(self, pages: Sequence[Sequence[int]]) -> None:
-        """Gives the first slots these pages, and the others none. Only the span of slots that change is copied."""
-        changed = []
-        for slot, old in enumerate(self._pages):
-            if (new := list(pages[slot]) if slot < len(pages) else []) != old:
+        """Gives the first slots these pages, and the others none. Only the entries that change are copied."""
+        places: list[int] = []
+        entries: list[int] = []
+        for slot, (given, old) in enumerate(zip(chain(pages, repeat([])), self._pages, strict=False)):
+            if given != old:
+                self._pages[slot] = new = list(given)
                 kept = len(old) if new[: len(old)] == old else 0
-                self._entries[slot, kept : len(new)] = new[kept:]
-                self._entries[slot, len(new) : len(old)] = slot
-                self._pages[slot] = new
-                changed.append(slot)
-        if changed:
-            span = slice(changed[0], changed[-1] + 1)
-            self._table[span].copy_(self._staged[span])
+                places += range(slot * self._pitch + kept, slot * self._pitch + max(len(new), len(old)))
+                entries += new[kept:] + [slot % self._spare] * (len(old) - len(new))
+        if places:
+            index, values = torch.from_numpy(np.array([places, entries], np.int32)).to(self._entries.device).unbind()
+            self._entries.index_put_((index,), values)

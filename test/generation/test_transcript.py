@@ -21,6 +21,7 @@ def run(tokenizer, prompt, tokens, stops=(), stop_tokens=()):
     request.written = len(prompt) - 1
     for token in tokens:
         request.add([token])
+        request.tell()
     assert request.completion().text == "".join(told)
     return told, request.completion()
 

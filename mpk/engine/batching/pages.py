@@ -20,6 +20,8 @@ class Lease:
     """One request's part of the cache."""
 
     scope: bytes
+    unit: int
+    """Its prefix is reused in whole units of so many tokens. A page's bits may depend on all tokens of its unit."""
     keys: list[bytes] = field(default_factory=list)
     """One for each of its first pages that may be shared. Equal keys stand for equal bits."""
     pages: list[int] = field(default_factory=list)
@@ -39,11 +41,8 @@ class _Shared:
 
 
 class PagePool:
-    """Prefixes are reused in whole units of `unit` tokens. A page's bits may depend on all tokens of its unit."""
-
-    def __init__(self, pages: range, unit: int) -> None:
+    def __init__(self, pages: range) -> None:
         self.size = len(pages)
-        self._unit, self._unit_pages = unit, unit // BLOCK_POSITIONS
         self._free = list(reversed(pages))
         self._shared: dict[bytes, _Shared] = {}
         self._unused: OrderedDict[bytes, None] = OrderedDict()
@@ -58,23 +57,27 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + self.cached
 
-    def lease(self, tokens: Sequence[int], scope: str = "") -> Lease:
+    def lease(self, tokens: Sequence[int], scope: str = "", unit: int = BLOCK_POSITIONS) -> Lease:
         """It has no pages yet, so any thread may make one."""
-        lease = Lease(hashlib.sha256(scope.encode()).digest())
+        lease = Lease(hashlib.sha256(scope.encode()).digest(), unit)
         self.add_keys(lease, tokens)
         return lease
 
     def add_keys(self, lease: Lease, tokens: Sequence[int]) -> None:
         """`tokens` follow those that have keys. Only whole units get any."""
-        for end in range(self._unit, len(tokens) + 1, self._unit):
-            link = array("i", tokens[end - self._unit : end]).tobytes()
-            for _ in range(self._unit_pages):
+        for end in range(lease.unit, len(tokens) + 1, lease.unit):
+            link = array("i", tokens[end - lease.unit : end]).tobytes()
+            for _ in range(lease.unit // BLOCK_POSITIONS):
                 lease.keys.append(hashlib.sha256((lease.keys[-1] if lease.keys else lease.scope) + link).digest())
                 link = b""
 
     def cost(self, lease: Lease, positions: int) -> int:
         """How many of the available pages a lease that has none would take, with `reuse` and then `resize`."""
         return pages_for(positions) - sum(key not in self._unused for key in self._found(lease))
+
+    def reusable(self, lease: Lease) -> int:
+        """The positions that `reuse` would add."""
+        return len(self._found(lease)) * BLOCK_POSITIONS
 
     def resize(self, lease: Lease, positions: int) -> None:
         """Enough pages must be available."""
@@ -106,7 +109,7 @@ class PagePool:
 
     def _found(self, lease: Lease) -> list[bytes]:
         keys = list(takewhile(self._shared.__contains__, lease.keys[lease.shared :]))
-        return keys[: len(keys) - len(keys) % self._unit_pages]
+        return keys[: len(keys) - len(keys) % (lease.unit // BLOCK_POSITIONS)]
 
     def _hold(self, lease: Lease, key: bytes) -> None:
         entry, place = self._shared[key], slice(lease.shared, lease.shared + 1)

@@ -43,13 +43,20 @@ class Request:
     tokens: list[int] = field(default_factory=list, init=False)
     finish_reason: FinishReason | None = field(default=None, init=False)
     cancelled: bool = field(default=False, init=False)
+    told: int = field(default=0, init=False)
+    """How many of the tokens `tell` has seen."""
     known: Sequence[int] = field(init=False)
     """What it brings to prefill: the prompt, and any tokens that it made before it had to start over."""
+    by_torch: bool = field(default=False, init=False)
+    """Whether torch prefills it, with other bits than the kernel's."""
+    pass_length: int = field(init=False)
+    """So many of its first tokens have the RoPE of one forward pass over them, and the others that of decode steps."""
     written: int = field(default=0, init=False)
     """The positions that have their keys and values, in its pages or in a copy on the host."""
     reused: int = field(default=0, init=False)
     """The part of the prompt that other requests wrote."""
     lease: Lease = field(init=False)
+    slot: int = field(init=False)
     reach: int = field(init=False)
     """The positions that its lease may come to hold. LongRoPE turns all keys anew once a sequence is long."""
     number: int = field(init=False)
@@ -66,9 +73,9 @@ class Request:
         return self.cancelled or self.finish_reason is not None
 
     @property
-    def decoding(self) -> bool:
-        """Prefill leaves the last known token to the first decode step."""
-        return self.written >= len(self.known) - 1
+    def unwritten(self) -> int:
+        """Of the known tokens. The last is a decoding row, since it has results."""
+        return len(self.known) - self.written
 
     @property
     def length(self) -> int:
@@ -84,19 +91,29 @@ class Request:
 
     def add(self, tokens: Iterable[int]) -> None:
         """One for each step from `written` on. Those of repeated steps are dropped, as are those after the end."""
-        pieces = []
         for token in tokens:
-            if self.over:
+            if self.cancelled or self.finish_reason:
                 break
             self.written += 1
-            if self.written < self.length:
-                continue
-            self.tokens.append(token)
-            stopped, last = token in self.stop_tokens, len(self.tokens) == self.wanted
-            if self.transcript:
-                pieces.append(self.transcript.add(token, last=stopped or last, hidden=stopped))
-                stopped |= self.transcript.stopped
-            self.finish_reason = "stop" if stopped else self.at_limit if last else None
+            if self.written >= len(self.prompt) + len(self.tokens):
+                self.tokens.append(token)
+                if token in self.stop_tokens:
+                    self.finish_reason = "stop"
+                elif len(self.tokens) == self.wanted:
+                    self.finish_reason = self.at_limit
+
+    def tell(self) -> None:
+        """Reports the text of the added tokens. A stop string ends the request, and drops the tokens after it."""
+        pieces = []
+        while self.transcript and self.told < len(self.tokens) and not self.cancelled:
+            token = self.tokens[self.told]
+            self.told += 1
+            stopped = token in self.stop_tokens
+            pieces.append(self.transcript.add(token, last=stopped or self.told == self.wanted, hidden=stopped))
+            if self.transcript.stopped:
+                del self.tokens[self.told :]
+                self.finish_reason = "stop"
+        self.told = len(self.tokens)
         if text := "".join(pieces):
             self.report(text)
 

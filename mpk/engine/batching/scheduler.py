@@ -1,4 +1,7 @@
-"""The one thread that uses the engine. A round is: admit, prefill one chunk, launch, retire."""
+"""The one thread that uses the engine. A round is: admit, choose a step's rows, launch.
+
+The GPU rests between launches, so all else waits until the next one runs: text, hashing pages, and retiring.
+"""
 
 import itertools
 import math
@@ -6,20 +9,22 @@ import queue
 import threading
 from bisect import insort
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import attrgetter
 from time import perf_counter
 
 from mpk.common.errors import Error
 from mpk.dialects.worker import BLOCK_POSITIONS
+from mpk.engine.batching.launch import Launch
 from mpk.engine.batching.pages import PagePool, pages_for
+from mpk.engine.batching.prompts import Piece, Prompts
 from mpk.engine.batching.request import Request, Turn, Update
 from mpk.engine.batching.round_robin import RoundRobin
 from mpk.engine.engine import Engine
-from mpk.runtime.interpret.decoding import Row
+from mpk.runtime.interpret.decoding import Row, Segment
 from mpk.runtime.launch import devices
 
 CLOSED = "this LLM is closed; make a new one"
-STEPS_BETWEEN_CHUNKS = 1
 LAUNCH_SECONDS = 0.1
 """Other work on the GPU waits for a launch to end."""
 OVERRUN = 1.25
@@ -32,7 +37,7 @@ _AGE = attrgetter("number")
 
 
 class Scheduler:
-    """Other threads may call its public methods and read its sizes. Pages change hands only between launches.
+    """Other threads may call its public methods and read its sizes. Pages are dealt out only between launches.
 
     The oldest active request is never set aside, and nothing new is admitted while any is, so none starves. None
     thrashes: to come back, a request needs more pages than it freed, and so waits until another leaves.
@@ -40,7 +45,7 @@ class Scheduler:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.pool = PagePool(engine.pool, engine.reuse_unit)
+        self.pool = PagePool(engine.pool)
         self.waiting = RoundRobin()
         self.active: list[Request] = []
         """Those that hold pages, oldest first."""
@@ -48,7 +53,14 @@ class Scheduler:
         """Those that have given up their pages, oldest first."""
         self.launches = self.set_asides = self.host_pages = 0
         self.closed = False
-        self._prefilling = RoundRobin()
+        self._decoding: list[Request] = []
+        self._riding = Prompts(engine.segment_sizes)
+        self._apart = RoundRobin()
+        """Prompts whose next piece cannot share a step: torch prefills it, or it has RoPE tables of its own."""
+        self._behind: dict[Request, int] = {}
+        """Those that have advanced since `_catch_up`, with the positions that finished steps have written."""
+        self._free_slots = list(reversed(range(engine.rows)))
+        self._pages_by_slot: list[list[int]] = [[] for _ in self._free_slots]
         self._numbers = itertools.count()
         self._steps = 1
         """How many fit into a launch, by the time that the last one took."""
@@ -68,6 +80,7 @@ class Scheduler:
                 f"the request needs {request.positions} tokens of KV cache, but there are only "
                 f"{self.pool.size * BLOCK_POSITIONS}; shorten it"
             )
+        request.by_torch = self.engine.leaves_to_torch(0)
         self._start_over(request)
         self._inbox.put(request)
         if self.closed:  # only now: the thread may have emptied its inbox for the last time
@@ -99,6 +112,7 @@ class Scheduler:
                         with devices.out_of_memory_as_error():
                             self._round()
                     except BaseException as error:
+                        self._behind.clear()
                         for request in self.active.copy():
                             self._end(request, error)
             self._read_inbox()
@@ -109,15 +123,20 @@ class Scheduler:
             self._ended.set()
 
     def _round(self) -> None:
-        self._retire()
         for request in self._entering():
             self._admit(request)
-        if self._prefilling:
-            self._prefill(self._prefilling.pop())
-        self._read_inbox()
-        if running := self._ready_to_step():
-            self._launch(running)
-        self._retire()
+        if self._apart:
+            self._catch_up()
+        if self._apart:
+            self._prefill(self._apart.pop())
+            self._read_inbox()
+        running = self._ready_to_step()
+        pieces = self._riding.take(len(running), self._reuse) if self._riding else []
+        if running or pieces:
+            self._launch(running, pieces)
+        # The CPU's steps run on this thread, so nothing would be gained by waiting for the next.
+        if not (running or pieces) or self.engine.device == "cpu":
+            self._catch_up()
 
     def _read_inbox(self, wait: bool = False) -> None:
         while wait or not self._inbox.empty():
@@ -129,9 +148,12 @@ class Scheduler:
 
     def _start_over(self, request: Request) -> None:
         request.known, request.written = [*request.prompt, *request.tokens], 0
+        request.pass_length = request.length
         shared = [] if isinstance(request, Turn) else request.known[:-1]
-        rope = self.engine.rope
-        request.lease = self.pool.lease(shared, f"{rope.regime(request.length)} {request.scope}")
+        rope, unit = self.engine.rope, self.engine.prefiller.chunk if request.by_torch else BLOCK_POSITIONS
+        # torch's bits are not the kernel's, and depend on where its chunks end.
+        scope = f"{request.by_torch} {rope.regime(request.length)} {request.scope}"
+        request.lease = self.pool.lease(shared, scope, unit)
         request.reach = int(min(request.positions, rope.switch if request.length <= rope.switch else math.inf))
 
     def _headroom(self, request: Request) -> int:
@@ -141,12 +163,21 @@ class Scheduler:
 
     def _entering(self) -> Iterator[Request]:
         """Those that there is room for, if each is admitted in turn. Nothing passes one that waits for pages."""
-        headroom = sum(map(self._headroom, self.active)) if self.aside or self.waiting else 0
-        while len(self.active) < self.engine.rows and (request := next(iter(self.aside or self.waiting), None)):
-            headroom += self._headroom(request)
-            if self.pool.cost(request.lease, request.length) + headroom > self.pool.available:
+        while self._free_slots and (request := next(iter(self.aside or self.waiting), None)):
+            self._choose_prefill(request)
+            spare = self.pool.available - self.pool.cost(request.lease, request.length)
+            plenty = spare >= (len(self.active) + 1) * (pages_for(HEADROOM) + 1)
+            if not plenty and spare < sum(map(self._headroom, (*self.active, request))):
                 return
             yield request
+
+    def _choose_prefill(self, request: Request) -> None:
+        """For good, and for the whole prompt: its bits are then all the kernel's, or all torch's."""
+        if request.by_torch or request.interrupted or not self.engine.leaves_to_torch(len(request.prompt)):
+            return
+        if self.engine.leaves_to_torch(len(request.prompt) - self.pool.reusable(request.lease)):
+            request.by_torch = True
+            self._start_over(request)
 
     def _admit(self, request: Request) -> None:
         if self.aside:
@@ -154,20 +185,32 @@ class Scheduler:
         else:
             self.waiting.pop().number = next(self._numbers)
         insort(self.active, request, key=_AGE)
+        request.slot = self._free_slots.pop()
+        self._pages_by_slot[request.slot] = request.lease.pages
         self._reuse(request)
         self.pool.resize(request.lease, request.length)
         self._restore(request)
         self.pool.share(request.lease, request.written)
         if isinstance(request, Turn):
             self._lend(request)
-        elif not request.decoding:
-            self._prefilling.add(request)
+        else:
+            self._enqueue(request)
+
+    def _enqueue(self, request: Request) -> None:
+        if request.unwritten <= 1:
+            self._decoding.append(request)
+        elif request.by_torch or request.written < self.engine.rope_rows.own_positions(request.pass_length):
+            self._apart.add(request)
+        else:
+            self._riding.add(request)
 
     def _lend(self, turn: Turn) -> None:
-        self.engine.set_page_table([turn.lease.pages])
-        turn.report(turn.completion())
-        turn.returned.wait()
-        self._leave(turn)
+        self._catch_up()
+        if turn in self.active:  # unless it was cancelled
+            self.engine.set_page_table([turn.lease.pages])
+            turn.report(turn.completion())
+            turn.returned.wait()
+            self._leave(turn)
 
     def _reuse(self, request: Request) -> None:
         self.pool.reuse(request.lease)
@@ -176,33 +219,41 @@ class Scheduler:
             request.reused += 0 if request.interrupted else gain
 
     def _prefill(self, request: Request) -> None:
+        """One piece in a launch of its own. Prompts take turns, and the others make a token in between."""
         self._reuse(request)
-        start, known = request.written, request.known
-        if tokens := known[start : min(start + self.engine.prefiller.chunk, len(known) - 1)]:
-            self.engine.set_page_table([request.lease.pages])
-            self.engine.prefill(tokens, start, len(known))
-            request.written += len(tokens)
-            self.pool.share(request.lease, request.written)
-        if not request.decoding:  # prompts take turns, so a short one does not wait for the whole of a long one
-            self._prefilling.add(request)
+        start = request.written
+        if request.by_torch:
+            stop = min(start + self.engine.prefiller.chunk, len(request.known) - 1)
+        else:
+            own = self.engine.rope_rows.own_positions(request.pass_length)
+            stop = min(start + self._riding.rows_for(0, own - start), own)
+        if start < stop:
+            self.engine.set_page_table(self._pages_by_slot)
+            size = 0 if request.by_torch else self.engine.size_for(stop - start)
+            piece, began = Segment(request.slot, start, request.known[start:stop]), perf_counter()
+            self.engine.prefill(piece, request.pass_length, request.by_torch)
+            if size:
+                self._riding.note_time(size, (perf_counter() - began) / LAUNCH_SECONDS)
+            request.written = stop
+            self.pool.share(request.lease, stop)
+        self._enqueue(request)
 
     def _ready_to_step(self) -> list[Request]:
         """The decoding requests, each with the pages for one step. The youngest give way where those are lacking."""
-        running: list[Request] = []
-        for request in self.active:  # which shrinks only from its end
-            if request.decoding and not request.over:
-                if request.written == request.lease.positions:
-                    while not self.pool.available:
-                        self._set_aside_youngest()
-                        if not request.lease.pages:
-                            return running
-                    self.pool.resize(request.lease, request.written + 1)
-                running.append(request)
+        while True:
+            running = [each for each in self._decoding if each.written < each.reach and not each.over]
+            growing = [each for each in running if each.written == len(each.lease.pages) * BLOCK_POSITIONS]
+            if len(growing) <= self.pool.available:
+                break
+            if not self._catch_up():
+                self._set_aside_youngest()
+        for request in growing:
+            self.pool.resize(request.lease, request.written + 1)
         return running
 
-    def _rows(self, running: list[Request]) -> list[Row]:
-        """Each with the pages for its steps, which are fewer if pages are short."""
-        steps = STEPS_BETWEEN_CHUNKS if self._prefilling else self._steps
+    def _reserve_steps(self, running: list[Request]) -> list[int]:
+        """How many each gets in one launch, which are fewer if pages are short."""
+        steps = self._steps
         while True:
             ends = {request: min(request.written + steps, request.reach) for request in running}
             growing = {request.lease: end for request, end in ends.items() if end > request.lease.positions}
@@ -211,16 +262,19 @@ class Scheduler:
             steps //= 2
         for lease, end in growing.items():
             self.pool.resize(lease, end)
-        return [
-            Row(request.token_at(request.written), request.written, slot, end - request.written, request.sampling)
-            for slot, (request, end) in enumerate(ends.items())
-        ]
+        return [end - request.written for request, end in ends.items()]
 
     def _set_aside_youngest(self) -> None:
-        """Past the limit on host memory it keeps no copy. It then repeats its prefill and its steps, bit for bit."""
+        """It comes back with the same bits: its tokens are then a prompt, but for the pages that are still cached.
+
+        torch would give other bits for those that it has made. So if torch prefills it, its pages are copied to the
+        host, or past the limit on that memory it repeats its prefill and its steps.
+        """
         request = self.active[-1]
         pages = request.lease.pages[: pages_for(request.written)]
-        if pages and self.host_pages + len(pages) <= self.engine.host_pages:
+        if not request.by_torch:
+            request.known, request.written = [*request.prompt, *request.tokens], 0
+        elif pages and self.host_pages + len(pages) <= self.engine.host_pages:
             self.engine.save_pages(request.number, pages)
             request.saved = len(pages)
             self.host_pages += len(pages)
@@ -241,46 +295,66 @@ class Scheduler:
             self.host_pages -= saved
             self.engine.restore_pages(request.number, lease.shared, lease.pages[lease.shared : saved])
 
-    def _launch(self, running: list[Request]) -> None:
-        rows = self._rows(running)
-        self.engine.set_page_table([request.lease.pages for request in running])
-        self.launches += 1
-        began, stops = perf_counter(), self._must_stop()
-
-        def goes_on(made: list[list[int]]) -> bool:
-            nonlocal stops
-            for request, row, tokens in zip(running, rows, made, strict=False):
-                if len(tokens) > (seen := request.written - row.position):
-                    request.add(tokens[seen:])
-                    stops |= request.over or request.written == request.reach
-            if not self._inbox.empty():
-                self._read_inbox()
-                stops |= self._must_stop()
-            return not (stops or self.closed or perf_counter() - began > OVERRUN * LAUNCH_SECONDS)
-
+    def _launch(self, running: list[Request], pieces: list[Piece]) -> None:
+        """One step if any prompt waits. Otherwise the kernel loops, until a request leaves or another can join."""
+        segments, cut = [], []
+        for request, count in pieces:
+            if count == request.unwritten:
+                running.append(request)
+            if tokens := request.known[request.written : min(request.written + count, len(request.known) - 1)]:
+                segments.append(Segment(request.slot, request.written, tokens))
+                request.written += len(tokens)
+                cut.append(request)
+            if request.unwritten == 1:
+                self._decoding.append(request)
+        loops = not (pieces or self._apart or self._riding)
+        steps = self._reserve_steps(running) if loops else itertools.repeat(1)
+        rows = [
+            Row(each.token_at(each.written), each.written, each.slot, count, each.sampling)
+            for each, count in zip(running, steps, strict=False)
+        ]
         # The kernel has one list of stop tokens for all rows. The others end here on the host.
-        stop_tokens = frozenset.intersection(*{request.stop_tokens for request in running})
-        made = self.engine.decode(rows, sorted(stop_tokens), goes_on)
-        goes_on(made)
-        fitting = max(map(len, made)) * LAUNCH_SECONDS / (perf_counter() - began)
-        self._steps = min(max(int(fitting), 1), MAX_STEPS)
-        for request in running:
-            self._settle(request)
+        stop_tokens = sorted(frozenset.intersection(*{each.stop_tokens for each in running})) if loops else []
+        size = self.engine.size_for(len(rows) + sum(len(each.tokens) for each in segments)) if segments else 0
+        self.engine.set_page_table(self._pages_by_slot)
+        self.launches += 1
+        launch = Launch(running, max(steps) if loops else 1, perf_counter())
+        made = self.engine.decode(rows, stop_tokens, partial(self._goes_on, launch), segments)
+        share = (perf_counter() - launch.began) / LAUNCH_SECONDS
+        launch.take(made)
+        self._behind |= {request: request.written for request in running + cut}
+        if segments:
+            self._riding.note_time(size, share)
+        else:
+            self._steps = min(max(int(max(launch.taken) / share), 1), MAX_STEPS)
+        for request in running if launch.steps > 1 else ():  # the pages that it has not reached
+            if request.lease.positions >= request.length + BLOCK_POSITIONS:
+                self.pool.resize(request.lease, request.length)
 
-    def _must_stop(self) -> bool:
-        return any(self._entering()) or any(request.over for request in (*self.active, *self.aside))
+    def _goes_on(self, launch: Launch, made: list[list[int]]) -> bool:
+        """The listener of a launch. Once that is about to end, its tokens are left for the next one's."""
+        news, launch.heard = not launch.heard, True
+        lengths = list(map(len, made))
+        if not launch.stops and lengths != launch.taken and max(lengths) < launch.steps:
+            launch.take(made)
+            self._behind |= {request: request.written for request in launch.running}
+            news = True
+        if news or not (launch.stops or self._inbox.empty()):
+            self._read_inbox()
+            launch.stops |= any(request.written == request.reach for request in launch.running)
+            self._catch_up()
+            launch.stops |= any(request.over for request in launch.running) or any(self._entering())
+        launch.stops |= self.closed or perf_counter() - launch.began > OVERRUN * LAUNCH_SECONDS
+        return not launch.stops
 
-    def _settle(self, request: Request) -> None:
-        """Gives back the pages that a launch has not reached, and shares those that it has filled."""
-        lease = request.lease
-        if lease.positions >= request.length + BLOCK_POSITIONS:
-            self.pool.resize(lease, request.length)
-        if self.engine.shares_generated:
-            positions = range(len(lease.keys) * BLOCK_POSITIONS, request.written)
-            self.pool.add_keys(lease, [request.token_at(position) for position in positions])
-            self.pool.share(lease, request.written)
-
-    def _retire(self) -> None:
+    def _catch_up(self) -> bool:
+        """Reports text, shares full pages and retires. Says whether any request has left."""
+        behind, self._behind = self._behind, {}
+        for request, written in behind.items():
+            request.tell()
+            if not request.by_torch and request.lease.pages:
+                self._share(request, min(written, request.length - 1))
+        holders = len(self.active)
         for request in [request for request in self.active if request.over]:
             self._end(request, request.completion())
         for request in [request for request in self.active if request.written == request.reach]:
@@ -289,6 +363,14 @@ class Scheduler:
         for request in [request for request in self.aside if request.over]:
             self.aside.remove(request)
             self._restore(request)
+        return len(self.active) < holders
+
+    def _share(self, request: Request, final: int) -> None:
+        lease = request.lease
+        if final >= (lease.shared + 1) * BLOCK_POSITIONS:
+            positions = range(len(lease.keys) * BLOCK_POSITIONS, final)
+            self.pool.add_keys(lease, [request.token_at(position) for position in positions])
+            self.pool.share(lease, final)
 
     def _end(self, request: Request, outcome: Update) -> None:
         self._leave(request)
@@ -298,4 +380,9 @@ class Scheduler:
     def _leave(self, request: Request) -> None:
         self.pool.release(request.lease)
         self.active.remove(request)
-        self._prefilling.discard(request)
+        self._free_slots.append(request.slot)
+        self._pages_by_slot[request.slot] = []
+        self._riding.discard(request)
+        self._apart.discard(request)
+        if request in self._decoding:
+            self._decoding.remove(request)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from mpk.common.errors import Error, KernelError, first_line
 from mpk.engine.engine import Engine
 from mpk.runtime.distributed.ranks import Processes, RankError, lost_contact_as_error
-from mpk.runtime.interpret.decoding import Listener, Row
+from mpk.runtime.interpret.decoding import Listener, Row, Segment
 from mpk.runtime.launch import devices, gpu
 
 PULSE_SECONDS = 0.25
@@ -96,15 +96,19 @@ class LeadingEngine(Engine):
         with self._with_all("restore_pages", name, first, pages):
             super().restore_pages(name, first, pages)
 
-    def prefill(self, tokens: Sequence[int], start: int, length: int) -> None:
-        with self._with_all("prefill", tokens, start, length):
-            super().prefill(tokens, start, length)
+    def prefill(self, piece: Segment, length: int, by_torch: bool) -> None:
+        with self._with_all("prefill", piece, length, by_torch):
+            super().prefill(piece, length, by_torch)
 
     def decode(
-        self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
+        self,
+        rows: Sequence[Row],
+        stop_tokens: Sequence[int],
+        listener: Listener | None = None,
+        segments: Sequence[Segment] = (),
     ) -> list[list[int]]:
-        with self._with_all("decode", rows, stop_tokens):
-            return super().decode(rows, stop_tokens, listener)
+        with self._with_all("decode", rows, stop_tokens, None, segments):
+            return super().decode(rows, stop_tokens, listener, segments)
 
     @contextmanager
     def _with_all(self, *call: object) -> Iterator[None]:

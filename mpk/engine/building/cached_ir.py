@@ -13,11 +13,11 @@ from mpk import dialects, frontend, lowering, passes
 from mpk.common.notices import notice
 from mpk.dialects import program
 from mpk.dialects.target import Target
+from mpk.engine.building.schedule_process import schedule_apart, schedule_here
 from mpk.frontend.causal_lm.decode_step import import_trace
 from mpk.frontend.causal_lm.rope import RopeTables
 from mpk.frontend.causal_lm.skeleton import Architecture
 from mpk.frontend.causal_lm.trace import DecodeStep
-from mpk.lowering.cuda import emit_cuda
 from mpk.passes import pipeline
 from mpk.runtime.launch import compile_cache
 
@@ -50,14 +50,13 @@ def fused(
     return program.parse(text), step.rope
 
 
-def scheduled(module: ModuleOp, options: Sequence[ModulePass]) -> tuple[ModuleOp, str]:
-    """The verified schedule of fused IR, and its CUDA."""
+def scheduled(module: ModuleOp, options: Sequence[ModulePass], *, apart: bool = False) -> tuple[ModuleOp, str]:
+    """The verified schedule of fused IR, and its CUDA. With `apart`, another process makes them."""
     chosen = pipeline.with_options([*pipeline.STAGES["task"], *pipeline.STAGES["sched"]], options)
 
     def build() -> list[str]:
-        notice("scheduling a kernel for batch %d", program.rows_of(program.entry_of(module)))
-        result = pipeline.run_passes(module.clone(), chosen)
-        return [str(result), emit_cuda(result)]
+        notice("scheduling a kernel for %d rows", program.rows_of(program.entry_of(module)))
+        return (schedule_apart if apart else schedule_here)(module, chosen)
 
     text, source = _cached([str(module), repr(chosen)], build)
     return program.parse(text), source

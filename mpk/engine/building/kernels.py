@@ -1,6 +1,7 @@
-"""A model's kernels, one for each size of batch, from its fused IR."""
+"""A model's kernels, one for each number of rows, from its fused IR."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -11,10 +12,16 @@ from mpk.dialects import program, task
 from mpk.dialects.target import Target
 from mpk.engine.building import cached_ir
 from mpk.lowering.layout import KernelLayout
+from mpk.passes.schedule.assign import Schedule
+from mpk.passes.tiling.tile import Tile
 from mpk.runtime.launch import nvcc
 from mpk.runtime.launch.emulator import EmulatorLauncher
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
+SEGMENT_SIZES = (32, 64, 128, 256, 512, 1024)
+"""Sizes between these gain nothing under traffic, since a prompt's rest can wait for the next step."""
+EMULATED_SEGMENT_SIZES = SEGMENT_SIZES[:1]
+"""The emulator's time grows with the rows, so a larger kernel would save it none."""
 SAVING = "saving"
 """In place of a device: cubins for a saved program, which any machine with nvcc can make."""
 
@@ -26,9 +33,28 @@ class Build(NamedTuple):
     """None if the kernel is to be compiled as it is loaded."""
 
 
+Pending = Callable[[], dict[int, Build]]
+"""Waits for kernels that are being built, and gives them by their rows."""
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def batch_sizes(rows: int) -> list[int]:
     """Those that have a kernel, when up to `rows` requests run at once."""
     return [*(size for size in BATCH_SIZES if size < rows), rows]
+
+
+def takes_segments(fused: ModuleOp, rows: int) -> bool:
+    return False
+
+
+def segment_sizes(fused: ModuleOp, device: str) -> list[int]:
+    """The rows of the kernels that take prompts. If there are none, torch prefills."""
+    sizes = {"cpu": (), "emulator": EMULATED_SEGMENT_SIZES}.get(device, SEGMENT_SIZES)
+    batch = program.rows_of(program.entry_of(fused))
+    return [size for size in sorted({*sizes, batch}) if sizes and takes_segments(fused, size)]
 
 
 def with_rows(fused: ModuleOp, rows: int) -> ModuleOp:
@@ -37,13 +63,38 @@ def with_rows(fused: ModuleOp, rows: int) -> ModuleOp:
     return module
 
 
-def build_each(fused: ModuleOp, sizes: Sequence[int], options: Sequence[ModulePass], device: str) -> list[Build]:
-    """All with the same options: those that split a sum would make a request's bits depend on its batch."""
-    builds = []
-    with ThreadPoolExecutor() as threads:
-        for rows in reversed(sizes):  # the largest is the slowest to build, and the likeliest to be refused
-            builds.append(threads.submit(_compile, *cached_ir.scheduled(with_rows(fused, rows), options), device))
-    return [build.result() for build in builds][::-1]
+def start_building(fused: ModuleOp, sizes: Sequence[int], options: Sequence[ModulePass], device: str) -> Pending:
+    """`fused` has the rows of the largest batch, which `options` are meant for."""
+    batch = program.rows_of(program.entry_of(fused))
+    apart = device != "emulator" and min(len(sizes), cores()) > 1
+    threads, builds = ThreadPoolExecutor(cores()), {}
+
+    def build(module: ModuleOp, chosen: Sequence[ModulePass]) -> Build:
+        return _compile(*cached_ir.scheduled(module, chosen, apart=True), device)
+
+    for rows in sorted(sizes, reverse=True):  # the largest is the slowest to build, and the likeliest to be refused
+        module, chosen = with_rows(fused, rows), options if rows <= batch else list(map(_for_prompts, options))
+        if apart:
+            builds[rows] = threads.submit(build, module, chosen)
+        else:
+            builds[rows] = threads.submit(_compile, *cached_ir.scheduled(module, chosen), device)
+
+    def wait() -> dict[int, Build]:
+        try:
+            return {rows: each.result() for rows, each in builds.items()}
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    return wait
+
+
+def _for_prompts(option: ModulePass) -> ModulePass:
+    """What splits a sum stays, or a request's bits would depend on its load. What suits a narrower step goes."""
+    if isinstance(option, Tile):
+        return Tile(workers=option.workers, stripes=option.stripes)
+    if isinstance(option, Schedule):
+        return Schedule(workers=option.workers, remote_schedulers=option.remote_schedulers)
+    return option
 
 
 def _compile(schedule: ModuleOp, source: str, device: str) -> Build:

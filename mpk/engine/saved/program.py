@@ -43,9 +43,8 @@ def save(
     """`fused` is the IR of `checkpoint`, and `options` are for scheduling it."""
     sizes = kernels.batch_sizes(program.rows_of(program.entry_of(fused)))
     files = {"fused.mlir": str(fused).encode()}
-    for rows, (schedule, source, cubin) in zip(
-        sizes, kernels.build_each(fused, sizes, options, kernels.SAVING), strict=True
-    ):
+    all_sizes = sorted({*sizes, *kernels.segment_sizes(fused, kernels.SAVING)})
+    for rows, (schedule, source, cubin) in kernels.start_building(fused, all_sizes, options, kernels.SAVING)().items():
         assert cubin is not None
         files[f"batch{rows}.mlir"] = str(schedule).encode()
         files[f"batch{rows}.cu"] = source.encode()
@@ -140,17 +139,25 @@ class SavedProgram:
         if card.sms > target.sms or abs(card.bandwidth - target.bandwidth) > SAME_BANDWIDTH * target.bandwidth:
             notice("%s was made for other SMs or memory than this GPU's; for full speed, %s", self.title, remedy)
 
-    def builds(self, sizes: Sequence[int], device: str) -> list[Build]:
+    def segment_sizes(self, fused: ModuleOp, device: str) -> list[int]:
+        """Where the stored kernels can be launched, only those: the machine may have no nvcc."""
+        sizes = kernels.segment_sizes(fused, device)
+        if self._facts["headers"] == _headers_digest() and any(f"batch{rows}.cu" not in self._files for rows in sizes):
+            notice("%s has no kernels for prompts, so torch prefills them; save it again for full speed", self.title)
+            return []
+        return sizes
+
+    def start_building(self, sizes: Sequence[int], device: str) -> kernels.Pending:
         """The stored kernels if this release can launch them, or else new ones from the stored IR."""
-        stored = [build for rows in sizes if (build := self._launchable(rows))]
+        stored = {rows: build for rows in sizes if (build := self._launchable(rows))}
         if len(stored) == len(sizes):
-            return stored
+            return lambda: stored
         notice(
             "%s holds the kernels of another release, so they are built again from its IR; "
             "save it again with mpk compile to skip this",
             self.title,
         )
-        return kernels.build_each(self.fused, sizes, pipeline.parse_options(self._facts["passes"]), device)
+        return kernels.start_building(self.fused, sizes, pipeline.parse_options(self._facts["passes"]), device)
 
     def _launchable(self, rows: int) -> Build | None:
         """The headers and the printed CUDA spell out all that host and kernel agree on, so both must be today's."""

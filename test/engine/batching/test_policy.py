@@ -12,18 +12,27 @@ import pytest
 from mpk.engine.batching import scheduler as scheduling
 from mpk.engine.batching.request import Request, together
 from mpk.engine.batching.scheduler import Scheduler
+from mpk.engine.building.kernels import SEGMENT_SIZES
+from mpk.engine.step_rows import step_rows
 
 CHUNK = 32
+TORCH, KERNEL = -1, math.inf
+"""As the most new tokens that the kernel takes."""
 
 
 class FakeEngine:
-    """A position holds a hash of its token and of all before it. With `by_page`, prefill has decoding's bits."""
+    """A position holds a hash of its token and of all before it. torch's also depends on the rest of its chunk."""
 
-    def __init__(self, pages, rows, by_page=False, host_pages=1000, switch=math.inf, step_seconds=0.004):
+    device = "cuda"
+
+    def __init__(self, pages, rows, most_new=TORCH, host_pages=1000, switch=math.inf, step_seconds=0.004):
         self.pool, self.rows, self.host_pages, self.step_seconds = range(pages), rows, host_pages, step_seconds
-        self.reuse_unit, self.shares_generated = (16, True) if by_page else (CHUNK, False)
+        self.segment_sizes = SEGMENT_SIZES if most_new >= 0 else ()
+        self.leaves_to_torch = lambda new_tokens: new_tokens > most_new
         self.prefiller = SimpleNamespace(chunk=CHUNK)
         self.rope = SimpleNamespace(switch=switch, regime=lambda length: int(length > switch))
+        self.rope_rows = SimpleNamespace(own_positions=lambda length: switch if length > switch else 0)
+        self.row_seconds = 0
         self.cache, self.saved = [[None] * 16 for _ in self.pool], {}
         self.now, self.launches, self.prefills, self.copies = 0.0, [], [], 0
         self.begin, self.on_step = threading.Event(), lambda: None
@@ -55,15 +64,25 @@ class FakeEngine:
         self.cache[pages[position // 16]][position % 16] = entry = hash((*past, *inputs))
         return entry
 
-    def prefill(self, tokens, start, length):
-        self.prefills.append(tokens)
-        for position, token in enumerate(tokens, start):
-            self.write(0, position, token, self.rope.regime(length), *(() if self.shares_generated else tokens))
+    def size_for(self, rows):
+        return next(size for size in self.segment_sizes if size >= rows)
 
-    def decode(self, rows, stop_tokens, listener):
-        made = [[] for _ in rows]
-        self.launches.append(SimpleNamespace(rows=rows, made=made, pages=sum(map(len, self.table))))
-        for step in range(max(row.wanted for row in rows)):
+    def prefill(self, piece, length, by_torch):
+        self.prefills.append(piece.tokens)
+        for position, token in enumerate(piece.tokens, piece.position):
+            self.write(piece.slot, position, token, self.rope.regime(length), *(piece.tokens if by_torch else ()))
+
+    def decode(self, rows, stop_tokens, listener, segments):
+        made, width = [[] for _ in rows], len(rows) + sum(len(segment.tokens) for segment in segments)
+        pages = sum(map(len, self.table))
+        self.launches.append(SimpleNamespace(rows=rows, made=made, pages=pages, segments=segments, width=width))
+        assert len(rows) <= self.rows and not (segments and any(row.wanted != 1 for row in rows))
+        listener(made)  # the host runs ahead of a GPU
+        self.now += self.row_seconds * width
+        for slot, start, tokens in segments:
+            for position, token in enumerate(tokens, start):
+                self.write(slot, position, token, self.rope.regime(position + 1))
+        for step in range(max((row.wanted for row in rows), default=1)):
             for row, tokens in zip(rows, made, strict=True):
                 if step < row.wanted:
                     position, token = row.position + step, (tokens or [row.token])[-1]
@@ -102,7 +121,7 @@ def serve(monkeypatch):
 
 def alone(serve, request, **options):
     twin = Request(request.prompt, request.wanted)
-    serve(FakeEngine(100, 1, **options), [twin])
+    serve(FakeEngine(1000, 1, **options), [twin])
     return twin.tokens
 
 
@@ -115,15 +134,15 @@ def crowd(seed, count=80):
     ]
 
 
-@pytest.mark.parametrize("by_page", [False, True])
 @pytest.mark.parametrize("switch", [math.inf, 80])
-@pytest.mark.parametrize("host_pages", [0, 8, 1000])
-def test_requests_that_are_set_aside_get_the_same_tokens(serve, by_page, switch, host_pages):
-    requests, engine = crowd(host_pages), FakeEngine(20, 8, by_page, host_pages, switch)
+@pytest.mark.parametrize(("most_new", "host_pages"), [(TORCH, 0), (TORCH, 8), (TORCH, 1000), (KERNEL, 0), (45, 8)])
+def test_requests_that_are_set_aside_get_the_same_tokens(serve, most_new, switch, host_pages):
+    requests, engine = crowd(host_pages), FakeEngine(20, 8, most_new, host_pages, switch)
     scheduler, _ = serve(engine, requests)
     assert [each.tokens for each in requests] == [
-        alone(serve, each, by_page=by_page, switch=switch) for each in requests
+        alone(serve, each, most_new=TORCH if each.by_torch else KERNEL, switch=switch) for each in requests
     ]
+    assert {each.by_torch for each in requests} == {most_new != KERNEL, most_new == TORCH}
     assert scheduler.set_asides > 5 and any(request.reused for request in requests)
     assert all(request.reused < len(request.prompt) for request in requests)
     assert engine.copies == {0: 0, 1000: scheduler.set_asides}.get(host_pages, engine.copies)
@@ -158,12 +177,72 @@ def test_requests_with_no_limit_take_only_the_pages_that_they_reach(serve):
     assert len(engine.launches[0].rows) == engine.launches[0].pages == 20 and not scheduler.set_asides
 
 
-@pytest.mark.parametrize(("by_page", "reused"), [(False, 32), (True, 96)])
-def test_a_next_turn_reuses_what_the_engine_allows(serve, by_page, reused):
+@pytest.mark.parametrize(("most_new", "reused"), [(TORCH, 32), (KERNEL, 96), (50, 96)])
+def test_a_next_turn_reuses_what_the_engine_allows(serve, most_new, reused):
     prompt = list(range(50))
-    first, second = Request(prompt, 60), Request([*prompt, *alone(serve, Request(prompt, 60), by_page=by_page), 7], 9)
-    serve(FakeEngine(20, 1, by_page), [first, second])
-    assert second.reused == reused and second.tokens == alone(serve, second, by_page=by_page)
+    first = Request(prompt, 60)
+    second = Request([*prompt, *alone(serve, first, most_new=most_new), 7], 9)
+    serve(FakeEngine(20, 1, most_new), [first, second])
+    assert second.reused == reused
+    assert second.tokens == alone(serve, second, most_new=TORCH if most_new == TORCH else KERNEL)
+
+
+def test_pages_that_torch_wrote_are_never_taken_for_the_kernels(serve):
+    long, short = Request(list(range(100)), 20), Request(list(range(40)), 20)
+    serve(FakeEngine(20, 1, most_new=50), [long, short])
+    assert long.by_torch and not short.reused and short.tokens == alone(serve, short, most_new=KERNEL)
+
+
+def test_prompts_ride_on_steps_and_a_short_one_passes_a_long_one(serve):
+    engine = FakeEngine(1000, 4, KERNEL)
+    decoding, long, short = Request([1], 30), Request([2] * 3000, 1), Request([3] * 20, 1)
+    assert serve(engine, [decoding, long, short])[1] == [short, long, decoding]
+    riding = [launch for launch in engine.launches if launch.segments]
+    assert [launch.rows[0].position for launch in riding] == list(range(len(riding)))
+    assert all(launch.width in SEGMENT_SIZES for launch in riding[:-1]) and not engine.prefills
+    (piece,), last = riding[-1].segments, riding[-1].rows[-1]
+    assert (last.slot, last.position) == (piece.slot, piece.position + len(piece.tokens)) == (long.slot, 2999)
+
+
+def test_many_short_prompts_do_not_starve_a_longer_one(serve):
+    many, one = together([Request([number] * 200, 2) for number in range(100)]), Request([999] * 400, 1)
+    assert serve(FakeEngine(2000, 128, KERNEL), [*many, one])[1].index(one) < 15
+
+
+def test_slow_steps_get_fewer_rows(serve):
+    engine = FakeEngine(1000, 1, KERNEL)
+    engine.row_seconds = 0.1 / 300
+    serve(engine, [Request([1] * 1792, 1)])
+    assert [launch.width for launch in engine.launches] == [1024, 256, 256, 256]
+
+
+@pytest.mark.parametrize(
+    ("decoding", "waiting", "rows"),
+    [(0, 2, 32), (0, 129, 256), (0, 600, 512), (0, 1000, 1024), (31, 40, 128), (31, 1500, 256), (127, 9000, 1024)],
+)
+def test_the_rows_of_a_step(decoding, waiting, rows):
+    assert step_rows(SEGMENT_SIZES, decoding, waiting) == rows
+    assert step_rows(SEGMENT_SIZES, decoding, waiting, most=1) == (128 if decoding > 64 else 32)
+
+
+def test_a_failed_step_shares_none_of_its_pages(serve):
+    engine, failed, again = FakeEngine(1000, 1, KERNEL), Request([1] * 1500, 2), Request([1] * 1500, 2)
+    outcomes, decode = queue.SimpleQueue(), engine.decode
+
+    def fail_second(rows, stop_tokens, listener, segments):
+        if len(engine.launches) != 1:
+            return decode(rows, stop_tokens, listener, segments)
+        engine.launches.append(listener([[] for _ in rows]))
+        raise RuntimeError("gave up")
+
+    engine.decode = fail_second
+    engine.begin.set()
+    with closing(Scheduler(engine)) as scheduler:
+        for request in (failed, again):
+            scheduler.submit(request, outcomes.put)
+        assert isinstance(outcomes.get(timeout=60), RuntimeError)
+        assert outcomes.get(timeout=60).token_ids == alone(serve, again, most_new=KERNEL)
+    assert again.reused == 1024
 
 
 def test_one_submission_does_not_starve_another(serve):

@@ -100,7 +100,7 @@ def test_the_page_table_keeps_no_page_that_was_taken_away(model):
     engine = engine_for(model, "cpu", context=48, rows=3, batching=True)
     for pages in ([[5, 6], [7], [8]], [[5, 6, 9], [7], [8, 4]], [[5], [8, 4]], [[5], [3, 4]], []):
         engine.set_page_table(pages)
-        expected = [[*own, *[slot] * 3][:3] for slot, own in enumerate([*pages, [], [], []][:3])]
+        expected = [[*own, *[slot % 3] * 3][:3] for slot, own in enumerate([*pages, *[[]] * 6][:6])]
         assert engine.state.page_table.tolist() == expected
 
 

@@ -101,7 +101,7 @@ def test_saving_needs_only_a_config_and_nvcc(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pycuda", None)
     tiny_config("llama", num_hidden_layers=1).save_pretrained(tmp_path / "model")
     assert compile_to(tmp_path / "a" / "b", tmp_path / "model", "--max-batch=1", "--target=a100") == 0
-    (build,) = SavedProgram(tmp_path / "a" / "b").builds([1], "cuda")
+    build = SavedProgram(tmp_path / "a" / "b").start_building([1], "cuda")()[1]
     assert build.cubin.startswith(b"\x7fELF") and b"sm_80" in build.cubin
 
 
@@ -267,13 +267,13 @@ def test_an_interrupted_save_leaves_the_old_program(copy, survives, monkeypatch)
 
 @pytest.mark.parametrize("changed", ["launch", "headers"])
 def test_kernels_for_another_interface_are_built_again(saved, changed, monkeypatch, capsys):
-    assert SavedProgram(saved).builds([1], "cuda")[0].cubin.endswith(b"for sm_90")
+    assert SavedProgram(saved).start_building([1], "cuda")()[1].cubin.endswith(b"for sm_90")
     monkeypatch.setattr(nvcc, "compile_source", lambda *_: b"anew")
     if changed == "launch":
         monkeypatch.setitem(layout.LAUNCH_FIELDS, "one_more", "int64_t")
     else:
         monkeypatch.setattr(compile_cache, "header_texts", lambda _: ["another"])
-    assert SavedProgram(saved).builds([1], "cuda")[0].cubin == b"anew"
+    assert SavedProgram(saved).start_building([1], "cuda")()[1].cubin == b"anew"
     assert "built again from its IR" in capsys.readouterr().err
 
 

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
+from itertools import filterfalse
 from typing import Any
 
 from xdsl.dialects.builtin import IntegerAttr, bf16, i64
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from mpk.dialects import task, tile
 from mpk.dialects.by_trip import excepted_trips
@@ -51,6 +52,11 @@ class TaskPrinter:
                 choices = self.address(op.choices_region)
                 chosen = f"{{{choices.pointer}, {choices.rows(shape_of(op.choices))[0]}}}, {choices.tag('fetcher')}"
                 lines.append(f"{self.experts(op)}::fetch(fetcher, {chosen}, {self.stream(op)});")
+            elif isinstance(op, tile.GroupedExpertsOp):
+                summaries, weights = self.address(op.polled[0]), ", ".join(self.boxes(op, w) for w in op.weights)
+                chosen = f"{summaries.pointer}, {summaries.tag('fetcher')}, {{{weights}}}"
+                rows, tasks = task.view_of(op.weights[0]).extents[-2], summaries.view.grid.count
+                lines.append(f"{self.grouped(op)}::fetch(fetcher, {chosen}, {rows}, task, {tasks});")
             elif isinstance(op, tile.AttentionOp):
                 lines.append(f"if (fetcher.await_cache()) {self.stripe(op)}.fetch(fetcher);")
         return lines
@@ -127,6 +133,8 @@ class TaskPrinter:
             call = f"put<{to.shape[-1]}>(launch, " if to.view.puts else "store("
             return f"{call}{self.names[op.value]}, strided({to.pointer}, {pitch}), {width}{tag});"
         expression = CALLS.get(type(op), TaskPrinter.call_by_name)(self, op)
+        if not op.results:
+            return f"{expression};"
         name = f"{op.name.removeprefix('mpk_tile.')}{len(self.names)}".replace("load", "loaded")
         if isinstance(op, tile.ProductOp):
             members = [f".of[{index}]" for index in range(len(op.products))]
@@ -195,10 +203,35 @@ class TaskPrinter:
     def in_place(self, region: SSAValue) -> str:
         source = self.address(region)
         pitch, _ = source.rows(tile.as_matrix(shape_of(region)) or ())
-        return f"strided<const {C_TYPES[element_of(region)]}>({source.pointer}, {pitch})"
+        return f"strided<{'const ' * source.view.reads}{C_TYPES[element_of(region)]}>({source.pointer}, {pitch})"
 
     def experts(self, op: tile.ExpertsOp) -> str:
         return f"Experts<{_sizes(*shape_of(op.choices), *shape_of(op.weights[0])[-3:], len(op.weights))}>"
+
+    def find_group(self, op: tile.GroupOp) -> str:
+        choices, members = tile.as_matrix(shape_of(op.choices)) or (), self.address(op.members)
+        sizes = _sizes(*choices, op.experts.value.data, members.view.sizes[1])
+        return f"find_group<{sizes}>({self.in_place(op.choices)}, {members.pointer}, {members.start(0)})"
+
+    def grouped(self, op: tile.GroupedExpertsOp) -> str:
+        counts = (math.prod(shape_of(region)[:-1]) for region in (op.input, op.output, op.members))
+        weights = *shape_of(op.weights[0])[-3:], len(op.weights)
+        return f"GroupedExperts<{_sizes(*counts, op.shape[0], *weights, op.input_stages)}>"
+
+    def multiply_groups(self, op: tile.GroupedExpertsOp) -> str:
+        tasks = task.view_of(op.output).grid.count
+        return (
+            f"{self.grouped(op)}::run(worker.ring, {self.operands(op)}, task, {tasks}, {self.function(op.body.block)})"
+        )
+
+    def function(self, body: Block) -> str:
+        """A body of maps, as a lambda of scalars."""
+        names: dict[SSAValue, str] = {value: f"x{value.index}" for value in body.args}
+        parameters, (*work, end), lines = ", ".join(f"float {name}" for name in names.values()), body.ops, []
+        for op in filterfalse(_is_inlined, work):
+            formula = self.formula(op, names)
+            lines.append(f"const float {names.setdefault(op.results[0], f'x{len(names)}')} = {formula}; ")
+        return f"[&]({parameters}) {{ {''.join(lines)}return {names[end.operands[0]]}; }}"
 
     def outputs(self, op: tile.ProductOp) -> str:
         first, *others = dict.fromkeys(self.address(weight).extent(-2) for weight in op.weights)
@@ -255,6 +288,9 @@ CALLS: dict[type[tile.TileOp], Callable[[TaskPrinter, Any], str]] = {
     tile.ExpertsOp: lambda p, op: (
         f"{p.experts(op)}::{'sum' if op.sums else 'spread'}(worker.ring, {p.operands(op)}, {p.outputs(op)})"
     ),
+    tile.GroupOp: TaskPrinter.find_group,
+    tile.GroupedExpertsOp: TaskPrinter.multiply_groups,
+    tile.WeighOp: lambda p, op: f"weigh<{op.shape[1]}, {op.experts.value.data}>({p.operands(op)})",
     tile.AttentionOp: lambda p, op: (
         f"stripe{p.ops.index(op)}.attend(worker.ring, {p.operands(op)}, [](float dot) {{ return {_score(op)}; }})"
     ),

@@ -11,6 +11,7 @@ from mpk.dialects.syntax import OPS
 from mpk.dialects.tile.attention import *
 from mpk.dialects.tile.base import *
 from mpk.dialects.tile.elementwise import *
+from mpk.dialects.tile.groups import *
 from mpk.dialects.tile.memory import *
 from mpk.dialects.tile.products import *
 from mpk.dialects.tile.rows import *

@@ -62,6 +62,16 @@ class TileOp(Op):
         """The shared memory that it needs. An op that needs any holds a barrier of all compute warps."""
         return 0
 
+    @property
+    def streamed(self) -> tuple[SSAValue, ...]:
+        """The weights that the loader fetches for it, or chooses experts from."""
+        return ()
+
+    @property
+    def polled(self) -> tuple[SSAValue, ...]:
+        """The regions that the loader reads, to learn which experts to fetch."""
+        return ()
+
     def alignment(self, region: SSAValue) -> int:
         """The groups of columns in which it moves that operand."""
         return QUAD

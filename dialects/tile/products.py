@@ -23,7 +23,7 @@ from mpk.dialects.meaning import Evaluator, Value
 from mpk.dialects.syntax import define
 from mpk.dialects.target import Target
 from mpk.dialects.task import GridOp, ViewOp, view_of
-from mpk.dialects.tile.base import INTERLEAVE, MAX_EXPERTS, QUAD, TileOp, same_width
+from mpk.dialects.tile.base import INTERLEAVE, MAX_EXPERTS, QUAD, TileOp, ops_in, same_width
 from mpk.dialects.tile.memory import LoadOp
 from mpk.dialects.traits import Streams
 from mpk.dialects.types import Shape, ceil_div, element_of, round_up, shape_of
@@ -41,6 +41,10 @@ class ProductOp(TileOp):
     @property
     def weights(self) -> tuple[SSAValue, ...]:
         return tuple(self.operands[1:])
+
+    @property
+    def streamed(self) -> tuple[SSAValue, ...]:
+        return self.weights
 
     @property
     def batched(self) -> bool:
@@ -200,6 +204,10 @@ class ExpertsOp(ProductOp):
         assert isinstance(self.choices.owner, LoadOp)
         return self.choices.owner.region
 
+    @property
+    def polled(self) -> tuple[SSAValue, ...]:
+        return (self.choices_region,)
+
     def verify_(self) -> None:
         rows, width = self.expect_input()
         self.require(isinstance(self.choices.owner, LoadOp), "the choices must come from mpk_tile.load")
@@ -241,7 +249,7 @@ def is_batched(function: Operation) -> bool:
 
 
 def is_wide(function: Operation) -> bool:
-    return any(isinstance(op, MatmulOp) and op.wide for op in function.walk())
+    return any(isinstance(op, TileOp) and any(map(op.box_rows, op.operands)) for op in function.walk())
 
 
 def fewest_slices(function: Operation) -> int:
@@ -252,9 +260,10 @@ def fewest_slices(function: Operation) -> int:
 
 def streamed_weights(grid: GridOp) -> list[SSAValue]:
     """The regions that the grid's matmuls stream, or choose experts from."""
-    return [region for op in grid.body.ops if isinstance(op, ProductOp) for region in op.weights]
+    return [region for op in ops_in(grid) for region in op.streamed]
 
 
 def choice_buffers(function: Operation) -> list[SSAValue]:
     """The buffers that loaders read. A loader waits for no event, so they need tags."""
-    return list(dict.fromkeys(view_of(op.choices_region).buffer for op in function.walk() if isinstance(op, ExpertsOp)))
+    regions = (region for op in function.walk() if isinstance(op, TileOp) for region in op.polled)
+    return list(dict.fromkeys(view_of(region).buffer for region in regions))

@@ -61,7 +61,7 @@ class Timeline:
             for worker, start, end in zip(span.workers, span.start, span.end, strict=True):
                 row["waiting"] += float(start - busy_until[worker]) / self.layout.workers
                 busy_until[worker] = end
-            needed = cache_bytes / attentions if work == "attention" else _weight_bytes(run.grid)
+            needed = cache_bytes / attentions if work == "attention" else _weight_bytes(run.grid, self.layout.rows)
             row[work] -= 1e6 * needed / bandwidth
         row["waiting"] += float((self.length - busy_until).mean())
         return table
@@ -109,9 +109,13 @@ def _cause_of_work(grid: task.GridOp) -> str:
     return "streaming" if tile.streamed_weights(grid) else "other"
 
 
-def _weight_bytes(grid: task.GridOp) -> float:
+def _weight_bytes(grid: task.GridOp, rows: int) -> float:
     """As bfloat16, which is how the floor counts them."""
     buffers = {task.view_of(view).buffer for view in tile.streamed_weights(grid)}
-    routed = next((op for op in grid.body.ops if isinstance(op, tile.ExpertsOp)), None)
-    count = experts_read(shape_of(routed.weights[0])[-3], *shape_of(routed.choices)[::-1]) if routed else 1
+    count = 1.0
+    for op in grid.body.ops:
+        if isinstance(op, tile.ExpertsOp):
+            count = experts_read(shape_of(op.weights[0])[-3], *shape_of(op.choices)[::-1])
+        elif isinstance(op, tile.GroupedExpertsOp):
+            count = experts_read(shape_of(op.weights[0])[-3], shape_of(op.output)[0] // rows, rows)
     return count * sum(2 * math.prod(shape_of(buffer)[-2:]) for buffer in buffers)

@@ -43,7 +43,7 @@ def _check_weights(op: tile.ProductOp) -> None:
 
 def _check_region(op: tile.TileOp, view: task.ViewOp) -> None:
     grid, last = f"@{view.grid.label}", len(view.sizes) - 1
-    streamed = isinstance(op, tile.ProductOp) and view.view in op.weights
+    streamed = view.view in op.streamed
     if isinstance(op, tile.IndexedOp):
         if view.encoding or any(row[-1] % tile.QUAD for row in view.coefficients):
             raise UnsupportedError(f"{grid} picks from a region that is encoded or starts inside a quad")

@@ -25,8 +25,8 @@ class UseTags(FunctionPass):
     """Tags the buffers that pass between tasks, and signals by tags each event that only guards their reads.
 
     A tag orders no word but its own, and dropped events lean on those that remain. So if one such buffer
-    cannot be tagged, all events keep their counters, and only the choices of experts get tags, for the loader.
-    The schedule then gives the reason, as `untagged`.
+    cannot be tagged, all events keep their counters, and only what tells the loader which experts to fetch gets
+    tags. The schedule then gives the reason, as `untagged`.
     """
 
     name = "mpk-use-tags"

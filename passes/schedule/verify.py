@@ -197,10 +197,10 @@ def _check_caches(graph: TaskGraph) -> None:
 
 def _check_tags(graph: TaskGraph, buffer: SSAValue, accesses: list[Access]) -> None:
     for access in accesses:
-        if any(user.reads_in_place(access.view.view) for user in tile.users_of(access.view)):
-            raise ScheduleError(f"@{access.run.grid.label} reads {_name(buffer)} in place, so it cannot have tags")
         if access.view.is_shared:
             raise ScheduleError(f"the tasks of @{access.run.grid.label} share {_name(buffer)}, so it cannot have tags")
+        if any(user.reads_in_place(access.view.view) for user in tile.users_of(access.view)):
+            raise ScheduleError(f"@{access.run.grid.label} reads {_name(buffer)} in place, so it cannot have tags")
     writes = [access for access in accesses if access.view.writes]
     for access in writes:
         if not graph.covers_buffer(access):

@@ -14,7 +14,7 @@ from mpk.dialects.ranks import ranks_of
 from mpk.dialects.symbols import LAYER_MARK, SymbolOp
 from mpk.dialects.traits import WholeRows, holds
 from mpk.dialects.types import DYNAMIC, Shape, ceil_div, element_of, round_up, shape_of, shape_text, with_rows
-from mpk.dialects.worker import NARROW_COLUMNS, WARPS
+from mpk.dialects.worker import NARROW_COLUMNS, ROW_ALIGNMENT, WARPS
 from mpk.passes.tiling.task_builder import ONE, Span, TaskBuilder, Window, row_size
 
 ELEMENTWISE_COLUMNS = 4096
@@ -77,6 +77,24 @@ class GridBuilder:
         body, window = TaskBuilder((ceil_div(count, size),), self.buffer_of, fused), Window(ONE, Span.part(0, size))
         body.store(body.strided(op, window, (1, count)), buffer, ONE, window.columns)
         self.add_grid(body, "view")
+        return buffer
+
+    def in_memory(self, value: SSAValue, element: Attribute, fused: tensor.FusedOp) -> SSAValue:
+        """A buffer of just `value`. A prologue is then computed once for each row, and not by every task."""
+        source = value
+        while isinstance(source.owner, tensor.ReshapeOp):
+            source = source.owner.input
+        view = source.owner
+        if isinstance(view, tensor.StridedOp) and view.layout.is_all_of(shape_of(view.input)):
+            in_rows = view.input in self.function.args and shape_of(value)[1] % ROW_ALIGNMENT == 0
+            if in_rows and element_of(view.input) == element:
+                return self.buffer_of(view.input, shape_of(value))
+        stored = source.owner not in fused.body.ops and not isinstance(source.owner, SymbolOp)
+        if stored and element_of(source) == element:
+            return self.buffer_of(source)
+        buffer = self.allocate(self.static_shape(value), element, None)
+        multiplies = any(isinstance(op, tensor.ProjectionOp) for op in fused.body.ops)
+        self.lower_by_rows("prologue" if multiplies else "rowwise", value, buffer, fused)
         return buffer
 
     def copy(self, value: SSAValue, buffer: SSAValue) -> SSAValue:

@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import bf16, f32
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
 from mpk.common.errors import UnsupportedError
@@ -19,7 +19,6 @@ from mpk.dialects.worker import (
     MAX_ROWS,
     MAX_TILE_ROWS,
     NARROW_COLUMNS,
-    ROW_ALIGNMENT,
     STAGE_ROWS,
     WIDE_DEPTH,
     wide_outputs,
@@ -141,15 +140,15 @@ class ColumnCut:
         if self.linear and self.batched:
             self.inputs = [self.input_buffer(part) for part, _ in parts_of(self.linear)]
         if isinstance(self.linear, tensor.ExpertsOp):
-            self.choices = self.in_memory(self.linear.choices, bf16)
+            self.choices = self.builder.in_memory(self.linear.choices, bf16, self.fused)
             if not isinstance(self.choices.owner, task.AllocOp):  # only such a buffer can have tags
                 self.choices = self.builder.copy(self.linear.choices, self.builder.allocate_for(self.linear.choices))
         if self.choice:
             if (self.linear or self.collective) and self.choice.input not in self.outputs:
                 raise UnsupportedError("an argmax after a linear needs its values in memory; yield them too")
             if not (self.linear or self.collective):
-                self.builder.buffers[self.choice.input] = self.in_memory(
-                    self.choice.input, element_of(self.choice.input)
+                self.builder.buffers[self.choice.input] = self.builder.in_memory(
+                    self.choice.input, element_of(self.choice.input), self.fused
                 )
             shape = (self.rows, QUAD * self.tasks)
             self.partial = [self.builder.allocate(shape, f32, f"best_{kind}") for kind in ("values", "columns")]
@@ -174,27 +173,10 @@ class ColumnCut:
 
     def input_buffer(self, value: SSAValue) -> SSAValue:
         """A wide matmul's input has a tensor map, so it must stay where it is from call to call."""
-        buffer = self.in_memory(value, bf16)
+        buffer = self.builder.in_memory(value, bf16, self.fused)
         if self.wide and isinstance(buffer.owner, task.ArgumentOp):
             buffer = self.builder.allocate(shape_of(buffer), bf16, None)
             self.builder.lower_by_rows("copy", value, buffer, self.fused)
-        return buffer
-
-    def in_memory(self, value: SSAValue, element: Attribute) -> SSAValue:
-        """A buffer of just `value`. A prologue is then computed once for each row, and not by every task."""
-        source = value
-        while isinstance(source.owner, tensor.ReshapeOp):
-            source = source.owner.input
-        view = source.owner
-        if isinstance(view, tensor.StridedOp) and view.layout.is_all_of(shape_of(view.input)):
-            in_rows = view.input in self.builder.function.args and shape_of(value)[1] % ROW_ALIGNMENT == 0
-            if in_rows and element_of(view.input) == element:
-                return self.builder.buffer_of(view.input, shape_of(value))
-        stored = source.owner not in self.fused.body.ops and not isinstance(source.owner, SymbolOp)
-        if stored and element_of(source) == element:
-            return self.builder.buffer_of(source)
-        buffer = self.builder.allocate(self.builder.static_shape(value), element, None)
-        self.builder.lower_by_rows("prologue" if self.linear else "rowwise", value, buffer, self.fused)
         return buffer
 
     def add_grid(self, sizes: Shape, rows: Span) -> None:

@@ -14,6 +14,7 @@ from mpk.dialects.worker import ROW_ALIGNMENT
 from mpk.passes.base import FunctionPass, users_of
 from mpk.passes.tensor.fuse import Fuse
 from mpk.passes.tiling.attention import lower_attention
+from mpk.passes.tiling.experts import GroupedMlp, can_group, experts_in
 from mpk.passes.tiling.grid_builder import GridBuilder
 from mpk.passes.tiling.linear import ColumnCut, is_best_batched, is_best_wide
 from mpk.passes.tiling.matmul import lower_matmul
@@ -49,6 +50,7 @@ class Tile(FunctionPass):
 
 class _Tiler(GridBuilder):
     def run(self) -> None:
+        self.groups_rows = self.wide and can_group(self.function)
         *old, end = self.function.body.ops
         for op in old:
             self.lower(op)
@@ -70,6 +72,9 @@ class _Tiler(GridBuilder):
             return
         if not isinstance(op, tensor.FusedOp):
             raise UnsupportedError(f"{op.name} is not an mpk op, so it cannot be part of a kernel")
+        grouped = experts_in(op) if self.groups_rows else None
+        if grouped and not grouped.sums:  # its one user lowers it
+            return
         view = op.yielded[0].owner if len(op.outputs) == 1 else None
         if isinstance(view, tensor.StridedOp) and (buffer := self.without_padding(view, op)):
             self.buffers[op.outputs[0]] = buffer
@@ -84,6 +89,8 @@ class _Tiler(GridBuilder):
         anchor = next(iter(op.anchors), None)
         if isinstance(anchor, tensor.AttentionOp):
             lower_attention(self, op, anchor)
+        elif grouped:
+            GroupedMlp(self, op, grouped).run()
         elif anchor or collectives or any(isinstance(inner, tensor.ArgmaxOp) for inner in op.body.ops):
             ColumnCut(self, op).run()
         elif matmul:

@@ -265,3 +265,53 @@ func.func @f() {
   }
   func.return
 }
+
+// -----
+
+// CHECK: mpk_tile.grouped_experts: needs an mpk_task.view share
+func.func @f() {
+  %x = mpk_task.alloc : memref<4x64xbf16>
+  %w = mpk_task.weight ["w"] : memref<2x64x64xbf16>
+  %members = mpk_task.alloc : memref<2x32xi32>
+  %summaries = mpk_task.alloc : memref<1x8xbf16>
+  %y = mpk_task.alloc : memref<8x64xf32>
+  mpk_task.grid @g shape([4]) {
+    %vx = mpk_task.view read %x at((d0)[s0] -> (0, 0)) : memref<4x64xbf16>
+    %vw = mpk_task.view read %w at((d0)[s0] -> (0, 0, 0)) : memref<2x64x64xbf16>
+    %vm = mpk_task.view read %members at((d0)[s0] -> (0, 0)) : memref<2x32xi32>
+    %vs = mpk_task.view read %summaries at((d0)[s0] -> (0, 0)) : memref<1x8xbf16>
+    %vy = mpk_task.view write %y at((d0)[s0] -> (0, 0)) : memref<8x64xf32>
+    %s = mpk_tile.load %vs : vector<1x8xf32>
+    mpk_tile.grouped_experts %vx, %s, %vm, %vy, %vw {
+    ^bb0(%p: vector<1x64xf32>):
+      %t = mpk_tile.map silu %p : vector<1x64xf32>
+      mpk_tile.yield %t
+    }
+  }
+  func.return
+}
+
+// -----
+
+// CHECK: mpk_tile.grouped_experts: cannot hold mpk_tile.sum
+func.func @f() {
+  %x = mpk_task.alloc : memref<4x64xbf16>
+  %w = mpk_task.weight ["w"] : memref<2x64x64xbf16>
+  %members = mpk_task.alloc : memref<2x32xi32>
+  %summaries = mpk_task.alloc : memref<1x8xbf16>
+  %y = mpk_task.alloc : memref<8x64xf32>
+  mpk_task.grid @g shape([4]) {
+    %vx = mpk_task.view read %x at((d0)[s0] -> (0, 0)) : memref<4x64xbf16>
+    %vw = mpk_task.view read %w at((d0)[s0] -> (0, 0, 0)) : memref<2x64x64xbf16>
+    %vm = mpk_task.view read %members at((d0)[s0] -> (0, 0)) : memref<2x32xi32>
+    %vs = mpk_task.view read %summaries at((d0)[s0] -> (0, 0)) : memref<1x8xbf16>
+    %vy = mpk_task.view share %y at((d0)[s0] -> (0, 0)) : memref<8x64xf32>
+    %s = mpk_tile.load %vs : vector<1x8xf32>
+    mpk_tile.grouped_experts %vx, %s, %vm, %vy, %vw {
+    ^bb0(%p: vector<1x64xf32>):
+      %t = mpk_tile.sum %p : vector<1x64xf32>
+      mpk_tile.yield %t
+    }
+  }
+  func.return
+}

@@ -115,6 +115,14 @@ def test_experts_are_split_by_their_width_and_never_read_whole(device, tmp_path,
     assert_follows_but_for_near_ties(model, *generate_and_replay(engine, model, prompt_length=40, steps=6))
 
 
+def test_ranks_group_their_shares_of_the_experts(device):
+    model = random_model(tiny_config("mixtral", num_local_experts=4, intermediate_size=128, num_hidden_layers=1))
+    wide, alone = (split(model, device, 2, rows=rows) for rows in (18, 1))
+    assert "grouped_experts" in str(wide.decoder.layout.function)
+    sequences = [[row + 1] for row in range(18)]
+    assert torch.equal(wide.logits(sequences)[-1:], alone.logits(sequences[-1:]))
+
+
 def test_packed_shards_give_the_same_bits(model):
     plain, packed = (split(model, "cpu", 4, passes=[EncodeWeights(kind)]) for kind in ("bf16", "packed"))
     assert torch.equal(plain.logits([PROMPT]), packed.logits([PROMPT]))

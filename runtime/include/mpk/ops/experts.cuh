@@ -47,8 +47,8 @@ MPK_DEVICE Pair<Tile<Rows, Count>, Tile<Rows, Count>> top_k(const Tile<Rows, Col
 }
 
 // Whatever a choice holds, it names an expert that exists.
-template <int AllExperts>
-MPK_DEVICE int expert_of(float choice) { return choice >= 0 && choice < AllExperts ? int(choice) : 0; }
+template <int Limit>
+MPK_DEVICE int index_below(float value) { return value >= 0 && value < Limit ? int(value) : 0; }
 
 // Puts a tile of choices or shares in shared memory.
 template <int Rows, int Chosen>
@@ -206,7 +206,7 @@ class Experts {
         const uint32_t words[] = {quads[n].x, quads[n].y, quads[n].z, quads[n].w};
 #pragma unroll
         for (int e = 0; e < 4; ++e)
-          if (Chosen % 4 == 0 || place(n) % kQuads * 4 + e < Chosen) visit(expert_of<AllExperts>(ptx::as_float(words[e] & kPayload)));
+          if (Chosen % 4 == 0 || place(n) % kQuads * 4 + e < Chosen) visit(index_below<AllExperts>(ptx::as_float(words[e] & kPayload)));
       }
     }
   }
@@ -297,7 +297,7 @@ class Experts {
     int own[Chosen];
 #pragma unroll
     for (int part = 0; part < Chosen; ++part)
-      own[part] = expert_of<AllExperts>(scratch<Scratch>().choices[least(lane(), Rows - 1)][part]);
+      own[part] = index_below<AllExperts>(scratch<Scratch>().choices[least(lane(), Rows - 1)][part]);
 #pragma unroll 1
     for (int expert = -1;;) {
       int next = AllExperts, own_part = -1;

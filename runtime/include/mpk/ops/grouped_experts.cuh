@@ -1,0 +1,295 @@
+// Experts' products, bit for bit, for many rows: each expert multiplies the rows that chose it together.
+//
+// A pair is one choice of one row, and a group is up to Size pairs of one expert. Its summary is a quad that begins
+// with the expert and the count of pairs. Groups that have pairs come first.
+#pragma once
+#include <mpk/core/inputs.cuh>
+#include <mpk/ops/experts.cuh>
+
+namespace mpk {
+
+// The sum of the counts of all compute threads before this one.
+MPK_DEVICE int sum_before(int count, int (&of_warp)[kWarps]) {
+  int sum = count;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = int(ptx::shuffle(sum, lane() - distance));
+    sum += lane() >= distance ? earlier : 0;
+  }
+  if (lane() == 31) of_warp[warp()] = sum;
+  sync_compute_warps();
+#pragma unroll
+  for (int w = 0; w < kWarps; ++w) sum += w < warp() ? of_warp[w] : 0;
+  return sum - count;
+}
+
+// Writes the pairs of group number `index`, and gives its summary.
+template <int Rows, int Chosen, int AllExperts, int Size>
+MPK_DEVICE Tile<1, 4> find_group(Strided<const bf16> choices, int* members, int index) {
+  static_assert(AllExperts <= kThreads && Size <= kThreads, "thread n looks after expert n, and member n");
+  constexpr int kOwnRows = ceil_div(Rows, kThreads), kQuads = ceil_div(Chosen, 4);
+  struct Found { int expert, skipped, count; };
+  struct Scratch {
+    uint32_t pairs[kThreads];
+    int of_warp[2][kWarps];
+    Found found;
+  };
+  auto& shared = scratch<Scratch>();
+  const int thread = ptx::thread_index();
+
+  uint2 quads[kOwnRows][kQuads];
+#pragma unroll
+  for (int n = 0; n < kOwnRows * kQuads; ++n)
+    quads[n / kQuads][n % kQuads] = read_quad(choices(least(thread * kOwnRows + n / kQuads, Rows - 1)) + n % kQuads * 4);
+  const auto each_pair = [&](auto visit) {
+#pragma unroll
+    for (int n = 0; n < kOwnRows * Chosen; ++n) {
+      const float4 quad = widen(quads[n / Chosen][n % Chosen / 4]);
+      const float values[] = {quad.x, quad.y, quad.z, quad.w};
+      if (const int pair = thread * kOwnRows * Chosen + n; pair < Rows * Chosen) visit(pair, index_below<AllExperts>(values[n % Chosen % 4]));
+    }
+  };
+
+  shared.pairs[thread] = 0;
+  if (thread == 0) shared.found = {};
+  sync_compute_warps();
+  each_pair([&](int, int expert) { ptx::add_shared(&shared.pairs[expert], 1); });
+  sync_compute_warps();
+  const int pairs = shared.pairs[thread], skipped = (index - sum_before(ceil_div(pairs, Size), shared.of_warp[0])) * Size;
+  if (skipped >= 0 && skipped < pairs) shared.found = {thread, skipped, least(pairs - skipped, Size)};
+  sync_compute_warps();
+
+  const Found found = shared.found;
+  int matches = 0;
+  each_pair([&](int, int expert) { matches += expert == found.expert; });
+  uint32_t place = sum_before(matches, shared.of_warp[1]) - found.skipped;
+  each_pair([&](int pair, int expert) {
+    if (expert == found.expert && place < found.count) members[place] = pair;
+    place += expert == found.expert;
+  });
+  if (thread >= found.count && thread < Size) members[thread] = 0;
+  return {{{{float(found.expert), float(found.count), 0, 0}}}, 4};
+}
+
+// An item is two boxes' worth of one group's outputs: the same columns of two weights, or neighbouring ones of one.
+// Items are dealt to the tasks in turn, so the tasks that read a group's rows do so at about the same time.
+// Each warpgroup multiplies both boxes with half of the rows, so a thread has the gate and the up projection of its
+// elements, and a warpgroup that has no rows rests.
+template <int Rows, int Pairs, int Groups, int Size, int AllExperts, int Outputs, int K, int Count, int InputStages>
+class GroupedExperts {
+  static constexpr int kBoxRows = 64, kColumns = 2 * kBoxRows / Count, kItemsInGroup = ceil_div(Outputs, kColumns);
+  static constexpr int kItems = Groups * kItemsInGroup, kHalf = Size / 2;
+  static_assert(Count <= 2 && Outputs % kBoxRows == 0 && K % kBoxColumns == 0 && Size % 32 == 0 && kWarps == 8);
+  static_assert(2 * kBoxRows * kLineBytes + 512 <= kStageBytes);
+
+ public:
+  // `expert_rows` is how far one expert's rows lie from the next one's.
+  template <class Fetcher>
+  MPK_DEVICE static void fetch(Fetcher& fetcher, const Tagged<bf16>* summaries, uint32_t tag, const Boxes (&weights)[Count],
+                               int expert_rows, int task, int tasks) {
+    fetcher.unforeseen([&](auto& loader) {
+      const auto read = [&](int item) {
+        return ptx::load_relaxed(reinterpret_cast<const uint4*>(summaries) + least(item / kItemsInGroup, Groups - 1));
+      };
+      uint4 summary = read(task);
+#pragma unroll 1
+      for (int item = task; item < kItems; item += tasks) {
+        const auto arrived = [&] {
+          const bool stale = ((summary.x ^ tag) | (summary.y ^ tag)) & ~kPayload;
+          if (stale) summary = read(item);
+          return !stale;
+        };
+        if (!loader.wait(arrived) || index_below<Size + 1>(ptx::as_float(summary.y & kPayload)) == 0) break;
+        const int row = index_below<AllExperts>(ptx::as_float(summary.x & kPayload)) * expert_rows;
+        summary = read(item + tasks);
+        Boxes boxes[] = {weights[0], weights[Count - 1]};
+#pragma unroll
+        for (int box = 0; box < 2; ++box) boxes[box].row += row + least(first_column(item, box), Outputs - kBoxRows);
+        Chains{0, kWarps, K}.each_box([&](int k) { loader.fetch_boxes(boxes, k, kBoxRows, true, kStagesInFlight); });
+      }
+      // An empty stage keeps the task from ending, and so the summaries from changing, before the last is read.
+      loader.fill(kStages, [](char*, uint64_t* landed) { ptx::barrier_arrive(landed); });
+    });
+  }
+
+  template <class Element, class Function>
+  MPK_DEVICE static void run(RingReader& ring, Strided<const bf16> x, const Tile<1, 4 * Groups>& summaries, Strided<const int> members,
+                             Strided<Element> output, int task, int tasks, Function function) {
+    auto& shared = scratch<Scratch>();
+    summaries.each_quad([&](int r, int q) {
+      if (summaries.holds(r, q, 4 * Groups)) shared.counts[summaries.column(q) / 4] = index_below<Size + 1>(summaries.values[r][q][1]);
+    });
+    sync_compute_warps();
+    Gather gather(x, members, task, tasks);
+#pragma unroll 1
+    for (int item = task; count_of(item) > 0; item += tasks) {
+      const int count = count_of(item), first = warp() / 4 * kHalf;
+      const uint32_t member = member_of(members, item, ptx::thread_index());
+      float sums[2][kHalf / 2] = {};
+      multiply(ring, gather, first < count, sums);
+      if (ptx::thread_index() < count) shared.pairs[ptx::thread_index()] = pair_of(member);
+      sync_compute_warps();
+#pragma unroll
+      for (int n = 0; n < kHalf / 4; ++n) {
+        const int line = first + n / 2 * 8 + lane() % 4 * 2 + n % 2;
+        if (line >= count) continue;
+        Element* to = output(shared.pairs[line]) + first_column(item, 0) + warp() % 4 * 16 + lane() / 4;
+#pragma unroll
+        for (int lower = 0; lower < 2; ++lower) {
+          const int i = n / 2 * 4 + 2 * lower + n % 2;
+          if constexpr (Count == 2) {
+            write_one(to + 8 * lower, function(sums[0][i], sums[1][i]));
+          } else {
+            write_one(to + 8 * lower, function(sums[0][i]));
+            if (Outputs % kColumns == 0 || first_column(item, 1) < Outputs) write_one(to + kBoxRows + 8 * lower, function(sums[1][i]));
+          }
+        }
+      }
+    }
+    ptx::await_own_copies();
+    ring.take();
+    ring.release_after(0);
+  }
+
+ private:
+  struct Scratch {
+    char inputs[InputStages * Size * kLineBytes + 512];
+    int pairs[Size];
+    uint8_t counts[Groups];
+  };
+
+  static constexpr uint32_t kNobody = ~0u;
+
+  MPK_DEVICE static int first_column(int item, int box) { return item % kItemsInGroup * kColumns + (Count == 1 ? box * kBoxRows : 0); }
+  MPK_DEVICE static int count_of(int item) { return item < kItems ? scratch<Scratch>().counts[item / kItemsInGroup] : 0; }
+
+  MPK_DEVICE static uint32_t member_of(Strided<const int> members, int item, int line) {
+    return line < count_of(item) ? members(item / kItemsInGroup)[line] : kNobody;
+  }
+
+  // After a fault the members may hold anything.
+  MPK_DEVICE static int pair_of(uint32_t member) { return member < Pairs ? member : 0; }
+
+  MPK_DEVICE static void write_one(float* to, float value) { *to = value; }
+  MPK_DEVICE static void write_one(bf16* to, float value) { to->bits = ptx::pack_bf16(value, 0); }
+
+  // Copies the boxes of each item's rows of x into the scratch space, some boxes ahead, and on into the next item.
+  class Gather {
+   public:
+    MPK_DEVICE Gather(Strided<const bf16> x, Strided<const int> members, int task, int tasks)
+        : x(x), members(members), item(task - tasks), tasks(tasks) {
+      look_ahead();
+      begin_item();
+#pragma unroll 1
+      for (int stage = 0; stage < InputStages - 1; ++stage) request(stage);
+    }
+
+    // The next box. Every warp must have finished with the one before.
+    MPK_DEVICE const char* take() {
+      ptx::await_groups_of_copies<InputStages - 2>();
+      ptx::fence_before_warpgroup_mma();
+      sync_compute_warps();
+      request((next + InputStages - 1) % InputStages);
+      const char* box = input_stage(next, Size);
+      next = (next + 1) % InputStages;
+      return box;
+    }
+
+   private:
+    static constexpr int kLinesAtOnce = kThreads / 8, kOwnLines = Size / kLinesAtOnce;
+
+    MPK_DEVICE void look_ahead() {
+#pragma unroll
+      for (int n = 0; n < kOwnLines; ++n) upcoming[n] = member_of(members, item + tasks, n * kLinesAtOnce + ptx::thread_index() / 8);
+    }
+
+    MPK_DEVICE void begin_item() {
+#pragma unroll
+      for (int n = 0; n < kOwnLines; ++n) starts[n] = upcoming[n] == kNobody ? -1 : pair_of(upcoming[n]) / (Pairs / Rows) * x.pitch;
+      item += tasks, k = 0;
+      look_ahead();
+    }
+
+    MPK_DEVICE void request(int stage) {
+      const int line = ptx::thread_index() / 8, piece = ptx::thread_index() % 8;
+      char* to = input_stage(stage, Size) + line * kLineBytes + (piece ^ line % 8) * 16;
+#pragma unroll
+      for (int n = 0; n < kOwnLines; ++n)
+        if (starts[n] >= 0) ptx::copy_async(to + n * kLinesAtOnce * kLineBytes, x.first + (starts[n] + k + piece * 8));
+      ptx::commit_copies();
+      // On in the order of Chains::each_box.
+      const int next_chain = (k / kSlice % kWarps + 1) * kSlice;
+      k += k % kSlice ? kChunk - kBoxColumns : kBoxColumns;
+      if (k < K) return;
+      k = next_chain;
+      if (k >= least(K, kChunk)) begin_item();
+    }
+
+    const Strided<const bf16> x;
+    const Strided<const int> members;
+    int item;
+    const int tasks;
+    int k, next = 0, starts[kOwnLines];
+    uint32_t upcoming[kOwnLines];
+  };
+
+  // Lines that no copy filled give sums that nobody reads.
+  MPK_DEVICE static void multiply(RingReader& ring, Gather& gather, bool has_rows, float (&sums)[2][kHalf / 2]) {
+    float chains[2][kHalf / 2] = {};
+#pragma unroll 1
+    for (int chain = 0; chain < least(kWarps, ceil_div(K, kSlice)); ++chain) {
+#pragma unroll 1
+      for (int box = 0; box < Chains{0, kWarps, K}.length(chain); ++box) {
+        const char* rows = gather.take() + warp() / 4 * kHalf * kLineBytes;
+        const Lease weights = ring.lease();
+        if constexpr (!kBulkCopy) ptx::fence_before_warpgroup_mma();
+        ptx::sync_warp();
+        if (has_rows) {
+          ptx::start_warpgroup_mma(chains[0], aligned_for_boxes(weights.bytes()), rows, box > 0);
+          ptx::start_warpgroup_mma(chains[1], aligned_for_boxes(weights.bytes()) + kBoxRows * kLineBytes, rows, box > 0);
+          ptx::finish_warpgroup_mma(chains[0]);
+          ptx::finish_warpgroup_mma(chains[1]);
+        }
+        release_after_mma(weights);
+      }
+      if (!has_rows) continue;
+#pragma unroll
+      for (int i = 0; i < kHalf / 2; ++i) sums[0][i] += chains[0][i], sums[1][i] += chains[1][i];
+    }
+  }
+};
+
+// Each row's sum of its parts, each times its share, in the order in which Experts::sum adds them.
+template <int Columns, int AllExperts, int Rows, int Chosen>
+MPK_DEVICE Tile<Rows, Columns> weigh(Strided<const float> parts, const Tile<Rows, Chosen>& choices, const Tile<Rows, Chosen>& shares) {
+  struct alignas(16) Scratch {
+    float choices[Rows][round_up(Chosen, 4)], shares[Rows][round_up(Chosen, 4)];
+    int order[Rows][round_up(Chosen, 4)];
+  };
+  auto& shared = scratch<Scratch>();
+  publish_routes(choices, shared.choices);
+  publish_routes(shares, shared.shares);
+  sync_compute_warps();
+#pragma unroll 1
+  for (int pair = ptx::thread_index(); pair < Rows * Chosen; pair += kThreads) {
+    const auto key = [&](int part) { return index_below<AllExperts>(shared.choices[pair / Chosen][part]) * Chosen + part; };
+    int place = 0;
+#pragma unroll
+    for (int other = 0; other < Chosen; ++other) place += key(other) < key(pair % Chosen);
+    shared.order[pair / Chosen][place] = pair % Chosen;
+  }
+  sync_compute_warps();
+  Tile<Rows, Columns> sums = {};
+  sums.width = Columns;
+  sums.each_quad([&](int r, int q) {
+    if (!sums.holds(r, q, Columns)) return;
+#pragma unroll
+    for (int place = 0; place < Chosen; ++place) {
+      const int row = sums.row(r), part = shared.order[row][place];
+      sums.set_quad(r, q, add_share(sums.quad(r, q), shared.shares[row][part], read_quad(sums.quad_in(parts(row * Chosen + part), q))));
+    }
+  });
+  return sums;
+}
+
+}  // namespace mpk

@@ -1,5 +1,6 @@
-"""What `mpk.attention` and `mpk_tile.attention` share: their properties and their arithmetic."""
+"""What `mpk.attention` and its tile ops share: their properties and their arithmetic."""
 
+import numpy as np
 from xdsl.dialects.builtin import DenseArrayBase, FloatAttr, IntegerAttr, bf16
 from xdsl.irdl import opt_prop_def, prop_def, traits_def
 
@@ -28,3 +29,9 @@ class AttendingOp(Op):
             scores = algebra.apply("mul", algebra.apply("tanh", algebra.apply("div", scores, cap)), cap)
         shares, logarithm = algebra.softmax(scores)
         return [algebra.dot(shares, values.T), logarithm]
+
+    def attend_to_all(self, run: Evaluator, queries: Value, cache: Value, head: int, slot: int, position: int) -> Value:
+        """The averages over a row's whole context."""
+        if slot < 0:
+            return run.algebra.integers(np.zeros(queries.shape, int))
+        return self.attend(run, queries, cache, slot, head, np.ones(position + 1, bool))[0]

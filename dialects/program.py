@@ -17,10 +17,11 @@ from mpk.common.errors import Error, first_line
 from mpk.dialects.ranks import ranks_of
 from mpk.dialects.sched import MPK_SCHED, ScheduleOp
 from mpk.dialects.syntax import Op
-from mpk.dialects.task import MPK_TASK, ROWS, ResultOp, grids_in
+from mpk.dialects.task import MPK_TASK, REQUESTS, ROWS, ResultOp, grids_in
 from mpk.dialects.tensor import MPK
 from mpk.dialects.tile import MPK_TILE
 from mpk.dialects.types import DYNAMIC, FLOATS, element_of, shape_of, tensor_type
+from mpk.dialects.worker import MAX_BATCH, MAX_STEP_ROWS
 
 DIALECTS = (MPK, MPK_TILE, MPK_TASK, MPK_SCHED)
 
@@ -110,7 +111,7 @@ def _problem_with(function: func.FuncOp) -> str | None:
     for attributes, values in ((function.arg_attrs, function.args), (function.res_attrs, returned_by(function))):
         if attributes and len(attributes) != len(values):
             return f"has {len(attributes)} sets of attributes for {len(values)} arguments or results"
-    rows_of(function)  # these two raise if their attribute is bad
+    requests_of(function)  # these two raise if their attributes are bad
     ranks_of(function)
     if DECODE in function.attributes and not _is_decode_step(function):
         return (
@@ -165,6 +166,22 @@ def rows_of(function: func.FuncOp) -> int:
     if not isinstance(rows, IntegerAttr) or rows.value.data < 1:
         raise Error(f"{ROWS} must be a positive integer, not {rows}")
     return rows.value.data
+
+
+def requests_of(function: func.FuncOp) -> int:
+    """The rows that have results."""
+    rows, requests = rows_of(function), function.attributes.get(REQUESTS)
+    if requests is None:
+        return rows
+    if DECODE not in function.attributes or rows > MAX_STEP_ROWS:
+        raise Error(f"{REQUESTS} belongs on a decode step of at most {MAX_STEP_ROWS} rows")
+    if not isinstance(requests, IntegerAttr) or not 1 <= requests.value.data <= min(rows, MAX_BATCH):
+        raise Error(f"{REQUESTS} must be an integer from 1 to {min(rows, MAX_BATCH)}, not {requests}")
+    return requests.value.data
+
+
+def has_segments(function: func.FuncOp) -> bool:
+    return REQUESTS in function.attributes
 
 
 def returned_by(function: func.FuncOp) -> list[SSAValue]:

@@ -31,6 +31,11 @@ MAX_ELEMENTS_IN_ALLOC = 2**28
 
 ROWS = "mpk.rows"
 """On a function: the size of `?` in its kernel. 1 if absent."""
+REQUESTS = "mpk.requests"
+"""On a decode step: it is a step of segments, and only so many of its first rows have results.
+
+Its rows may share a slot, as the tokens of a prompt do, and a row with a negative slot is idle.
+"""
 
 
 @irdl_attr_definition
@@ -145,7 +150,8 @@ class ResultOp(Op):
 def _verify_same_elements(op: Op, tensor: SSAValue, buffer: SSAValue) -> None:
     logical, stored = shape_of(tensor), shape_of(buffer)
     function = op.parent_op()
-    rows = function.attributes.get(ROWS) if function else None
+    attributes = function.attributes if function else {}
+    rows = attributes.get(REQUESTS if isinstance(op, ResultOp) and REQUESTS in attributes else ROWS)
     count = rows.value.data if isinstance(rows, IntegerAttr) else 1
     op.require(
         logical
@@ -182,7 +188,7 @@ class WeightOp(_BufferSymbolOp):
 
 @define("mpk_task.cache")
 class CacheOp(_BufferSymbolOp):
-    """A KV cache as [layers, rows, KV heads, stripes]. Rows must use different slots.
+    """A KV cache as [layers, rows, KV heads, stripes]. Rows use different slots, unless the step is one of segments.
 
     %cache = mpk_task.cache ["cache.{}"] first(0) step(1) : memref<28x1x8x16x!mpk_task.stripe<128>>
     """
@@ -358,8 +364,8 @@ class ViewOp(Op):
     def verify_(self) -> None:
         owner, at, rank = self.buffer.owner, self.at.data, len(shape_of(self.buffer))
         self.require(isinstance(owner, AllocOp | ArgumentOp | WeightOp | CacheOp), "the operand must be a whole buffer")
-        modes = ["update"] if isinstance(owner, CacheOp) else ["read"] + ["write", "share"] * isinstance(owner, AllocOp)
-        modes = ["read", "put"] if is_symmetric(self.buffer) else modes
+        writing = ["update"] if isinstance(owner, CacheOp) else ["write", "share"] * isinstance(owner, AllocOp)
+        modes = ["read", *(["put"] if is_symmetric(self.buffer) else writing)]
         self.require(self.mode.data in modes, f"this buffer allows {' or '.join(modes)}, not '{self.mode.data}'")
         self.require(
             (at.num_dims, at.num_symbols, len(at.results)) == (len(self.grid.sizes), 1, rank),

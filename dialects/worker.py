@@ -8,7 +8,9 @@ WARPS = 8
 MAX_ROWS = 32
 """Rows in one task of a matmul that is not wide."""
 MAX_BATCH = 128
-"""Rows in a decode step, and in one task of a wide matmul."""
+"""Requests in a decode step, and rows in one task of a wide matmul."""
+MAX_STEP_ROWS = 1024
+"""Rows in a step of segments."""
 WIDE_DEPTH = 64
 """The elements of K that a wide matmul takes at a time."""
 WIDE_INPUT_BYTES = 64 * 1024

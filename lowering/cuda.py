@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from xdsl.dialects.builtin import ModuleOp
 
-from mpk.dialects import encodings, program, sched, task, worker
+from mpk.dialects import encodings, program, sched, task, tile, worker
 from mpk.dialects.types import shape_of
 from mpk.lowering import layout as abi
 from mpk.lowering.addresses import linear
@@ -18,7 +18,7 @@ from mpk.passes.pipeline import run_passes
 from mpk.passes.schedule.legality import CheckLegality
 from mpk.passes.schedule.verify import VerifySchedule
 
-OPS = ("attention", "batch_attention", "batch_matmul", "experts", "indexed", "matmul", "wide_matmul")
+OPS = ("batch_matmul", "experts", "indexed", "matmul", "segment_attention", "wide_matmul")
 HEADERS = ("core/transfer", "loop/decode", *(f"ops/{name}" for name in OPS))
 """Those that every kernel includes. A tile op may name another."""
 RANKS_NOTE = "// Each parameter is an array with room for all ranks. Row y of the grid is the rank of its entry y."
@@ -81,11 +81,14 @@ class KernelPrinter:
     def constants(self) -> list[str]:
         layout = self.layout
         scout, rate = layout.schedule.scout, layout.schedule.scout_rate
+        segmented = [op for op in layout.function.walk() if isinstance(op, tile.SegmentAttentionOp)]
         values = {
             "kWorkers": layout.workers,
             "kRanks": layout.ranks,
             "kRemoteSchedulers": layout.remote_schedulers,
             "kRows": layout.rows if layout.decodes else 1,
+            "kRequests": layout.requests if layout.decodes else 1,
+            "kPieceRows": min((op.piece_rows for op in segmented), default=0),
             "kWarps": worker.WARPS,
             "kStages": layout.schedule.pages.value.data,
             "kStagesInFlight": layout.schedule.in_flight.value.data,

@@ -124,7 +124,7 @@ class KernelLayout:
         self.schedule = schedule
         self.wide = tile.is_wide(self.function)
         self.workers = schedule.workers.value.data
-        self.rows = program.rows_of(self.function)
+        self.rows, self.requests = program.rows_of(self.function), program.requests_of(self.function)
         self.decodes = program.DECODE in self.function.attributes
         self.ranks, self.spans_ranks = ranks_of(self.function), spans_ranks(self.function)
         self.remote_schedulers = max(schedule.schedulers.values(), default=-1) + 1

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import IntegerAttr, bf16, i64
 from xdsl.ir import Block, Operation, SSAValue
 
 from mpk.dialects import task, tile
+from mpk.dialects.attention import AttendingOp
 from mpk.dialects.by_trip import excepted_trips
 from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.functions import FUNCTIONS
@@ -57,7 +58,7 @@ class TaskPrinter:
                 chosen = f"{summaries.pointer}, {summaries.tag('fetcher')}, {{{weights}}}"
                 rows, tasks = task.view_of(op.weights[0]).extents[-2], summaries.view.grid.count
                 lines.append(f"{self.grouped(op)}::fetch(fetcher, {chosen}, {rows}, task, {tasks});")
-            elif isinstance(op, tile.AttentionOp):
+            elif isinstance(op, tile.CacheAccessOp) and has(op, Streams):
                 lines.append(f"if (fetcher.await_cache()) {self.stripe(op)}.fetch(fetcher);")
         return lines
 
@@ -78,7 +79,7 @@ class TaskPrinter:
 
     def requests(self) -> list[str]:
         """Every load starts here, so that all of them overlap with each other and with the wait."""
-        attentions = [(index, op) for index, op in enumerate(self.ops) if isinstance(op, tile.AttentionOp)]
+        attentions = [(index, op) for index, op in enumerate(self.ops) if isinstance(op, tile.CacheAccessOp)]
         return [
             *(f"const auto stripe{index} = {self.stripe(op)};" for index, op in attentions),
             *(f"auto load{index} = {self.request(op)};" for index, op in enumerate(self.loads)),
@@ -258,16 +259,33 @@ class TaskPrinter:
             return ""
         return f", {{{weight.base} + {weight.buffer.spills_offset}}}"
 
-    def stripe(self, op: tile.AttentionOp) -> str:
+    def stripe(self, op: tile.CacheAccessOp) -> str:
+        """The object through which the op reaches its cache."""
         cache = self.address(op.stripe)
         _, _, heads, stripes = cache.shape
-        position, slot = (f"*({self.address(region).pointer})" for region in (op.position, op.slot))
-        where = ", ".join([cache.base, cache.start(0), cache.start(2), cache.start(3), position, slot])
-        window = f", {op.window.value.data}" if op.window is not None else ""
-        if op.window is not None and op.except_on is not None:
-            where += ", " + _by_trip(op, str(op.window.value.data), "INT32_MAX")
-        kind = f"CacheStripes<{op.stripes}, " if op.stripes > 1 else "CacheStripe<"
-        return f"{kind}{heads}, {shape_of(op.queries)[1]}, {stripes}{window}>(launch, {where})"
+        row = [f"*({self.address(region).pointer})" for region in (op.position, op.slot)]
+        if isinstance(op, tile.SegmentAttentionOp):
+            kind, sizes, where = (
+                "SegmentAttention",
+                [cache.view.grid.count, op.heads, heads, op.size, stripes],
+                ["task"],
+            )
+        elif isinstance(op, tile.AttentionOp):
+            kind, sizes, where = (
+                "CacheStripes",
+                [op.stripes, heads, op.size, stripes],
+                [cache.start(2), cache.start(3), *row],
+            )
+        else:
+            kind, sizes, where = "CacheEntry", [heads, op.size], [cache.start(2), *row]
+        if isinstance(op, AttendingOp) and op.window is not None:
+            sizes.append(op.window.value.data)
+            where.append(_by_trip(op, str(op.window.value.data), "INT32_MAX"))
+        return f"{kind}<{_sizes(*sizes)}>(launch, {cache.base}, {cache.start(0)}, {', '.join(where)})"
+
+    def attend(self, op: tile.AttentionOp | tile.SegmentAttentionOp) -> str:
+        tiles = self.operands(op) if op.results else f"{self.in_place(op.queries)}, {self.in_place(op.operands[-1])}"
+        return f"stripe{self.ops.index(op)}.attend(worker.ring, {tiles}, [](float dot) {{ return {_score(op)}; }})"
 
 
 CALLS: dict[type[tile.TileOp], Callable[[TaskPrinter, Any], str]] = {
@@ -291,9 +309,9 @@ CALLS: dict[type[tile.TileOp], Callable[[TaskPrinter, Any], str]] = {
     tile.GroupOp: TaskPrinter.find_group,
     tile.GroupedExpertsOp: TaskPrinter.multiply_groups,
     tile.WeighOp: lambda p, op: f"weigh<{op.shape[1]}, {op.experts.value.data}>({p.operands(op)})",
-    tile.AttentionOp: lambda p, op: (
-        f"stripe{p.ops.index(op)}.attend(worker.ring, {p.operands(op)}, [](float dot) {{ return {_score(op)}; }})"
-    ),
+    tile.AttentionOp: TaskPrinter.attend,
+    tile.SegmentAttentionOp: TaskPrinter.attend,
+    tile.AppendOp: lambda p, op: f"stripe{p.ops.index(op)}.append({p.operands(op)})",
     tile.MergeOp: lambda p, op: f"merge_stripes({p.operands(op)})",
     tile.MergeHeadsOp: lambda p, op: (
         f"merge_heads<{_sizes(*op.shape, shape_of(op.log_weights)[-1])}>({p.operands(op)})"
@@ -306,13 +324,13 @@ def _sizes(*sizes: int) -> str:
     return ", ".join(map(str, sizes))
 
 
-def _score(op: tile.AttentionOp) -> str:
+def _score(op: AttendingOp) -> str:
     """The base-2 logarithm of a position's weight."""
     scale = op.scale.value.data
     if op.softcap is None:
-        return f"dot * {_literal(scale / math.log(2))}"
+        return f"scaled(dot, {_literal(scale / math.log(2))})"
     cap = op.softcap.value.data
-    return f"tanhf(dot * {_literal(scale / cap)}) * {_literal(cap / math.log(2))}"
+    return f"scaled(tanhf(scaled(dot, {_literal(scale / cap)})), {_literal(cap / math.log(2))})"
 
 
 def _by_trip(op: Operation, usual: str, excepted: str) -> str:

@@ -68,9 +68,10 @@ class CacheOp(_TensorSymbolOp):
 class AttentionOp(ValueOp, AttendingOp):
     """Causal attention over a KV cache.
 
-    Each row's key and value are stored at its position in its slot of the cache. Each query head then
-    attends to that slot's positions up to its own. Neighbouring query heads share a KV head. With `window`,
-    it attends to at most so many positions. With `softcap`, a scaled score s becomes softcap * tanh(s / softcap).
+    All rows' keys and values are first stored at their positions in their slots of the cache. Each query head then
+    attends to its slot's positions up to its own. Neighbouring query heads share a KV head. A row with a negative slot
+    is idle, and gives zeros. With `window`, a head attends to at most so many positions. With `softcap`, a scaled
+    score s becomes softcap * tanh(s / softcap).
     The window does not hold on the trips of a loop that `except_on` lists.
 
     %y = mpk.attention %q, %k, %v, %cache, %positions, %slots scale(0.25) : tensor<?x4x16xbf16>
@@ -104,9 +105,10 @@ class AttentionOp(ValueOp, AttendingOp):
         self.expect_shape(query)
 
     def evaluate(self, run: Evaluator, query: Value, key: Value, value: Value, *others: Value) -> list[Value]:
-        (cache, positions, slots), groups, parts = others, query.reshape(*key.shape[:2], -1, key.shape[2]), []
-        for row, head in np.ndindex(*key.shape[:2]):
-            slot, position = int(slots[row]), int(positions[row])
-            run.append(cache, slot, head, position, key[row, head], value[row, head])
-            parts.append(self.attend(run, groups[row, head], cache, slot, head, np.ones(position + 1, bool))[0])
+        (cache, positions, slots), groups = others, query.reshape(*key.shape[:2], -1, key.shape[2])
+        places = [(row, head, int(slots[row]), int(positions[row])) for row, head in np.ndindex(*key.shape[:2])]
+        for row, head, slot, position in places:
+            if slot >= 0:
+                run.append(cache, slot, head, position, key[row, head], value[row, head])
+        parts = [self.attend_to_all(run, groups[row, head], cache, head, *place) for row, head, *place in places]
         return [run.algebra.arrays.concatenate(parts).reshape(query.shape)]

@@ -243,7 +243,7 @@ class Engine:
             if by_torch:
                 self.prefiller.run_chunk(piece.tokens, piece.position, piece.slot)
             else:
-                self._decoder_of(self.size_for(len(piece.tokens))).generate([], (), None, [piece])  # type: ignore[call-arg]
+                self._decoder_of(self.size_for(len(piece.tokens))).generate([], (), None, [piece])
 
     def decode(
         self,
@@ -257,7 +257,7 @@ class Engine:
         self.rope_rows.prepare(self.state, chain(((row.position, row.wanted) for row in rows), spans))
         if segments:
             size = self.size_for(len(rows) + sum(len(segment.tokens) for segment in segments))
-            return self._decoder_of(size).generate(rows, stop_tokens, listener, segments)  # type: ignore[call-arg]
+            return self._decoder_of(size).generate(rows, stop_tokens, listener, segments)
         size, spare = self._batch_for(len(rows)), self.state.slots - self.rows
         idle = range(spare + len(rows), spare + (0 if size in self.segment_sizes else size))
         return self._decoder_of(size).generate([*rows, *(Row(0, 0, slot, 0) for slot in idle)], stop_tokens, listener)

@@ -19,6 +19,8 @@ def shared_bytes(function: func.FuncOp, stages: int, slices: int) -> int:
 
 def control_bytes(function: func.FuncOp) -> int:
     rows = program.rows_of(function)
+    if program.has_segments(function):
+        return 512 + INPUT_CONTROL_BYTES + 16 * round_up(rows, 8)
     if rows > MAX_ROWS and program.DECODE in function.attributes:
         return 2048 + 512
     usual = 512 if rows <= MAX_TILE_ROWS and not spans_ranks(function) else 1024

@@ -28,7 +28,7 @@ class CheckLegality(FunctionPass):
             if isinstance(op, tile.ProductOp):
                 _check_weights(op)
             for region in op.operands:
-                if isinstance(region.owner, task.ViewOp) and not isinstance(op, tile.AttentionOp):
+                if isinstance(region.owner, task.ViewOp) and not isinstance(op, tile.CacheAccessOp):
                     _check_region(op, region.owner)
 
 

@@ -7,7 +7,7 @@ from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
 from mpk.common.errors import ScheduleError
-from mpk.dialects import sched, task, tile, worker
+from mpk.dialects import program, sched, task, tile, worker
 from mpk.dialects.ranks import ranks_of
 from mpk.dialects.target import Target
 from mpk.dialects.types import DYNAMIC, shape_of
@@ -53,7 +53,7 @@ class VerifySchedule(FunctionPass):
         for conflict in conflicts:
             if conflict.earlier.run is conflict.later.run:
                 _fail_on(conflict, conflict.pairs, "they belong to one grid")
-            if isinstance(conflict.later.view.buffer.owner, task.CacheOp):
+            if isinstance(conflict.later.view.buffer.owner, task.CacheOp) and conflict.later.view.writes:
                 _fail_on(conflict, conflict.pairs, "the loader fetches a cache ahead of all events")
         ordering = Ordering(graph, schedule, conflicts)
         for conflict in conflicts:
@@ -184,15 +184,23 @@ def _check_caches(graph: TaskGraph) -> None:
         if buffer.owner.recipe in recipes:
             raise ScheduleError(f"two buffers stand for the cache {buffer.owner.names[0]!r}; declare it once")
         recipes.add(buffer.owner.recipe)
-        slots = set()
+        places = set()
         for access in accesses:
-            attention = next(user for user in tile.users_of(access.view) if isinstance(user, tile.AttentionOp))
-            slot = Access(access.run, task.view_of(attention.slot))
-            slots.add(slot.view.buffer)
-            if len(slots) > 1 or (slot.starts != access.starts[:, 1:2]).any():
+            grid, segments = f"@{access.run.grid.label}", program.has_segments(graph.function)
+            op = next(user for user in tile.users_of(access.view) if isinstance(user, tile.CacheAccessOp))
+            if segments == isinstance(op, tile.AttentionOp):
                 raise ScheduleError(
-                    f"@{access.run.grid.label} must take row n of {_name(buffer)} with entry n of the slots"
+                    f"{grid} holds {op.name}, which needs a step with{'out' * segments} {task.REQUESTS}"
                 )
+            # The loader knows from the step's own arguments which blocks it must wait for.
+            for argument, region in ((1, op.position), (2, op.slot))[not segments :]:
+                entry = Access(access.run, task.view_of(region))
+                places.add(source := entry.view.buffer)
+                own = isinstance(source.owner, task.ArgumentOp) and source.owner.tensor
+                right = own is graph.function.args[argument] if segments else len(places) == 1
+                if not right or (entry.starts != access.starts[:, 1:2]).any():
+                    entries = "positions" if argument == 1 else "slots"
+                    raise ScheduleError(f"{grid} must take row n of {_name(buffer)} with entry n of the {entries}")
 
 
 def _check_tags(graph: TaskGraph, buffer: SSAValue, accesses: list[Access]) -> None:

@@ -1,16 +1,20 @@
-"""Cuts attention over a KV cache into tasks, by row, KV head and stripe."""
+"""Cuts attention over a KV cache into tasks, by row, KV head and stripe, or for a step of segments by worker."""
+
+import math
 
 from xdsl.dialects.builtin import bf16, f32
 from xdsl.ir import SSAValue
 
 from mpk.common.errors import UnsupportedError
-from mpk.dialects import tensor, tile
-from mpk.dialects.types import ceil_div, shape_of
+from mpk.dialects import program, tensor, tile
+from mpk.dialects.types import ceil_div, element_of, shape_of
 from mpk.dialects.worker import NARROW_COLUMNS, WARPS
 from mpk.passes.tiling.grid_builder import GridBuilder
 from mpk.passes.tiling.task_builder import Span, TaskBuilder, Window
 
 ROW = Span.part(0, 1)
+APPENDED_COLUMNS = 8192
+"""The most of a row's queries that one task prepares."""
 
 
 def lower_attention(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.AttentionOp) -> None:
@@ -25,6 +29,9 @@ def lower_attention(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.Atte
         raise UnsupportedError("a group with attention must yield just its result; move what follows to another group")
     # The split does not depend on the rows, so a row's result is the same in any batch.
     stripes = max(1, min(builder.most_stripes, builder.workers // kv_heads))
+    cache, output = builder.cache_buffer(op.cache, rows, stripes), builder.buffers[fused.outputs[0]]
+    if program.has_segments(builder.function):
+        return _attend_by_segments(builder, op, cache, _append(builder, fused, op, cache), output)
     own = Span.part(2, min(stripes, WARPS) if builder.batched else 1)
     kv_head, group, columns = Span.part(1, 1), Span.part(1, heads // kv_heads), Span.whole(size)
 
@@ -33,13 +40,12 @@ def lower_attention(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.Atte
         body.tile_of(op.query, Window(ROW, columns, group)),
         body.tile_of(op.key, Window(ROW, columns, kv_head)),
         body.tile_of(op.value, Window(ROW, columns, kv_head)),
-        body.view("update", builder.cache_buffer(op.cache, rows, stripes), ROW, kv_head, own),
+        body.view("update", cache, ROW, kv_head, own),
         body.view("read", builder.buffer_of(op.positions), ROW),
         body.view("read", builder.buffer_of(op.slots), ROW),
     ]
     shapes = (group.size, own.size * size), (group.size, own.size)
     average, log_weight = body.emit(tile.AttentionOp(operands, *shapes, **op.properties))
-    output = builder.buffers[fused.outputs[0]]
     if stripes == 1:
         body.store(average, output, ROW, Span.part(1, group.size * size))
         return builder.add_grid(body, "attention")
@@ -52,6 +58,41 @@ def lower_attention(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.Atte
         body.store(value, parts[-1], ROW, group, *spans)
     builder.add_grid(body, "attention")
     (_merge_heads if builder.batched else _merge)(builder, parts, output)
+
+
+def _append(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.AttentionOp, cache: SSAValue) -> SSAValue:
+    """A grid that caches each row's keys and values. Gives the buffer that it leaves the queries in."""
+    (rows, heads, size), (*_, kv_heads, stripes) = builder.static_shape(op.query), shape_of(cache)
+    parts = next(
+        (n for n in range(1, kv_heads) if kv_heads % n == 0 and heads * size <= n * APPENDED_COLUMNS), kv_heads
+    )
+    own, columns = Span.part(1, kv_heads // parts), Span.whole(size)
+    height = math.gcd(rows, builder.row_height(rows, (heads + 2 * kv_heads) // parts * size))
+    queries = builder.allocate((rows, heads * size), bf16, "queries")
+    body = TaskBuilder((rows // height, parts), builder.buffer_of, fused)
+    for row in (Span(Span.part(0, height).start + index, 1) for index in range(height)):
+        entries = [body.tile_of(value, Window(row, columns, own)) for value in (op.key, op.value)]
+        turned = body.tile_of(op.query, Window(row, columns, Span.part(1, heads // parts)))
+        places = [body.view("read", builder.buffer_of(value), row) for value in (op.positions, op.slots)]
+        body.emit(tile.AppendOp([*entries, body.view("update", cache, row, own, Span.whole(stripes)), *places]))
+        body.store(turned, queries, row, Span.part(1, heads // parts * size))
+    builder.add_grid(body, "append")
+    return queries
+
+
+def _attend_by_segments(
+    builder: GridBuilder, op: tensor.AttentionOp, cache: SSAValue, queries: SSAValue, output: SSAValue
+) -> None:
+    if element_of(output) != bf16:
+        raise UnsupportedError(f"attention in a step of segments gives bf16, not {element_of(output)}")
+    body = TaskBuilder((builder.workers,), builder.buffer_of, None)
+    buffers = queries, cache, builder.buffer_of(op.positions), builder.buffer_of(op.slots), output
+    regions = [
+        body.view("share" if buffer is output else "read", buffer, *map(Span.whole, shape_of(buffer)[-3:]))
+        for buffer in buffers
+    ]
+    body.emit(tile.SegmentAttentionOp(regions, **op.properties))
+    builder.add_grid(body, "attention")
 
 
 def _merge(builder: GridBuilder, parts: list[SSAValue], output: SSAValue) -> None:

@@ -30,6 +30,8 @@ class GridBuilder:
     def __init__(self, function: func.FuncOp, workers: int, batched: bool, most_stripes: int, wide: bool) -> None:
         self.function = function
         self.workers, self.most_stripes = workers, most_stripes
+        self.rows = program.rows_of(function)
+        """The size of `?` in what is being tiled."""
         self.batched = batched
         """Whether tasks read their inputs in place, a part at a time, since all rows would not fit registers."""
         self.wide = wide
@@ -111,7 +113,7 @@ class GridBuilder:
         self.grids.append(grid)
 
     def static_shape(self, value: SSAValue) -> Shape:
-        return with_rows(shape_of(value), program.rows_of(self.function))
+        return with_rows(shape_of(value), self.rows)
 
     def declare(self, op: Operation, name: str | None) -> SSAValue:
         self.declarations.append(op)
@@ -137,7 +139,7 @@ class GridBuilder:
             return self.symbol_buffer(task.WeightOp, op, MemRefType(element_of(value), stacked))
         if value in self.buffers:
             return self.buffers[value]
-        whole = self.static_shape(value)
+        whole = with_rows(shape_of(value), program.rows_of(self.function))
         shape = shape or (whole if len(whole) < 3 else (whole[0], row_size(value)))
         if (value, shape) not in self.buffers:
             stored = MemRefType(element_of(value), shape)

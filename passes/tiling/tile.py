@@ -7,8 +7,9 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.common.errors import Error, UnsupportedError
-from mpk.dialects import task, tensor
+from mpk.dialects import program, task, tensor
 from mpk.dialects.target import Target
+from mpk.dialects.traits import Stateful, holds
 from mpk.dialects.types import shape_of
 from mpk.dialects.worker import ROW_ALIGNMENT
 from mpk.passes.base import FunctionPass, users_of
@@ -52,12 +53,16 @@ class _Tiler(GridBuilder):
     def run(self) -> None:
         self.groups_rows = self.wide and can_group(self.function)
         *old, end = self.function.body.ops
-        for op in old:
+        stateful = max((index + 1 for index, op in enumerate(old) if holds(op, Stateful)), default=0)
+        for op in old[:stateful]:
             self.lower(op)
-        results = []
+        self.rows = program.requests_of(self.function)  # the other rows have done their part
+        for op in old[stateful:]:
+            self.lower(op)
+        results, cuts_rows = [], program.has_segments(self.function)
         for value in end.operands:
             buffer = self.buffer_of(value)
-            if not isinstance(buffer.owner, task.AllocOp):
+            if not isinstance(buffer.owner, task.AllocOp) or (cuts_rows and shape_of(buffer)[0] > self.rows):
                 buffer = self.copy(value, self.allocate_for(value))
             results.append(task.ResultOp([buffer], [value.type]))
         Rewriter.insert_op([*self.declarations, *self.grids, *results], InsertPoint.before(end))

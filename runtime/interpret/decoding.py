@@ -29,6 +29,9 @@ class Segment(NamedTuple):
     tokens: Sequence[int]
 
 
+IDLE = -1
+"""The slot of an idle row, in a step of segments."""
+
 Listener = Callable[[list[list[int]]], bool]
 """Is shown every row's new tokens so far, and answers whether to go on."""
 
@@ -37,12 +40,19 @@ class InterpretedDecoder(TensorInterpreter):
     """Like a `DecodeKernel`, a call is one step: from (tokens, positions, slots) to (logits, next tokens)."""
 
     def generate(
-        self, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None = None
+        self,
+        rows: Sequence[Row],
+        stop_tokens: Sequence[int],
+        listener: Listener | None = None,
+        segments: Sequence[Segment] = (),
     ) -> list[list[int]]:
-        """New tokens for each row, up to and including a stop token."""
+        """New tokens for each row, up to and including a stop token. The first step takes the `segments` too."""
         made: list[list[int]] = [[] for _ in rows]
         running = {index: row for index, row in enumerate(rows) if row.wanted}
-        self.state.ranks.agree((rows, stop_tokens), DIFFERENT_REQUESTS)
+        self.state.ranks.agree((rows, stop_tokens, segments), DIFFERENT_REQUESTS)
+        for slot, first, tokens in segments:
+            for position, token in enumerate(tokens, first):
+                self(*torch.tensor([[token, position, slot]], dtype=torch.int32).T)
         while running:
             for index, row in running.copy().items():  # one by one, since torch's rounding depends on the batch
                 logits, likeliest = self(*torch.tensor([row[:3]], dtype=torch.int32).T)

@@ -84,7 +84,7 @@ class _Task(Evaluator):
     def step(self, op: Operation, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         if isinstance(op, task.ViewOp):
             whole = self.share_of(inputs[0]) if op.puts else inputs[0]
-            return [whole[op.start(self)[0]] if op.mode.data == "update" else whole[op.spans(self)]]
+            return [whole[op.start(self)[0]] if isinstance(op.buffer.owner, task.CacheOp) else whole[op.spans(self)]]
         results = super().step(op, *inputs)
         if isinstance(op, tile.StoreOp) and (view := task.view_of(op.region)).puts:
             for buffers in self.copies:

@@ -7,7 +7,7 @@ import torch
 from xdsl.dialects import func
 from xdsl.ir import Operation
 
-from mpk.dialects import tensor
+from mpk.dialects import program, tensor
 from mpk.dialects.by_trip import as_on_trip
 from mpk.dialects.types import element_of
 from mpk.runtime.interpret.plan import Plan
@@ -18,10 +18,12 @@ from mpk.runtime.state.storage import State, dtype_of
 class TensorInterpreter(Plan):
     def __init__(self, function: func.FuncOp, state: State) -> None:
         super().__init__(function, state, len(function.args), returns=True)
+        self._requests = program.requests_of(function) if program.has_segments(function) else None
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
         with torch.no_grad():
-            return self.run(*arguments)
+            results = self.run(*arguments)
+        return [result[: self._requests] for result in results] if self._requests else results
 
     def precision(self, op: tensor.ValueOp) -> torch.dtype:
         """Within a fused op it is float32, as in a kernel. On a GPU, wider values would cost time and memory."""

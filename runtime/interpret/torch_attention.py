@@ -67,7 +67,7 @@ class SlotRows:
 def by_slot(positions: torch.Tensor, slots: torch.Tensor, page_table: torch.Tensor) -> list[SlotRows]:
     groups = []
     distinct = slots.unique().tolist()
-    for slot in distinct:
+    for slot in (slot for slot in distinct if slot >= 0):
         rows = slice(None) if len(distinct) == 1 else (slots == slot).nonzero()[:, 0]
         own = positions[rows].long()
         listed = own.tolist()
@@ -78,7 +78,7 @@ def by_slot(positions: torch.Tensor, slots: torch.Tensor, page_table: torch.Tens
 
 def attend(op: tensor.AttentionOp, sequences: list[SlotRows], *operands: torch.Tensor) -> torch.Tensor:
     query, key, value, cache = operands
-    output = torch.empty_like(query, dtype=cache.dtype)
+    output = torch.zeros_like(query, dtype=cache.dtype)
     for own in sequences:
         paged_cache.write(cache, own.pages, own.positions, key[own.rows], value[own.rows])
         queries = query[own.rows].to(cache.dtype).transpose(0, 1)

@@ -13,6 +13,7 @@ from mpk.common.errors import Error, UnsupportedError
 from mpk.dialects import program, task, tensor, tile
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.types import DYNAMIC, element_of, shape_of, shape_text
+from mpk.runtime.interpret.decoding import IDLE
 from mpk.runtime.state.storage import State, dtype_of
 
 SLOTS = f"the slots of the KV cache, of which there are {task.ROWS}"
@@ -32,6 +33,7 @@ class Signature:
         self.arguments: list[SSAValue] = list(function.args)
         self.names = program.input_names(function)
         self.rows = program.rows_of(function) if by_tasks else None
+        self.has_segments = program.has_segments(function)
         for value in (*self.arguments, *program.returned_by(function)):
             if not isinstance(value.type, TensorType):
                 raise UnsupportedError(f"a program takes and returns only tensors, not {value.type}")
@@ -68,22 +70,27 @@ class Signature:
         for bound in self.bounds:
             place = self.arguments.index(bound.indices)
             name, limit = self.names[place], rows if bound.limit == DYNAMIC else bound.limit
-            values = _check_range(name, given[place], limit, bound.counts)
-            if bound.counts == SLOTS and self.rows and len(set(values)) < len(values):
+            segments = bound.counts == SLOTS and self.has_segments
+            values = _check_range(name, given[place], limit, bound.counts, IDLE if segments else 0)
+            if segments:
+                entries = [entry for entry in zip(values, given[1].tolist(), strict=True) if entry[0] != IDLE]
+                if len(set(entries)) < len(entries):
+                    raise Error(f"two rows have the same '{name}' and position; give each its own place in the cache")
+            elif bound.counts == SLOTS and self.rows and len(set(values)) < len(values):
                 raise Error(f"'{name}' holds {values}, but rows run side by side, so each needs a slot of its own")
 
 
-def _check_range(name: str, indices: torch.Tensor, limit: int, counts: str) -> list[int]:
+def _check_range(name: str, indices: torch.Tensor, limit: int, counts: str, least: int = 0) -> list[int]:
     values: list[int] = indices.flatten().tolist()
-    if outside := [value for value in values if not 0 <= value < limit]:
-        raise Error(f"'{name}' holds {outside[0]}, but must be from 0 to {limit - 1}: it counts {counts}")
+    if outside := [value for value in values if not least <= value < limit]:
+        raise Error(f"'{name}' holds {outside[0]}, but must be from {least} to {limit - 1}: it counts {counts}")
     return values
 
 
 def _bounds(function: func.FuncOp, state: State) -> Iterator[_Bound]:
     for op in function.walk():
-        if isinstance(op, tensor.AttentionOp | tile.AttentionOp):
-            *_, positions, slots = op.operands
+        if isinstance(op, tensor.AttentionOp | tile.CacheAccessOp):
+            positions, slots = (op.position, op.slot) if isinstance(op, tile.CacheAccessOp) else op.operands[-2:]
             yield _Bound(positions, state.context, "the positions of the KV cache, of which there are max_context")
             yield _Bound(slots, state.slots, SLOTS)
         elif isinstance(op, tensor.GatherOp | tile.GatherOp):

@@ -2,49 +2,21 @@
 
 import pytest
 import torch
-from xdsl.dialects.builtin import IntegerAttr, i64
+from batches import CONTEXT, Batches
 
-from mpk.checkpoint.checkpoint import Checkpoint
 from mpk.common.errors import KernelError
-from mpk.dialects import program, sched, task, tile
+from mpk.dialects import program, sched, tile
 from mpk.dialects.target import Target
-from mpk.passes import pipeline
 from mpk.passes.schedule.assign import Schedule
 from mpk.passes.tensor.encode_weights import EncodeWeights
 from mpk.passes.tiling.tile import Tile
 from mpk.runtime.interpret.decoding import Row
 from mpk.runtime.interpret.task_interpreter import TaskInterpreter
 from mpk.runtime.launch.token_loop import DecodeKernel
-from mpk.runtime.state.storage import State, is_cache, symbols_in
-from support import FEW_SMS, import_decode_step, random_model, relative_error, tiny_config
+from support import FEW_SMS, relative_error, tiny_config
 
-CONTEXT = 640
 NO_BULK_COPY = Target(86, 3, 99 * 1024)
 SCOUTING = Target(90, 4, 227 * 1024, 3352)
-
-
-class Batches:
-    """One model's kernels for any number of rows, on one cache of random keys and values."""
-
-    def __init__(self, config, slots, target=FEW_SMS, options=()):
-        checkpoint = Checkpoint(random_model(config))
-        weights = dict(checkpoint.weights())
-        self.imported, rope = import_decode_step(checkpoint.architecture)
-        target.attach(self.imported)
-        self.options = options
-        self.state = State(weights | rope.compute(CONTEXT), torch.device("cpu"), slots, CONTEXT)
-        self.state.page_table.copy_(torch.randperm(self.state.pages).view(slots, -1))
-        for op in filter(is_cache, symbols_in(program.entry_of(self.module(1)))):
-            self.state[op].normal_()
-
-    def module(self, rows, *options):
-        module = self.imported.clone()
-        program.entry_of(module).attributes[task.ROWS] = IntegerAttr(rows, i64)
-        passes = pipeline.with_options(pipeline.passes_up_to("sched"), [*self.options, *options])
-        return pipeline.run_passes(module, passes)
-
-    def kernel(self, rows, *options):
-        return DecodeKernel(self.module(rows, *options), self.state)
 
 
 def arguments(positions):

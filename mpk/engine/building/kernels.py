@@ -57,9 +57,12 @@ def segment_sizes(fused: ModuleOp, device: str) -> list[int]:
     return [size for size in sorted({*sizes, batch}) if sizes and takes_segments(fused, size)]
 
 
-def with_rows(fused: ModuleOp, rows: int) -> ModuleOp:
+def with_rows(fused: ModuleOp, rows: int, requests: int | None = None) -> ModuleOp:
+    """With `requests`, a step of segments."""
     module = fused.clone()
     program.entry_of(module).attributes[task.ROWS] = IntegerAttr(rows, i64)
+    if requests:
+        program.entry_of(module).attributes[task.REQUESTS] = IntegerAttr(requests, i64)
     return module
 
 

@@ -32,6 +32,14 @@ MPK_DEVICE void sync_compute_warps() { ptx::sync_threads<1, kThreads>(); }
 // How many tasks a local scheduler may have claimed that the compute warps have not begun.
 constexpr int kClaims = 2;
 
+// Neighbouring rows of one segment, which attend together.
+struct Piece {
+  static constexpr int kFar = (1 << 13) - 1;
+  uint32_t first : 11, rows : 8, fresh_before : 13;  // the positions before its own that the same step writes, up to kFar
+
+  MPK_DEVICE int first_fresh(int position) const { return fresh_before == kFar ? 0 : position - fresh_before; }
+};
+
 struct Control {
   uint64_t landed[kStages], released[kStages];
   Launch launch;
@@ -40,6 +48,8 @@ struct Control {
   int steps_granted;  // the last step after which some row goes on
   int claims[kClaims], claims_made, claims_taken, claimed;
   int token[kRows], position[kRows], slot[kRows];
+  int piece_count;
+  Piece pieces[kPieceRows > 0 ? kRows : 1];
 };
 static_assert(sizeof(Control) <= kControlBytes);
 

@@ -5,15 +5,17 @@
 
 #include <mpk/core/ranks.cuh>
 #include <mpk/loop/sample.cuh>
+#include <mpk/loop/segments.cuh>
 
 namespace mpk {
 
 // The owner's word about a row: the epoch's lowest bit, whether the row goes on, and its next token.
 constexpr uint32_t kEpochBit = 1u << 31, kGoesOn = 1u << 30;
 
-// `requests` holds every row's token, then the positions, the slots and the counts of tokens wanted.
-// If any row samples, a Sampling for each row lies between those and the stop tokens.
-MPK_DEVICE const int* requests_end(const Launch& launch) { return launch.requests + 4 * kRows; }
+// The first kRequests rows make tokens, and any others are pieces of prompts. `requests` holds every row's token, then
+// the positions, the slots and the counts of tokens wanted. If any row samples, a Sampling for each request lies
+// between those and the stop tokens.
+MPK_DEVICE const int* requests_end(const Launch& launch) { return launch.requests + 3 * kRows + kRequests; }
 MPK_DEVICE bool samples(const Launch& launch) { return launch.stop_tokens != requests_end(launch); }
 
 // Worker 0 owns all rows of a greedy launch. Otherwise the rows are dealt out, to be sampled side by side.
@@ -27,14 +29,14 @@ MPK_COLD void sample_own_rows(Strided<Logit> logits, Strided<int> next_tokens, u
   const Launch& launch = control().launch;
   const Sampling* settings = reinterpret_cast<const Sampling*>(requests_end(launch));
   bool* wants_token = scratch<SamplerScratch>().wants_token;
-  if (const int row = ptx::thread_index(); row < kRows) {
+  if (const int row = ptx::thread_index(); row < kRequests) {
     const bool drawn_here = unfinished && owns_row(launch, row) && settings[row].inverse_temperature > 0;
     if (drawn_here) await_count(kSiteMeeting, launch.meeting, epoch * kWorkers);
     wants_token[row] = drawn_here && !ptx::load_acquire(launch.faults);
   }
   sync_compute_warps();
 #pragma unroll 1
-  for (int row = ptx::block_index(); row < kRows; row += kWorkers) {
+  for (int row = ptx::block_index(); row < kRequests; row += kWorkers) {
     if (!wants_token[row]) continue;
     const Sampler<Vocabulary, Logit> sampler(logits(row), *next_tokens(row), settings[row]);
     const int token = sampler.draw(control().position[row]);
@@ -48,13 +50,13 @@ class TokenLoop {
  public:
   MPK_DEVICE TokenLoop(const Launch& launch, Strided<Logit> logits, Strided<int> next_tokens)
       : launch(launch), logits(logits), next_tokens(next_tokens) {
-    if (row() < kRows) {
-      const int* request = launch.requests + row();
-      control().token[row()] = request[0];
-      control().position[row()] = request[kRows];
-      control().slot[row()] = request[2 * kRows];
-      wanted = request[3 * kRows];
+    for (int own = row(); own < kRows; own += kThreads) {
+      const int* request = launch.requests + own;
+      control().token[own] = request[0];
+      control().position[own] = request[kRows];
+      control().slot[own] = request[2 * kRows];
     }
+    if (row() < kRequests) wanted = launch.requests[3 * kRows + row()];
     begin_step();
   }
 
@@ -64,14 +66,14 @@ class TokenLoop {
     if (ptx::thread_index() == 0) ptx::increment_release(launch.meeting);
     if constexpr (kSpansRanks)
       if (ptx::block_index() == 0 && warp() == 0) tell_ranks(launch, worker.epoch);
-    if (samples(launch) && ptx::block_index() < kRows)
+    if (samples(launch) && ptx::block_index() < kRequests)
       sample_own_rows<Vocabulary>(logits, next_tokens, worker.epoch, steps <= wanted);
-    if (warp() * 32 < kRows) {
+    if (warp() * 32 < kRequests) {
       // Owners wait for each other's words, so each gives all of its own first.
-      const bool owned = row() < kRows && owns_row(launch, row());
+      const bool owned = row() < kRequests && owns_row(launch, row());
       const uint32_t word = owned ? decide(worker.epoch) : 0;
       ptx::sync_warp();
-      if (row() < kRows && advance_row(worker.epoch, owned, word)) control().steps_granted = steps;
+      if (row() < kRequests && advance_row(worker.epoch, owned, word)) control().steps_granted = steps;
     }
     return begin_step();
   }
@@ -103,7 +105,7 @@ class TokenLoop {
     const uint32_t word = (steps < wanted ? token | kGoesOn : 0) | epoch << 31;
     ptx::store_release(decision(), word);
     // Second, or the release would wait for this trip to the host.
-    if (made) ptx::store_host(launch.new_tokens + (steps - 1) * kRows + row(), token);
+    if (made) ptx::store_host(launch.new_tokens + (steps - 1) * kRequests + row(), token);
     return word;
   }
 
@@ -112,6 +114,8 @@ class TokenLoop {
     const bool stopped = stopping() || control().steps_granted < steps;
     // All threads must agree: a wait in the new step could stop the block while a slow one still looks.
     sync_compute_warps();
+    if constexpr (kPieceRows > 0)
+      if (!stopped) list_pieces<kPieceRows>();
     if (ptx::thread_index() == 0) stopped ? stop_block() : ptx::store_shared_release(&control().steps_begun, steps + 1);
     ++steps;
     return !stopped;

@@ -1,290 +1,217 @@
-// Attention of one new token's query heads over one stripe of one KV head's cache.
-//
-// A cache block holds 16 positions' keys and then their values, each as [Size / 8][16][8]: the order
-// in which ldmatrix reads without bank conflicts. Block b belongs to stripe b % Stripes. Blocks stream
-// through the ring like weights, so they are in shared memory before the query is known.
+// Attention of one row's query heads over stripes of their KV head's cache. Positions are the MMAs' rows, and heads
+// their columns. Blocks stream through the ring like weights, so they are in shared memory before the query is known.
 #pragma once
-#include <mpk/core/ring.cuh>
-#include <mpk/core/tile.cuh>
+#include <mpk/ops/cache.cuh>
+#include <mpk/ops/softmax.cuh>
 
 namespace mpk {
 
-static_assert(kBlockPositions == 16, "a block is one MMA tile");
+// Of Count stripes, each warp takes one. A lone stripe is shared by all warps: they score a block each, and then
+// each adds its own columns of the values.
+template <int Count, int Heads, int KvHeads, int Size, int Stripes, int Window>
+class RowAttention {
+  using Cached = Context<KvHeads, Size, Stripes, Window>;
+  using Span = typename Cached::Span;
+  static constexpr int kSpanBlocks = Cached::kSpanBlocks, kHeadTiles = ceil_div(Heads, 8);
+  static constexpr int kTeam = Count == 1 ? kWarps : 1, kOwnTiles = ceil_div(Size / 16, kTeam);
+  static_assert(Count <= kWarps);
 
-// Adds one part of a softmax to those before it. Scores are in base 2.
-struct Fold {
-  float peak, old_share, new_share;
-
-  MPK_DEVICE Fold(float old_peak, float new_peak)
-      : peak(fmaxf(old_peak, new_peak)), old_share(ptx::exp2(old_peak - peak)), new_share(ptx::exp2(new_peak - peak)) {}
-
-  MPK_DEVICE float operator()(float before, float added) const { return fmaf(before, old_share, added * new_share); }
-};
-
-// Unnormalised softmax averages over parts of the context.
-template <int Parts, int Heads, int Size>
-struct alignas(16) SoftmaxParts {
-  float weighted[Parts][Heads][Size + 4];
-  float2 peak_and_total[Parts][Heads];
-
-  MPK_DEVICE float4& quad(int part, int head, int column) { return *reinterpret_cast<float4*>(&weighted[part][head][column]); }
-};
-
-MPK_DEVICE float4 normalised(float4 sum, float total) {
-  const float scale = ptx::divide(1, total);
-  return {sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale};
-}
-
-MPK_DEVICE float log_weight(float2 peak_and_total) { return peak_and_total.x + ptx::log2(peak_and_total.y); }
-
-// A quad of a head's attention, from its stripes' averages and log weights.
-template <int Stripes, class Average, class LogWeight>
-MPK_DEVICE float4 merge_quad(Average average, LogWeight log_weight) {
-  float peak = -INFINITY, total = 0;
-  float4 sum = {};
-#pragma unroll
-  for (int stripe = 0; stripe < Stripes; ++stripe) peak = fmaxf(peak, log_weight(stripe));
-#pragma unroll
-  for (int stripe = 0; stripe < Stripes; ++stripe) {
-    const float4 v = average(stripe);
-    const float share = ptx::exp2(log_weight(stripe) - peak);
-    total += share;
-    sum = {fmaf(share, v.x, sum.x), fmaf(share, v.y, sum.y), fmaf(share, v.z, sum.z), fmaf(share, v.w, sum.w)};
-  }
-  return normalised(sum, total);
-}
-
-// Joins the stripes' averages, one in each row, by their log weights.
-template <int Stripes, int Size>
-MPK_DEVICE Tile<1, Size> merge_stripes(const Tile<Stripes, Size>& averages, const Tile<Stripes, 1>& log_weights) {
-  auto& parts = scratch<SoftmaxParts<Stripes, 1, Size>>();
-  averages.each_quad([&](int r, int q) {
-    if (!averages.holds(r, q, Size)) return;
-    parts.quad(averages.row(r), 0, averages.column(q)) = averages.quad(r, q);
-    if (averages.column(q) == 0) parts.peak_and_total[averages.row(r)][0].x = log_weights.values[r][0][0];
-  });
-  sync_compute_warps();
-  Tile<1, Size> result = {};
-  result.width = Size;
-  result.each_quad([&](int r, int q) {
-    if (!result.holds(r, q, Size)) return;
-    result.set_quad(r, q, merge_quad<Stripes>([&](int stripe) { return parts.quad(stripe, 0, result.column(q)); },
-                                              [&](int stripe) { return parts.peak_and_total[stripe][0].x; }));
-  });
-  return result;
-}
-
-// A Window of 0 is no window. Otherwise a layer may still be given one of its own.
-template <int KvHeads, int Size, int Stripes, int Window = 0>
-class CacheStripe {
  public:
-  static constexpr int kBlockBytes = 2 * kBlockPositions * Size * 2;
-  static constexpr int kBlocksPerStage = kStageBytes / kBlockBytes < kWarps ? kStageBytes / kBlockBytes : kWarps;
-  static_assert(Size % 16 == 0 && kBlocksPerStage > 0);
+  struct alignas(16) Scratch {
+    bf16 queries[Heads][Size + 8], fresh[2][Size], averages[Count][Heads][Size + 8];
+    float log_weights[round_up(Count * Heads, 4)];
+    float4 dots[kTeam > 1 ? 2 * kHeadTiles * kSpanBlocks * 32 : 1];  // of two spans, so that each needs one barrier
 
-  MPK_DEVICE CacheStripe(const Launch& launch, bf16* cache, int layer, int head, int stripe, int position, int slot,
-                         int window = Window)
-      : position(position),
-        window(window),
-        pages(launch.page_table + slot * launch.page_table_pitch),
-        first(reinterpret_cast<char*>(cache) + (layer * launch.cache_pages * KvHeads + head) * kBlockBytes),
-        newest_page(pages[position / kBlockPositions]) {
-    move_to(stripe);
+    MPK_DEVICE float4 average(int n, int head, int column) const { return widen(read_quad(&averages[n][head][column])); }
+    MPK_DEVICE float& log_weight(int n, int head) { return log_weights[n * Heads + head]; }
+  };
+
+  template <int Rows, int Pitch>
+  MPK_DEVICE static void to_scratch(const Tile<Rows, Size>& tile, bf16 (*to)[Pitch]) {
+    store(tile, strided(to[0], Pitch), Size);
   }
 
-  template <class Fetcher>
-  MPK_DEVICE void fetch(Fetcher& fetcher) const {
-#pragma unroll 1
-    for (int n = 0; n < blocks; n += kBlocksPerStage)
-      fetcher.template fetch<kBlocksPerStage>(least(kBlocksPerStage, blocks - n), kBlockBytes, kBlockBytes,
-                    kStagesInFlight, [&](int piece) { return block(pages[(n + piece) * Stripes + first_block]); });
-  }
-
-  // Appends the key and value if their position lies in this stripe, then attends over the stripe.
-  // `score` turns a dot product into the base-2 logarithm of a weight.
-  template <int Heads, class Score>
-  MPK_DEVICE Pair<Tile<Heads, Size>, Tile<Heads, 1>> attend(RingReader& ring, const Tile<Heads, Size>& queries,
-                                                            const Tile<1, Size>& key, const Tile<1, Size>& value,
-                                                            Score score) const {
-    auto& shared = to_scratch(queries, key, value);
-    constexpr int kHeadTiles = (Heads + 7) / 8;
+  // Leaves the averages and log weights of the stripes from `first` on in the scratch space, which holds the queries.
+  // `score` turns a dot product into the logarithm of a weight. With Appends, the row's own key and value are in the
+  // scratch space too, and go into the fetched copy of their block and into the block itself, which is `stored`.
+  template <bool Appends, class Score>
+  MPK_DEVICE static void run(RingReader& ring, const Cached& cached, int first, Score score, char* stored = nullptr) {
     Softmax running[kHeadTiles];
-#pragma unroll 1
-    for (int n = 0; n < blocks; n += kBlocksPerStage) {
-      char* stage = ring.take();
-      ptx::sync_warp();
-      const int piece = (warp() - n) & (kWarps - 1);
-      if (piece < kBlocksPerStage && n + piece < blocks)
-        add_block(running, shared, stage + piece * kBlockBytes, n + piece, score);
-      ring.release();
-    }
-    if (warp() < blocks) {
+    int parity = 0;
+    cached.template each_span<Count>(first, [&](int n, Span span) {
+      if (kTeam == 1 && n != warp()) return span.skip(ring);
+      const int last = span.count - 1;
+      const bool appends = Appends && span.position(last) + kBlockPositions > cached.newest;
+      char* keys = span.take_keys(ring);
+      if (appends && (kTeam == 1 || warp() == last)) append(0, cached.newest, keys + last * span.pitch(), stored);
+      float4* dots = scratch<Scratch>().dots + (parity ^= 1) * kHeadTiles * kSpanBlocks * 32 + lane();
+      if constexpr (kTeam > 1) {
 #pragma unroll
-      for (int head_tile = 0; head_tile < kHeadTiles; ++head_tile)
-        running[head_tile].publish(shared.parts, head_tile * 8, false);
+        for (int tile = 0; tile < kHeadTiles; ++tile)
+          if (warp() <= last) dots[(tile * kSpanBlocks + warp()) * 32] = dot(keys + warp() * span.pitch(), tile);
+        sync_compute_warps();
+      }
+#pragma unroll
+      for (int tile = 0; tile < kHeadTiles; ++tile)
+        running[tile].weigh(cached, span, score, [&](int block) {
+          return kTeam > 1 ? dots[(tile * kSpanBlocks + block) * 32] : dot(keys + block * span.pitch(), tile);
+        });
+      char* values = span.take_values(ring, keys);
+      if (appends) append(1, cached.newest, values + last * span.pitch(), stored + Cached::kHalfBytes);
+#pragma unroll
+      for (int block = 0; block < kSpanBlocks; ++block)
+        if (block <= last) add_block(running, block, values + block * span.pitch(), cached.newest - span.position(block));
+      ring.release();
+    });
+    if (kTeam > 1 || warp() < Count) {
+#pragma unroll
+      for (int tile = 0; tile < kHeadTiles; ++tile) running[tile].publish(tile * 8);
     }
     sync_compute_warps();
-    return fold_warps(shared.parts);
   }
 
- protected:
-  template <int Heads>
-  struct Scratch {
-    SoftmaxParts<kWarps, Heads, Size> parts;
-    bf16 queries[Heads][Size + 8];
-    bf16 fresh[2 * Size];
-  };
+ private:
+  // The number of this warp's n-th 16 columns.
+  MPK_DEVICE static int own_tile(int n) { return n * kTeam + warp() % kTeam; }
+  MPK_DEVICE static bool has_tile(int n) { return Size / 16 % kTeam == 0 || own_tile(n) < Size / 16; }
 
   // One warp's running softmax for 8 heads. A thread holds heads 2 * (lane % 4) and the next.
   struct Softmax {
-    float weighted[Size / 16][4] = {};
-    float peak[2] = {-INFINITY, -INFINITY}, total[2] = {};
+    float weighted[kOwnTiles][4] = {}, total[4] = {}, peak[2] = {kNoPeak, kNoPeak};
+    uint2 weights[kSpanBlocks];
 
-    // `newest` is the new token's position, counted from the block's start.
-    template <class Score>
-    MPK_DEVICE void add(const char* keys, const bf16* query, int newest, int window, Score score) {
-      float chains[2][4] = {};
+    // Blocks that the span lacks repeat its last, since a branch would keep their MMAs from overlapping.
+    template <class Score, class Dots>
+    MPK_DEVICE void weigh(const Cached& cached, Span span, Score score, Dots dots_of) {
+      float scores[kSpanBlocks][4], top[2] = {peak[0], peak[1]};
 #pragma unroll
-      for (int s = 0; s < Size / 16; ++s) {
-        const uint32_t* pairs = reinterpret_cast<const uint32_t*>(query + s * 16) + lane() % 4;
-        ptx::mma(chains[s % 2], ptx::load_matrices(keys + s * 512 + lane() * 16), {pairs[0], pairs[4]});
-      }
-      float weights[4], fade[2];
+      for (int block = 0; block < kSpanBlocks; ++block) {
+        const float4 quad = dots_of(least(block, span.count - 1));
+        const float dots[4] = {quad.x, quad.y, quad.z, quad.w};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int age = newest - (lane() / 4 + i / 2 * 8);
-        weights[i] = age >= 0 && (Window == 0 || age < window) ? score(chains[0][i] + chains[1][i]) : -INFINITY;
+        for (int i = 0; i < 4; ++i) {
+          const int age = cached.newest - span.position(block) - (lane() / 4 + i / 2 * 8);
+          scores[block][i] = block < span.count && cached.sees(age) ? score(dots[i]) : -INFINITY;
+          top[i % 2] = fmaxf(top[i % 2], scores[block][i]);
+        }
       }
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        float top = fmaxf(peak[h], fmaxf(weights[h], weights[h + 2]));
 #pragma unroll
-        for (int mask = 4; mask < 32; mask *= 2) top = fmaxf(top, ptx::shuffle_xor(top, mask));
-        fade[h] = ptx::exp2(peak[h] - top);
-        weights[h] = ptx::exp2(weights[h] - top), weights[h + 2] = ptx::exp2(weights[h + 2] - top);
-        peak[h] = top, total[h] = fmaf(total[h], fade[h], weights[h]) + weights[h + 2];
+        for (int mask = 4; mask < 32; mask *= 2) top[h] = fmaxf(top[h], ptx::shuffle_xor(top[h], mask));
+        const float fade = ptx::exp2(peak[h] - top[h]);
+        peak[h] = top[h], total[h] *= fade;
+#pragma unroll
+        for (auto& sums : weighted) sums[h] *= fade, sums[h + 2] *= fade;
       }
-      const uint2 b = {ptx::transpose_matrix(ptx::pack_bf16(weights[0], weights[1])),
-                       ptx::transpose_matrix(ptx::pack_bf16(weights[2], weights[3]))};
-      // A weight of zero would not hide a NaN that an earlier request left past the newest position.
-      const auto keep = [&](int at) { return (at <= newest ? 0xffffu : 0) | (at < newest ? 0xffff0000u : 0); };
-      const uint32_t early = keep(lane() % 4 * 2), late = keep(lane() % 4 * 2 + 8);
 #pragma unroll
-      for (int s = 0; s < Size / 16; ++s) {
-        const uint4 v = ptx::load_matrices_transposed(keys + kBlockBytes / 2 + s * 512 + lane() * 16);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) weighted[s][i] *= fade[i % 2];
-        ptx::mma(weighted[s], {v.x & early, v.z & early, v.y & late, v.w & late}, b);
+      for (int block = 0; block < kSpanBlocks; ++block) {
+        const auto pair = [&](int i) {
+          return ptx::transpose_matrix(ptx::pack_bf16(ptx::exp2(scores[block][i] - top[0]), ptx::exp2(scores[block][i + 1] - top[1])));
+        };
+        weights[block] = {pair(0), pair(2)};
       }
     }
 
-    // Becomes this warp's part, or with `folds` is added to it.
-    template <int Heads>
-    MPK_DEVICE void publish(SoftmaxParts<kWarps, Heads, Size>& parts, int first_head, bool folds) {
-#pragma unroll
-      for (int h = 0; h < 2; ++h)
-#pragma unroll
-        for (int mask = 4; mask < 32; mask *= 2) total[h] += ptx::shuffle_xor(total[h], mask);
+    MPK_DEVICE void publish(int first_head) const {
+      auto& shared = scratch<Scratch>();
+      const int n = kTeam > 1 ? 0 : warp();
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const int head = first_head + lane() % 4 * 2 + h;
-        float2& stored = parts.peak_and_total[warp()][least(head, Heads - 1)];
-        const float2 before = folds ? stored : float2{};
-        if (folds) ptx::sync_warp();
         if (head >= Heads) continue;
-        const Fold fold(before.x, peak[h]);
-        if (lane() < 4) stored = folds ? float2{fold.peak, fold(before.y, total[h])} : float2{peak[h], total[h]};
+        if (lane() < 4 && warp() % kTeam == 0) shared.log_weight(n, head) = peak[h] + ptx::log2(total[h]);
+        const float scale = inverse_or_zero(total[h]);
 #pragma unroll
-        for (int s = 0; s < Size / 8; ++s) {
-          float& sum = parts.weighted[warp()][head][s * 8 + lane() / 4];
-          sum = folds ? fold(sum, weighted[s / 2][s % 2 * 2 + h]) : weighted[s / 2][s % 2 * 2 + h];
+        for (int tile = 0; tile < kOwnTiles; ++tile) {
+          if (!has_tile(tile)) continue;
+          const uint32_t pair = ptx::pack_bf16(weighted[tile][h] * scale, weighted[tile][h + 2] * scale);
+          bf16* to = &shared.averages[n][head][own_tile(tile) * 16 + lane() / 4];
+          to[0].bits = pair, to[8].bits = pair >> 16;
         }
       }
     }
   };
 
-  template <int Heads>
-  MPK_DEVICE static Scratch<Heads>& to_scratch(const Tile<Heads, Size>& queries, const Tile<1, Size>& key,
-                                               const Tile<1, Size>& value) {
-    auto& shared = scratch<Scratch<Heads>>();
-    queries.each_quad([&](int r, int q) {
-      if (queries.holds(r, q, Size))
-        *reinterpret_cast<uint2*>(&shared.queries[queries.row(r)][queries.column(q)]) = queries.packed_quad(r, q);
-    });
-    key.each_quad([&](int r, int q) {
-      if (!key.holds(r, q, Size)) return;
-      *reinterpret_cast<uint2*>(&shared.fresh[key.column(q)]) = key.packed_quad(r, q);
-      *reinterpret_cast<uint2*>(&shared.fresh[Size + key.column(q)]) = value.packed_quad(r, q);
-    });
+  // Of a block's keys with 8 heads' queries.
+  MPK_DEVICE static float4 dot(const char* keys, int head_tile) {
+    const bf16* query = scratch<Scratch>().queries[least(head_tile * 8 + lane() / 4, Heads - 1)];
+    const uint32_t* pairs = reinterpret_cast<const uint32_t*>(query) + lane() % 4;
+    float sums[4] = {};
+#pragma unroll
+    for (int s = 0; s < Size / 16; ++s)
+      ptx::mma(sums, ptx::load_matrices(keys + s * 512 + lane() * 16), {pairs[8 * s], pairs[8 * s + 4]});
+    return {sums[0], sums[1], sums[2], sums[3]};
+  }
+
+  MPK_DEVICE static void add_block(Softmax (&running)[kHeadTiles], int block, const char* values, int newest) {
+#pragma unroll
+    for (Softmax& heads : running) ptx::mma(heads.total, {kOnes, kOnes, kOnes, kOnes}, heads.weights[block]);
+#pragma unroll
+    for (int tile = 0; tile < kOwnTiles; ++tile) {
+      if (!has_tile(tile)) continue;
+      const uint4 v = load_values(values + own_tile(tile) * 512, newest);
+#pragma unroll
+      for (Softmax& heads : running) ptx::mma(heads.weighted[tile], {v.x, v.z, v.y, v.w}, heads.weights[block]);
+    }
+  }
+
+  // The key, or for a `half` of 1 this warp's columns of the value.
+  MPK_DEVICE static void append(int half, int position, char* fetched, char* stored) {
+    if (lane() < Size / 8 && (half == 0 || lane() / 2 % kTeam == warp() % kTeam)) {
+      const uint4 eight = *reinterpret_cast<const uint4*>(&scratch<Scratch>().fresh[half][lane() * 8]);
+      *reinterpret_cast<uint4*>(fetched + Cached::offset(position, lane())) = eight;
+      *reinterpret_cast<uint4*>(stored + Cached::offset(position, lane())) = eight;
+    }
+    ptx::sync_warp();
+  }
+};
+
+// Count stripes of the cache of a row that has its slot to itself.
+template <int Count, int KvHeads, int Size, int Stripes, int Window = 0>
+class CacheStripes {
+ public:
+  MPK_DEVICE CacheStripes(const Launch& launch, bf16* cache, int layer, int head, int first, int position, int slot,
+                          int window = Window)
+      : cached(launch, cache, layer, head, slot, position, position, window),
+        first(first),
+        newest_block(cached.block(position / kBlockPositions)) {}
+
+  template <class Fetcher>
+  MPK_DEVICE void fetch(Fetcher& fetcher) const {
+    cached.template each_span<Count>(first, [&](int, auto span) { cached.fetch(fetcher, span); });
+  }
+
+  // Appends the key and value if their position lies in these stripes. Gives their averages and log weights, side by side.
+  template <int Heads, class Score>
+  MPK_DEVICE Pair<Tile<Heads, Count * Size>, Tile<Heads, Count>> attend(RingReader& ring, const Tile<Heads, Size>& queries,
+                                                                        const Tile<1, Size>& key, const Tile<1, Size>& value,
+                                                                        Score score) const {
+    using Row = RowAttention<Count, Heads, KvHeads, Size, Stripes, Window>;
+    auto& shared = scratch<typename Row::Scratch>();
+    Row::to_scratch(queries, shared.queries), Row::to_scratch(key, shared.fresh), Row::to_scratch(value, shared.fresh + 1);
     sync_compute_warps();
-    return shared;
-  }
+    Row::template run<true>(ring, cached, first, score, newest_block);
 
-  // Attends to the stripe's block number `n`, which lies at `keys`.
-  template <int HeadTiles, int Heads, class Score>
-  MPK_DEVICE void add_block(Softmax (&running)[HeadTiles], const Scratch<Heads>& shared, char* keys, int n,
-                            Score score) const {
-    const int newest = position - (n * Stripes + first_block) * kBlockPositions;
-    if (newest < kBlockPositions) append(shared.fresh, keys, newest);
-#pragma unroll
-    for (int head_tile = 0; head_tile < HeadTiles; ++head_tile)
-      running[head_tile].add(keys, shared.queries[least(head_tile * 8 + lane() / 4, Heads - 1)], newest, window, score);
-  }
-
-  // The stripe's average and the log of its total weight.
-  template <int Heads>
-  MPK_DEVICE Pair<Tile<Heads, Size>, Tile<Heads, 1>> fold_warps(SoftmaxParts<kWarps, Heads, Size>& parts) const {
-    Pair<Tile<Heads, Size>, Tile<Heads, 1>> result = {};
-    auto& average = result.first;
-    average.width = Size, result.second.width = 1;
-    average.each_quad([&](int r, int q) {
-      if (!average.holds(r, q, Size)) return;
-      const int head = average.row(r), column = average.column(q);
-      float2 all = parts.peak_and_total[0][head];
-      float4 sum = parts.quad(0, head, column);
-#pragma unroll
-      for (int part = 1; part < kWarps; ++part) {
-        if (part >= blocks) continue;
-        const float2 own = parts.peak_and_total[part][head];
-        const float4 v = parts.quad(part, head, column);
-        const Fold fold(all.x, own.x);
-        all = {fold.peak, fold(all.y, own.y)};
-        sum = {fold(sum.x, v.x), fold(sum.y, v.y), fold(sum.z, v.z), fold(sum.w, v.w)};
-      }
-      average.set_quad(r, q, blocks > 0 ? normalised(sum, all.y) : float4{});
-      if (q == 0) result.second.values[r][0][0] = blocks > 0 ? log_weight(all) : -INFINITY;
+    Pair<Tile<Heads, Count * Size>, Tile<Heads, Count>> result = {};
+    auto& averages = result.first;
+    auto& log_weights = result.second;
+    log_weights.width = Stripes % Count ? least(Count, Stripes - first) : Count, averages.width = log_weights.width * Size;
+    averages.each_quad([&](int r, int q) {
+      if (averages.holds(r, q, averages.width))
+        averages.set_quad(r, q, shared.average(averages.column(q) / Size, averages.row(r), averages.column(q) % Size));
+    });
+    log_weights.each([&](int r, int q, int e) {
+      if (log_weights.row(r) < Heads && log_weights.column(q) + e < Count)
+        log_weights.values[r][q][e] = shared.log_weight(log_weights.column(q) + e, log_weights.row(r));
     });
     return result;
   }
 
-  MPK_DEVICE void move_to(int stripe) {
-    first_block = own_block_from(Window > 0 && position >= window ? (position - window + 1) / kBlockPositions : 0, stripe);
-    blocks = (position / kBlockPositions + Stripes - first_block) / Stripes;
-  }
-
-  MPK_DEVICE static int own_block_from(int start, int stripe) {
-    return Window > 0 ? start + (stripe + Stripes - start % Stripes) % Stripes : stripe;
-  }
-
-  MPK_DEVICE char* block(int page) const { return first + int64_t(page) * (KvHeads * kBlockBytes); }
-
-  // Writes the new key and value into the fetched copy of their block, and into the cache.
-  MPK_DEVICE void append(const bf16* fresh, char* fetched, int newest) const {
-    char* stored = block(newest_page);
-    for (int piece = lane(); piece < 2 * Size / 8; piece += 32) {
-      const uint4 eight = *reinterpret_cast<const uint4*>(fresh + piece * 8);
-      const int offset = (piece * kBlockPositions + newest) * 16;
-      *reinterpret_cast<uint4*>(fetched + offset) = eight;
-      *reinterpret_cast<uint4*>(stored + offset) = eight;
-    }
-    if constexpr (kBulkCopy) ptx::fence_shared_before_bulk();
-    ptx::sync_warp();
-  }
-
-  int position, window, first_block, blocks;
-  const int* pages;
-  char* first;
-  int newest_page;
+ private:
+  Context<KvHeads, Size, Stripes, Window> cached;
+  int first;
+  char* newest_block;
 };
 
 }  // namespace mpk

@@ -1,0 +1,146 @@
+// The paged KV cache: where a position lies, and how a head's blocks stream through the ring.
+//
+// A block holds 16 positions' keys and then their values, each as [Size / 8][16][8]: the order in which ldmatrix reads
+// without bank conflicts. Block b belongs to stripe b % Stripes, and a stripe's blocks go in spans of four, or of two
+// for large heads. Both go by absolute position, so a row meets the same spans in whatever step it runs.
+#pragma once
+#include <mpk/core/ring.cuh>
+#include <mpk/core/tile.cuh>
+
+namespace mpk {
+
+static_assert(kBlockPositions == 16, "a block is one MMA tile");
+
+template <int KvHeads, int Size>
+class CachePages {
+ public:
+  static constexpr int kHalfBytes = kBlockPositions * Size * 2, kBlockBytes = 2 * kHalfBytes;
+
+  MPK_DEVICE CachePages(const Launch& launch, bf16* cache, int layer, int head, int slot)
+      : pages(launch.page_table + slot * launch.page_table_pitch),
+        first(reinterpret_cast<char*>(cache) + (layer * launch.cache_pages * KvHeads + head) * kBlockBytes) {}
+
+  MPK_DEVICE char* block(int number) const { return first + int64_t(pages[number]) * (KvHeads * kBlockBytes); }
+
+  // Where 8 neighbouring elements of a key lie in its block. A value's lie kHalfBytes further.
+  MPK_DEVICE static int offset(int position, int eight) { return (eight * kBlockPositions + position % kBlockPositions) * 16; }
+
+ private:
+  const int* pages;
+  char* first;
+};
+
+// One row's place in the cache, from `head` on. An idle row, whose slot is negative, has none.
+template <int KvHeads, int Size>
+class CacheEntry {
+  using Pages = CachePages<KvHeads, Size>;
+
+ public:
+  MPK_DEVICE CacheEntry(const Launch& launch, bf16* cache, int layer, int head, int position, int slot)
+      : position(position), block(slot < 0 ? nullptr : Pages(launch, cache, layer, head, slot).block(position / kBlockPositions)) {}
+
+  template <int Heads>
+  MPK_DEVICE void append(const Tile<Heads, Size>& keys, const Tile<Heads, Size>& values) const {
+    keys.each_quad([&](int r, int q) {
+      if (!block || !keys.holds(r, q, Size)) return;
+      const int column = keys.column(q);
+      char* to = block + keys.row(r) * Pages::kBlockBytes + Pages::offset(position, column / 8) + column % 8 * 2;
+      *reinterpret_cast<uint2*>(to) = keys.packed_quad(r, q);
+      *reinterpret_cast<uint2*>(to + Pages::kHalfBytes) = values.packed_quad(r, q);
+    });
+  }
+
+ private:
+  int position;
+  char* block;
+};
+
+// The blocks of one KV head that the rows at positions `oldest` to `newest` see. A Window of 0 is no window. Otherwise
+// a layer may still be given one of its own.
+template <int KvHeads, int Size, int Stripes, int Window>
+class Context : public CachePages<KvHeads, Size> {
+  using Pages = CachePages<KvHeads, Size>;
+
+ public:
+  using Pages::kBlockBytes;
+  using Pages::kHalfBytes;
+  static constexpr int kSpanBlocks = Size <= 128 ? 4 : 2;
+  static_assert(Size % 16 == 0 && kSpanBlocks * kHalfBytes <= kStageBytes);
+
+  // The part of a span that is seen. If it overfills a stage, its keys take one and its values the next.
+  struct Span {
+    int first, count;
+
+    MPK_DEVICE int block(int n) const { return first + n * Stripes; }
+    MPK_DEVICE int position(int n) const { return block(n) * kBlockPositions; }
+    MPK_DEVICE bool fits() const { return kSpanBlocks * kBlockBytes <= kStageBytes || count * kBlockBytes <= kStageBytes; }
+    MPK_DEVICE int pitch() const { return fits() ? kBlockBytes : kHalfBytes; }
+
+    MPK_DEVICE char* take_keys(RingReader& ring) const { return take(ring); }
+
+    // The caller releases their stage.
+    MPK_DEVICE char* take_values(RingReader& ring, char* keys) const {
+      if (fits()) return keys + kHalfBytes;
+      ring.release();
+      return take(ring);
+    }
+
+    MPK_DEVICE void skip(RingReader& ring) const {
+      for (int stage = fits(); stage < 2; ++stage) ring.take(), ring.release_after(0);
+    }
+  };
+
+  const int oldest, newest, window;
+
+  MPK_DEVICE Context(const Launch& launch, bf16* cache, int layer, int head, int slot, int oldest, int newest, int window)
+      : Pages(launch, cache, layer, head, slot), oldest(oldest), newest(newest), window(window) {}
+
+  // Whether a row sees the position that lies `age` before its own.
+  MPK_DEVICE bool sees(int age) const { return age >= 0 && (Window == 0 || age < window); }
+
+  // Calls `visit(n, span)` for the spans of stripes first + n, which take turns.
+  template <int Count, class Visit>
+  MPK_DEVICE void each_span(int first, Visit visit) const {
+    constexpr int kRound = kSpanBlocks * Stripes;
+    const int begin = Window > 0 && oldest >= window ? (oldest - window + 1) / kBlockPositions : 0;
+    const int end = (newest + kBlockPositions) / kBlockPositions;
+#pragma unroll 1
+    for (int round = begin / kRound * kRound + first; round < end; round += kRound)
+#pragma unroll 1
+      for (int n = 0; n < Count && round + n < end && (Stripes % Count == 0 || first + n < Stripes); ++n) {
+        const int unseen = Window > 0 && begin > round + n ? ceil_div(begin - round - n, Stripes) : 0;
+        const int count = least(kSpanBlocks, ceil_div(end - round - n, Stripes)) - unseen;
+        if (Window == 0 || count > 0) visit(n, Span{round + n + unseen * Stripes, count});
+      }
+  }
+
+  template <class Fetcher>
+  MPK_DEVICE void fetch(Fetcher& fetcher, Span span) const {
+    const char* blocks[kSpanBlocks];
+#pragma unroll
+    for (int n = 0; n < kSpanBlocks; ++n) blocks[n] = this->block(span.block(least(n, span.count - 1)));
+    // About the same bytes in flight, however full the stages are.
+    const int bytes = span.pitch(), in_flight = 4 * span.count * bytes > 3 * kStageBytes ? kStagesInFlight : 2 * kStagesInFlight;
+#pragma unroll 1
+    for (int at = 0; at < kBlockBytes; at += bytes)
+      fetcher.template fetch<kSpanBlocks>(span.count, bytes, bytes, in_flight, [&](int n) { return blocks[n] + at; });
+  }
+
+ private:
+  MPK_DEVICE static char* take(RingReader& ring) {
+    char* stage = ring.take();
+    ptx::sync_warp();
+    return stage;
+  }
+};
+
+// The 16 positions by 16 elements of values at `tile`, transposed. A weight of zero would not hide a NaN that an earlier
+// request left past the newest position, which `newest` counts from the block's start.
+MPK_DEVICE uint4 load_values(const char* tile, int newest) {
+  const auto keep = [&](int at) { return (at <= newest ? 0xffffu : 0) | (at < newest ? 0xffff0000u : 0); };
+  const uint32_t early = keep(lane() % 4 * 2), late = keep(lane() % 4 * 2 + 8);
+  const uint4 v = ptx::load_matrices_transposed(tile + lane() * 16);
+  return {v.x & early, v.y & late, v.z & early, v.w & late};
+}
+
+}  // namespace mpk

@@ -1,0 +1,96 @@
+// Attention in a step of segments, once all rows' keys and values are in the cache. Each piece of a segment is a job for
+// each KV head, and the jobs are dealt to the grid's tasks, the longest first.
+#pragma once
+#include <mpk/core/worker.cuh>
+#include <mpk/ops/attention.cuh>
+#include <mpk/ops/prompt_attention.cuh>
+
+namespace mpk {
+
+template <int Tasks, int Heads, int KvHeads, int Size, int Stripes, int Window = 0>
+class SegmentAttention {
+  using Cached = Context<KvHeads, Size, Stripes, Window>;
+  using Prompt = PromptAttention<Heads, KvHeads, Size, Stripes, Window>;
+  static constexpr int kAtOnce = least(Stripes, kWarps);  // the stripes of a lone row
+  static_assert(kPieceRows == 1 || kPieceRows <= Prompt::kMostRows);
+
+ public:
+  MPK_DEVICE SegmentAttention(const Launch& launch, bf16* cache, int layer, int task, int window = Window)
+      : launch(launch), cache(cache), layer(layer), task(task), window(window) {}
+
+  // Runs ahead of the task's events only as far as the first block that this step writes.
+  template <class Fetcher>
+  MPK_DEVICE void fetch(Fetcher& fetcher) const {
+    bool appended = false;
+    each_job([&](Piece piece, int, const Cached& cached) {
+      const int first_fresh = piece.first_fresh(cached.oldest) / kBlockPositions;
+      const auto fetch_span = [&](int, typename Cached::Span span) {
+        if (!appended && span.block(span.count - 1) >= first_fresh) {
+          fetcher.await_inputs(), appended = true;
+          if constexpr (kBulkCopy) ptx::fence_before_bulk();
+        }
+        cached.fetch(fetcher, span);
+      };
+#pragma unroll 1
+      for (int first = 0; first < Stripes; first += piece.rows == 1 ? kAtOnce : 1)
+        if (piece.rows == 1) cached.template each_span<kAtOnce>(first, fetch_span);
+        else cached.template each_span<1>(first, fetch_span);
+    });
+    if (!appended) fetcher.await_inputs();
+  }
+
+  template <class Score>
+  MPK_DEVICE void attend(RingReader& ring, Strided<const bf16> queries, Strided<bf16> results, Score score) const {
+    announce_inputs();
+    each_job([&](Piece piece, int head, const Cached& cached) {
+      const auto from = strided(queries(piece.first) + head * Heads * Size, queries.pitch);
+      const auto to = strided(results(piece.first) + head * Heads * Size, results.pitch);
+      if (control().slot[piece.first] < 0) clear(to, piece.rows);
+      else if (kPieceRows == 1 || piece.rows == 1) attend_alone(ring, cached, from.first, to.first, score);
+      else Prompt::run(ring, cached, from, to, score);
+    });
+  }
+
+ private:
+  // Every other round goes backwards, so that a task with a long job gets a short one next.
+  template <class Visit>
+  MPK_DEVICE void each_job(Visit visit) const {
+    const Control& shared = control();
+#pragma unroll 1
+    for (int round = 0, job; (job = round * Tasks + (round % 2 ? Tasks - 1 - task : task)) < shared.piece_count * KvHeads; ++round) {
+      const Piece piece = shared.pieces[job / KvHeads];
+      const int slot = shared.slot[piece.first], oldest = shared.position[piece.first];
+      const int newest = slot < 0 ? -1 : shared.position[piece.first + piece.rows - 1];
+      visit(piece, job % KvHeads, Cached(launch, cache, layer, job % KvHeads, slot, oldest, newest, window));
+    }
+  }
+
+  MPK_DEVICE static void clear(Strided<bf16> results, int rows) {
+    for (int row = warp(); row < rows; row += kWarps)
+      for (int column = lane() * 4; column < Heads * Size; column += 128) write_quad(results(row) + column, {});
+  }
+
+  template <class Score>
+  MPK_DEVICE static void attend_alone(RingReader& ring, const Cached& cached, const bf16* queries, bf16* results, Score score) {
+    using Row = RowAttention<kAtOnce, Heads, KvHeads, Size, Stripes, Window>;
+    auto& shared = scratch<typename Row::Scratch>();
+    Row::to_scratch(Load<Heads, Size, bf16>(strided(queries, Size), Size).tile(), shared.queries);
+    MergedHeads<Heads, Size> merged;
+#pragma unroll 1
+    for (int first = 0; first < Stripes && first * kBlockPositions <= cached.newest; first += kAtOnce) {
+      sync_compute_warps();  // the queries are there, and the last averages have been read
+      Row::template run<false>(ring, cached, first, score);
+#pragma unroll
+      for (int n = 0; n < kAtOnce; ++n)
+        merged.add([&](int head, int column) { return shared.average(n, head, column); },
+                   [&](int head) { return shared.log_weight(n, head); });
+    }
+    store(merged.tile(), strided(results, Size), Size);
+  }
+
+  const Launch& launch;
+  bf16* cache;
+  int layer, task, window;
+};
+
+}  // namespace mpk

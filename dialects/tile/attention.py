@@ -47,7 +47,7 @@ class CacheAccessOp(TileOp):
         self.require(is_cache and shape_of(self.stripe)[0] == 1, f"needs an mpk_task.view {mode} of a cache's layer")
         rows = shape_of(self.stripe)[1]
         for region in (self.position, self.slot):
-            self.require(self.expect_view(region, "read", i32) == (1, rows), f"needs {rows} of {region.type}")
+            self.require(self.expect_view(region, "read", i32) == (1, rows), f"{region.type} is not one for each row")
         return shape_of(self.stripe)[1:]
 
 

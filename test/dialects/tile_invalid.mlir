@@ -199,7 +199,7 @@ func.func @f(%i: tensor<2xi32>) {
   %cache = mpk_task.cache ["c"] : memref<1x1x1x1x!mpk_task.stripe<16>>
   mpk_task.grid @g shape([1]) {
     %v = mpk_task.view update %cache at((d0)[s0] -> (0, 0, 0, 0)) : memref<1x1x1x1x!mpk_task.stripe<16>>
-    %u = mpk_task.view read %idx at((d0)[s0] -> (0)) : memref<2xi32>
+    %u = mpk_task.view read %idx at((d0)[s0] -> (0)) : memref<1xi32>
     %one = mpk_tile.constant 1.0 : vector<1x4xf32>
     %t, %log = mpk_tile.attention %one, %one, %one, %v, %u, %u scale(1.0) : vector<1x4xf32>, vector<1x1xf32>
   }

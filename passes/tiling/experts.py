@@ -83,16 +83,19 @@ class GroupedMlp:
         hidden = self.builder.allocate((self.pairs, inner), bf16, "hidden")
         parts = self.builder.allocate((self.pairs, outputs), f32, "parts")
         starts = list(range(0, shape_of(self.up.weight)[1], inner))
-        self.multiply("experts_up", x, self.up.weight, starts, hidden, self.activation(starts, inner))
+        self.multiply("experts_up", x, self.rows, self.up.weight, starts, hidden, self.activation(starts, inner))
         same = Block(arg_types=[tile.tile_type(1, outputs)])
         same.add_op(tile.YieldOp(same.args))
-        self.multiply("experts_down", hidden, self.down.weight, [0], parts, same)
+        self.multiply("experts_down", hidden, self.pairs, self.down.weight, [0], parts, same)
         self.weigh(parts, choices)
 
     def find_groups(self, choices: SSAValue) -> None:
         groups, size = shape_of(self.members)
         body = TaskBuilder((groups,), self.builder.buffer_of, self.first)
-        regions = _all_of(body, "read", choices), body.view("write", self.members, Span.part(0, 1), Span.whole(size))
+        regions = (
+            _rows_of(body, "read", choices, self.rows),
+            body.view("write", self.members, Span.part(0, 1), Span.whole(size)),
+        )
         summary = body.add(tile.GroupOp(regions, (1, QUAD), experts=self.experts))
         body.store(summary, self.summaries, ONE, Span.part(0, QUAD))
         self.builder.add_grid(body, "groups")
@@ -111,16 +114,16 @@ class GroupedMlp:
         return block
 
     def multiply(
-        self, name: str, x: SSAValue, weight: SSAValue, starts: list[int], output: SSAValue, function: Block
+        self, name: str, x: SSAValue, rows: int, weight: SSAValue, starts: list[int], output: SSAValue, function: Block
     ) -> None:
         """`starts` are the first outputs of the windows of the weight that `function` takes."""
         body, k = TaskBuilder((self.builder.workers,), self.builder.buffer_of, None), Span.whole(shape_of(x)[1])
-        summaries = body.load(_all_of(body, "read", self.summaries), shape_of(self.summaries))
-        operands = _all_of(body, "read", x), summaries, _all_of(body, "read", self.members)
+        summaries = body.load(_rows_of(body, "read", self.summaries), shape_of(self.summaries))
+        operands = _rows_of(body, "read", x, rows), summaries, _rows_of(body, "read", self.members)
         windows = (Span(ONE.start + start, shape_of(output)[1]) for start in starts)
         weights = [body.view("read", self.builder.buffer_of(weight), Span.whole(self.experts), w, k) for w in windows]
         body.emit(
-            tile.GroupedExpertsOp.of([*operands, _all_of(body, "share", output), *weights], (), [Region(function)])
+            tile.GroupedExpertsOp.of([*operands, _rows_of(body, "share", output), *weights], (), [Region(function)])
         )
         self.builder.add_grid(body, name)
 
@@ -149,5 +152,6 @@ def _writes(op: Operation, buffer: SSAValue) -> bool:
     return isinstance(op, task.ViewOp) and op.writes and op.buffer is buffer
 
 
-def _all_of(body: TaskBuilder, mode: str, buffer: SSAValue) -> SSAValue:
-    return body.view(mode, buffer, *map(Span.whole, shape_of(buffer)))
+def _rows_of(body: TaskBuilder, mode: str, buffer: SSAValue, rows: int | None = None) -> SSAValue:
+    """The first so many, or all."""
+    return body.view(mode, buffer, Span.whole(rows or shape_of(buffer)[0]), Span.whole(shape_of(buffer)[1]))

@@ -19,6 +19,7 @@ from mpk.passes.tiling.experts import GroupedMlp, can_group, experts_in
 from mpk.passes.tiling.grid_builder import GridBuilder
 from mpk.passes.tiling.linear import ColumnCut, is_best_batched, is_best_wide
 from mpk.passes.tiling.matmul import lower_matmul
+from mpk.passes.tiling.routers import recompute_inputs_of_routers
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Tile(FunctionPass):
         Fuse(neighbours=False).run(function, target)
         wide = is_best_wide(function, target) if self.wide is None else self.wide
         batched = is_best_batched(function) if self.batched is None else self.batched
+        if not (batched or wide):
+            recompute_inputs_of_routers(function)
         _Tiler(function, workers, batched or wide, self.stripes, wide).run()
 
 

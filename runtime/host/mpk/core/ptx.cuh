@@ -107,6 +107,13 @@ inline bool any(bool vote) {
   return vote;
 }
 
+inline uint32_t ballot(bool vote) {
+  const machine::Offer* offers = machine::exchange({{vote}});
+  uint32_t votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= offers[lane].words[0] << lane;
+  return votes;
+}
+
 inline uint32_t warp_max(uint32_t value) {
   const machine::Offer* offers = machine::exchange({{value}});
   for (int lane = 0; lane < 32; ++lane) value = offers[lane].words[0] > value ? offers[lane].words[0] : value;

@@ -67,6 +67,7 @@ MPK_DEVICE void give_registers() {}
 #endif
 
 MPK_DEVICE bool any(bool vote) { return __any_sync(kWholeWarp, vote); }
+MPK_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(kWholeWarp, vote); }
 MPK_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(kWholeWarp, value); }
 MPK_DEVICE float shuffle(float value, int lane) { return __shfl_sync(kWholeWarp, value, lane); }
 MPK_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(kWholeWarp, value, mask); }

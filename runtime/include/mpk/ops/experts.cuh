@@ -14,29 +14,33 @@ template <int Count, int Rows, int Columns>
 MPK_DEVICE Pair<Tile<Rows, Count>, Tile<Rows, Count>> top_k(const Tile<Rows, Columns>& tile) {
   using Layout = Tile<Rows, Columns>;
   static_assert(Layout::kNarrow);
+  constexpr int kOwn = 4 * Layout::kOwnQuads;
   constexpr uint32_t kSign = 1u << 31;
   Pair<Tile<Rows, Count>, Tile<Rows, Count>> result = {};
   result.first.width = result.second.width = Count;
 #pragma unroll
   for (int r = 0; r < Layout::kOwnRows; ++r) {
     if (tile.row(r) >= Rows) continue;
-    uint32_t keys[Layout::kOwnQuads * 4];  // in the order of the values; 0 is out of the running
+    // Each lane sorts its own values first, so that a place costs little more than one reduction.
+    struct Entry { uint32_t key, column; } own[kOwn];  // keys are in the order of the values; 0 is out of the running
 #pragma unroll
-    for (int n = 0; n < Layout::kOwnQuads * 4; ++n) {
+    for (int n = 0; n < kOwn; ++n) {
       const float value = tile.values[r][n / 4][n % 4];
       const uint32_t bits = value != value ? ~kSign : ptx::as_bits(value + 0.0f);
-      keys[n] = !tile.counts(n / 4, n % 4) ? 0 : bits & kSign ? ~bits : bits | kSign;
+      own[n] = {!tile.counts(n / 4, n % 4) ? 0 : bits & kSign ? ~bits : bits | kSign, uint32_t(tile.column(n / 4) + n % 4)};
+#pragma unroll
+      for (int m = n; m > 0; --m)
+        if (const Entry later = own[m]; later.key > own[m - 1].key) own[m] = own[m - 1], own[m - 1] = later;
     }
 #pragma unroll
     for (int place = 0; place < Count; ++place) {
-      uint32_t own = 0, own_column = 0;
+      const uint32_t best = ptx::warp_max(own[0].key), ties = ptx::ballot(own[0].key == best);
+      const uint32_t in_first_quads = kOwn > 4 ? ptx::ballot(own[0].key == best && own[0].column < 128) : 0;
+      const uint32_t winners = in_first_quads ? in_first_quads : ties;
+      const float column = ptx::shuffle(own[0].column, ptx::lowest_bit(winners));
+      const bool wins = (winners & -winners) == 1u << lane();
 #pragma unroll
-      for (int n = 0; n < Layout::kOwnQuads * 4; ++n)
-        if (keys[n] > own) own = keys[n], own_column = tile.column(n / 4) + n % 4;
-      const uint32_t best = ptx::warp_max(own), column = ~ptx::warp_max(own == best ? ~own_column : 0);
-#pragma unroll
-      for (int n = 0; n < Layout::kOwnQuads * 4; ++n)
-        if (tile.column(n / 4) + n % 4 == column) keys[n] = 0;
+      for (int n = 0; n < kOwn; ++n) own[n] = !wins ? own[n] : n + 1 < kOwn ? own[n + 1] : Entry{};
       if (lane() == place / 4 % 32) {
         result.first.values[r][place / 128][place % 4] = ptx::as_float(best & kSign ? best ^ kSign : ~best);
         result.second.values[r][place / 128][place % 4] = column;

@@ -27,7 +27,7 @@ def can_group(function: func.FuncOp) -> bool:
     """All of a function's experts or none, since only one of the two forms wants tags on the choices."""
     ops = [op for op in function.walk() if isinstance(op, tensor.ExpertsOp)]
     downs = [op for op in ops if op.sums]
-    return len(ops) == 2 * len(downs) and all(_ends_mlp(op, program.rows_of(function)) for op in downs)
+    return 0 < len(ops) == 2 * len(downs) and all(_ends_mlp(op, program.rows_of(function)) for op in downs)
 
 
 def _ends_mlp(down: tensor.ExpertsOp, rows: int) -> bool:

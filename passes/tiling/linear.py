@@ -30,6 +30,7 @@ from mpk.passes.tiling.task_builder import ONE, Span, TaskBuilder, Window, parts
 MAX_TILE_ELEMENTS = 32768
 """A larger input of several rows would spill, or crowd the ring out of shared memory."""
 LEAST_WIDE_ROWS = 17
+LEAST_GROUPED_ROWS = 9
 WIDE_SHARED_BYTES = 160 * 1024
 """With less, a wide matmul's input would crowd the ring out."""
 SPLITS = (2, 4)
@@ -39,9 +40,11 @@ TASK_BYTES = 128 * 1024
 """What a worker could have read in the time that it takes to start and end a wide task."""
 
 
-def is_best_wide(function: func.FuncOp, target: Target) -> bool:
+def is_best_wide(function: func.FuncOp, target: Target, groups: bool) -> bool:
+    """`groups` says that it has experts, whose rows a wide step would group."""
     roomy = target.shared_bytes >= WIDE_SHARED_BYTES
-    return program.DECODE in function.attributes and program.rows_of(function) >= LEAST_WIDE_ROWS and roomy
+    least = LEAST_GROUPED_ROWS if groups else LEAST_WIDE_ROWS
+    return program.DECODE in function.attributes and program.rows_of(function) >= least and roomy
 
 
 def fits_registers(function: func.FuncOp, most_rows: int = MAX_TILE_ROWS) -> bool:

@@ -45,7 +45,7 @@ class Tile(FunctionPass):
         if min(workers, self.stripes) < 1:
             raise Error(f"{self.name}: workers and stripes must be positive, not {workers} and {self.stripes}")
         Fuse(neighbours=False).run(function, target)
-        wide = is_best_wide(function, target) if self.wide is None else self.wide
+        wide = is_best_wide(function, target, can_group(function)) if self.wide is None else self.wide
         batched = is_best_batched(function) if self.batched is None else self.batched
         if not (batched or wide):
             recompute_inputs_of_routers(function)

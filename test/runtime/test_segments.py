@@ -22,6 +22,7 @@ CASES = {
     "whole spans, in two stages": (tiny_config("llama", num_attention_heads=2, num_key_value_heads=1, head_dim=128), 2),
     "large heads": (tiny_config("llama", num_attention_heads=2, num_key_value_heads=1, head_dim=144), 3),
     "a window and a soft cap": (tiny_config("gemma2", sliding_window=150, attn_logit_softcapping=3.0), 2),
+    "grouped experts": (tiny_config("mixtral", num_local_experts=4, intermediate_size=64), 2),
 }
 REQUESTS = 4
 STEP = [

@@ -67,7 +67,7 @@ WIDE = {
     "biases, and a K that is no whole step": (tiny_config("gpt2", n_inner=200, n_positions=CONTEXT, n_layer=1), 40),
     "more rows than a warp has lanes": (tiny_config("llama", intermediate_size=128, num_hidden_layers=1), 70),
     "experts": (tiny_config("mixtral", num_local_experts=4, intermediate_size=16, num_hidden_layers=1), 35),
-    "grouped experts": (tiny_config("mixtral", num_local_experts=4, intermediate_size=64, num_hidden_layers=1), 9),
+    "grouped experts": (tiny_config("mixtral", num_local_experts=4, intermediate_size=64, num_hidden_layers=1), 10),
 }
 
 
@@ -77,7 +77,7 @@ def test_a_row_has_the_same_bits_alone_and_in_a_wide_step(config, rows):
     given = arguments([row % 19 for row in range(rows)]) % 200
     module = batches.module(rows)
     assert tile.is_wide(module) and ("part(" in str(module)) == (rows == 20)
-    assert ("grouped_experts" in str(module)) == (rows == 9)
+    assert ("grouped_experts" in str(module)) == (rows == 10)
     logits, chosen = DecodeKernel(module, batches.state)(*given)
     assert torch.equal(chosen.long(), logits.argmax(-1))
     alone = batches.kernel(1)

@@ -1,10 +1,15 @@
 """Requests that join and leave at known moments, for the scheduler's tests on every device."""
 
 import queue
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
 
 from mpk.engine.batching.request import Request
 from mpk.engine.batching.scheduler import Scheduler
 from mpk.runtime.interpret.sampling import GREEDY, Sampling
+from mpk.runtime.launch.token_loop import DecodeKernel
 
 
 def run(scheduler: Scheduler, requests, on_launch=lambda rows: None):
@@ -46,3 +51,28 @@ def alone(engine, requests):
         (row,) = engine.start([request.prompt], [request.wanted])
         made += engine.decoder.generate([row._replace(sampling=request.sampling)], sorted(request.stop_tokens))
     return made
+
+
+@contextmanager
+def logits_of(scheduler):
+    """Gathers the logits that each launch leaves, by request and position."""
+    seen, generate = {}, DecodeKernel.generate
+
+    def recorded(kernel, rows, *others):
+        owners = {request.slot: request for request in scheduler.active}
+        made = generate(kernel, rows, *others)
+        for row, tokens, logits in zip(rows, made, kernel._results()[0].float().cpu(), strict=False):
+            if tokens:
+                seen[owners[row.slot], row.position + len(tokens) - 1] = logits
+        return made
+
+    with patch.object(DecodeKernel, "generate", recorded):
+        yield seen
+
+
+def assert_bits_of_single_steps(engine, seen):
+    """`engine` takes each request token by token, alone."""
+    for request in dict.fromkeys(request for request, _ in seen):
+        (expected,) = engine.logits([[*request.prompt, *request.tokens]])
+        for (owner, position), logits in seen.items():
+            assert owner is not request or torch.equal(logits, expected[position]), (len(request.prompt), position)

@@ -1,7 +1,9 @@
 """How a row picks its next token: the settings and their meaning. include/mpk/loop/sample.cuh is the kernel's side."""
 
+import struct
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 
 import torch
@@ -32,7 +34,7 @@ class Sampling:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
-    @property
+    @cached_property
     def greedy(self) -> bool:
         return self.temperature == 0 or self.top_k == 1 or self.top_p == 0
 
@@ -45,6 +47,12 @@ class Sampling:
     @property
     def seed_words(self) -> tuple[int, int]:
         return self.seed & WORD, self.seed >> 32 & WORD
+
+    @cached_property
+    def packed(self) -> bytes:
+        """As `Sampling` in include/mpk/loop/sample.cuh."""
+        top_k = self.top_k if self.top_k < 2**31 else 0
+        return struct.pack("fifII", self.inverse_temperature, top_k, self.top_p, *self.seed_words)
 
 
 def _expect_number(name: str, value: object, most: float, bounds: str) -> float:

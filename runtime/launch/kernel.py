@@ -3,7 +3,6 @@
 import math
 import struct
 import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -32,7 +31,6 @@ from mpk.runtime.state.storage import State, allocate, dtype_of, words_in
 
 PATIENCE_MS = 4000
 """How long one wait may take. Far longer than another process holds the GPU for."""
-POLL_SECONDS = 1e-4
 NAN_WITH_TAG_ZERO = -0x10000
 EPOCH = struct.Struct("Q")
 """The first field of a launch."""
@@ -74,6 +72,8 @@ class Kernel:
             here * layout.times * bool(layout.schedule.profile), dtype=torch.int64, device=state.device
         )
         self.cancel = self._host_words(here)
+        self._cancel = self.cancel.numpy().data
+        self._fixed_fields = [self._fields_of(place, rank) for place, rank in enumerate(state.ranks.own)]
         self._reset()
         if not layout.decodes:
             self._binding, *self._other_bindings = (Binding(layout, memory, state.device) for memory in self.memories)
@@ -90,7 +90,7 @@ class Kernel:
             others = [binding.bind(arguments) for binding in self._other_bindings]
             with self._turn:
                 self.addresses = self._for_all_ranks(b"".join([addresses, *(other[0] for other in others)]))
-                self._run({}, lambda: False, lambda: 1)
+                self._run({}, self._one_step)
             return self._binding.shaped(results)
         with self._turn:
             if self._faulted[0]:
@@ -116,18 +116,22 @@ class Kernel:
         self._reset()
         raise KernelError(context + description)
 
+    def _fields_of(self, place: int, rank: int) -> dict[str, int]:
+        """Those that are the same in every launch."""
+        table, here = self.state.page_table, len(self.state.ranks.own)
+        fields = {"page_table": table.data_ptr(), "page_table_pitch": table.shape[1], "cache_pages": self.state.pages}
+        for name in ("cancel", "faults", "counters", "timeline", "meeting", "tensor_maps"):
+            whole = getattr(self, name)
+            fields[name] = whole.data_ptr() + place * whole.nbytes // here
+        if self.peers:
+            fields |= {"rank": rank, "arrivals": self.peers.blocks[rank].data_ptr()}
+        return dict.fromkeys(LAUNCH_FIELDS, 0) | fields
+
     def _launch_parameter(self, fields: dict[str, int]) -> bytes:
-        table = self.state.page_table
-        fields |= {"epoch": self.epoch, "patience_ms": PATIENCE_MS, "page_table": table.data_ptr()}
-        fields |= {"page_table_pitch": table.shape[1], "cache_pages": self.state.pages}
-        words, own = [], self.state.ranks.own
-        for place, rank in enumerate(own):
-            for name in ("cancel", "faults", "counters", "timeline", "meeting", "tensor_maps"):
-                whole = getattr(self, name)
-                fields[name] = whole.data_ptr() + place * whole.nbytes // len(own)
-            if self.peers:
-                fields |= {"rank": rank, "arrivals": self.peers.blocks[rank].data_ptr()}
-            words += [fields.get(name, 0) for name in LAUNCH_FIELDS]
+        fields |= {"epoch": self.epoch, "patience_ms": PATIENCE_MS}
+        words: list[int] = []
+        for rank, fixed in zip(self.state.ranks.own, self._fixed_fields, strict=True):
+            words += (fixed | fields).values()
             words += self.peers.distances[rank] if self.peers else [0]
         return self._for_all_ranks(struct.pack(f"{len(words)}q", *words))
 
@@ -135,38 +139,34 @@ class Kernel:
         """A parameter has room for every rank, so that one kernel serves however they are spread."""
         return entries * (self.layout.ranks // len(self.state.ranks.own))
 
-    def _run(
-        self,
-        fields: dict[str, int],
-        wants_to_stop: Callable[[], bool],
-        steps_run: Callable[[], int],
-        request: object = None,
-    ) -> None:
-        """The processes of a program's ranks meet before the launch, and again after it to learn of any fault."""
+    def _run(self, fields: dict[str, int], follow: Callable[[], tuple[int, bool]], request: object = None) -> None:
+        """`follow` runs beside the kernel. It gives the steps that were run, and whether they are known to be sound.
+
+        The processes of a program's ranks meet before the launch, and again after it to learn of any fault.
+        """
         ranks = self.state.ranks
         if self.peers:
             _drain(self.state.device)  # peers write this rank's memory as soon as they start
             ranks.agree((self.epoch, request), DIFFERENT_REQUESTS)
-        self.cancel[0] = 0
+        self._cancel[0] = 0
         try:
             self.launcher.launch(self._launch_parameter(fields), self.addresses)
-            while not self.launcher.finished():
-                if wants_to_stop():
-                    self.cancel[0] = 1
-                time.sleep(POLL_SECONDS)
-            self.launcher.wait()
-            wants_to_stop()
+            steps, sound = follow()
         except BaseException:  # Ctrl-C too: the kernel must be gone before its memory is
-            self.cancel[0] = 1
+            self._cancel[0] = 1
             try:
                 self.launcher.wait()
                 ranks.numbers(True)
             finally:
                 self._reset()
             raise
-        self.epoch += steps_run()
-        if any(ranks.numbers(any(self.faults.tolist()))):
+        self.epoch += steps
+        if (self.peers or not sound) and any(ranks.numbers(any(self.faults.tolist()))):
             self._report_fault()
+
+    def _one_step(self) -> tuple[int, bool]:
+        self.launcher.wait()
+        return 1, False
 
     def _reset(self) -> None:
         """Back to epoch 0. A kernel that gave up leaves its tags and counters in any state."""

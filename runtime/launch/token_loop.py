@@ -1,7 +1,11 @@
 """The kernel of a decode step, which loops over tokens: the host's side of include/mpk/loop/decode.cuh."""
 
-import struct
+import time
+from array import array
 from collections.abc import Sequence
+from functools import partial
+from itertools import compress
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -15,27 +19,29 @@ from mpk.runtime.state.storage import State
 NOT_YET = -1
 FIRST_STEPS = 1024
 """The buffer of new tokens has room for this many, and grows for a longer launch."""
-
-
-def _words_of(sampling: Sampling) -> tuple[int, ...]:
-    """As `Sampling` in include/mpk/loop/sample.cuh."""
-    top_k = sampling.top_k if sampling.top_k < 2**31 else 0
-    fields = sampling.inverse_temperature, top_k, sampling.top_p, *sampling.seed_words
-    return struct.unpack("5i", struct.pack("fifII", *fields))
+POLL_SECONDS = 1e-4
+WORD_BYTES = 4
 
 
 class DecodeKernel(Kernel):
+    """Under traffic most steps are launches of their own, so the GPU rests for as long as this code takes."""
+
     def __init__(self, module: ModuleOp, state: State, source: str | None = None, cubin: bytes | None = None) -> None:
         super().__init__(module, state, source, cubin)
-        self.new_tokens = self._host_words(FIRST_STEPS * self.layout.requests)
+        self._rows, self._width = self.layout.rows, self.layout.requests
+        self._arguments = np.zeros((3, self._rows), np.int32)
+        self._counting = np.arange(self._rows, dtype=np.int32)
+        self._make_room_for_tokens(FIRST_STEPS)
+        self._make_room_for_words(3 * self._rows + self._width)
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
-        self._generate(torch.stack(arguments).cpu().numpy(), [Row(0, 0, 0, 1)] * self.layout.requests, (), None)
+        self._arguments[:] = torch.stack(arguments).cpu().numpy()
+        self._generate([1] * self._width, (), (), None)
         return self._results()
 
     def _results(self) -> list[torch.Tensor]:
         logits, tokens = (self.memories[0][buffer].clone() for buffer in self.layout.result_buffers())
-        return [logits.reshape(self.layout.requests, -1), tokens.flatten()]
+        return [logits.reshape(self._width, -1), tokens.flatten()]
 
     def generate(
         self,
@@ -45,44 +51,78 @@ class DecodeKernel(Kernel):
         segments: Sequence[Segment] = (),
     ) -> list[list[int]]:
         """Every row's new tokens, from one launch. Only a step of segments takes `segments`, or leaves rows idle."""
-        arguments, first = np.zeros((3, self.layout.rows), np.int32), len(rows)
-        arguments[2] = IDLE
-        arguments.T[:first] = np.reshape([row[:3] for row in rows], (-1, 3))
+        *given, wanted, samplings = zip(*rows, strict=True) if rows else [()] * len(Row._fields)
+        arguments, first = self._arguments, len(rows)
+        arguments[:, :first] = given
         for slot, position, tokens in segments:
             own, first = arguments[:, first : first + len(tokens)], first + len(tokens)
-            own[0], own[1], own[2] = tokens, np.arange(position, position + len(tokens)), slot
-        return self._generate(arguments, rows, stop_tokens, listener)
+            own[0], own[1], own[2] = tokens, self._counting[: len(tokens)] + position, slot
+        arguments[:2, first:], arguments[2, first:] = 0, IDLE
+        return self._generate(wanted, samplings, stop_tokens, listener)
 
     def _generate(
-        self, arguments: np.ndarray, rows: Sequence[Row], stop_tokens: Sequence[int], listener: Listener | None
+        self,
+        wanted: Sequence[int],
+        samplings: Sequence[Sampling],
+        stop_tokens: Sequence[int],
+        listener: Listener | None,
     ) -> list[list[int]]:
-        """`arguments` are the first step's. Of the `rows`, only what they want counts."""
-        steps, width = max((row.wanted for row in rows), default=0), self.layout.requests
-        if steps * width > len(self.new_tokens):
-            self.new_tokens = self._host_words(steps * width)
-        table = self.new_tokens.numpy()[: steps * width].reshape(steps, width)
-        table[:] = NOT_YET
-        words = [*arguments.ravel().tolist(), *(row.wanted for row in rows), *[0] * (width - len(rows))]
-        if not all(row.sampling.greedy for row in rows if row.wanted):
-            settings = [*(row.sampling for row in rows), *[GREEDY] * (width - len(rows))]
-            words += [word for sampling in settings for word in _words_of(sampling)]
-        requests = torch.tensor([*words, *stop_tokens], dtype=torch.int32, device=self.state.device)
-        made: list[list[int]] = [[] for _ in rows]
-
-        def collect() -> bool:
-            for index, tokens in enumerate(made):
-                while len(tokens) < steps and (token := int(table[len(tokens), index])) != NOT_YET:
-                    tokens.append(token)
-            return listener is not None and not listener(made)
-
+        steps, idle = max(wanted, default=0), self._width - len(wanted)
+        if (steps + 1) * self._width > len(self._new_tokens):
+            self._make_room_for_tokens(steps)
+        self._new_tokens[: (steps + 1) * self._width] = NOT_YET
+        parts = [self._arguments.tobytes(), array("i", wanted).tobytes(), bytes(WORD_BYTES * idle)]
+        if not all(map(attrgetter("greedy"), compress(samplings, wanted))):
+            parts += [*map(attrgetter("packed"), samplings), GREEDY.packed * idle]
+        words = b"".join([*parts, array("i", stop_tokens).tobytes()])
+        if len(words) > len(self._staged_bytes):
+            self._make_room_for_words(len(words) // WORD_BYTES)
+        # The last launch has ended, so its copy has too.
+        self._staged_bytes[: len(words)] = words
+        self._requests.copy_(self._staged, non_blocking=True)
         fields = {
-            "requests": requests.data_ptr(),
-            "stop_tokens": requests.data_ptr() + requests.element_size() * len(words),
+            "requests": (address := self._requests.data_ptr()),
+            "stop_tokens": address + len(words) - WORD_BYTES * len(stop_tokens),
             "stop_count": len(stop_tokens),
-            "new_tokens": self.new_tokens.data_ptr(),
+            "new_tokens": self._new_tokens.ctypes.data,
         }
-        self._run(fields, collect, lambda: max([1, *map(len, made)]), (words, stop_tokens))
+        made: list[list[int]] = []
+        self._run(fields, partial(self._follow, made, len(wanted), steps, listener), words)
         return made
+
+    def _follow(self, made: list[list[int]], rows: int, steps: int, listener: Listener | None) -> tuple[int, bool]:
+        """Fills `made`. Once the end is near it waits for the kernel, which is prompter than polling."""
+        made += [[] for _ in range(rows)]
+        while not self.launcher.finished():
+            done = self._collect(made)
+            if listener and not listener(made):
+                self._cancel[0] = 1
+                break
+            if done + 1 >= steps:
+                break
+            time.sleep(POLL_SECONDS)
+        self.launcher.wait()
+        done = self._collect(made)
+        if listener:
+            listener(made)
+        # After a fault the kernel gives no token, so one from its last step shows that there was none.
+        return max(done, 1), 0 < steps == done
+
+    def _collect(self, made: list[list[int]]) -> int:
+        """Gives the most tokens that a row has."""
+        table, width = self._new_tokens.data, self._width
+        for place, tokens in enumerate(made):
+            while (token := table[len(tokens) * width + place]) != NOT_YET:
+                tokens.append(token)
+        return max(map(len, made), default=0)
+
+    def _make_room_for_tokens(self, steps: int) -> None:
+        """One more step's words stay NOT_YET, and end each row's tokens."""
+        self._new_tokens = self._host_words((steps + 1) * self._width).numpy()
+
+    def _make_room_for_words(self, count: int) -> None:
+        self._staged, self._requests = self._host_words(count), self._words(count)
+        self._staged_bytes = self._staged.numpy().view(np.uint8).data
 
 
 Decoder = DecodeKernel | InterpretedDecoder

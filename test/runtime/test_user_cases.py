@@ -103,12 +103,14 @@ def test_nothing_is_left_over_from_the_last_request(model, engine):
 
 @pytest.mark.parametrize("prefilled", [15, 16, 17, *(prefiller.CHUNK + more for more in (-1, 0, 1, 2))])
 def test_prompts_that_end_near_a_page_or_a_chunk(model, engine, prefilled):
+    if engine.segment_sizes and prefilled > 17:
+        prefilled += engine.segment_sizes[-1] - prefiller.CHUNK
     sequences = random_tokens(model, 1, prefilled + 4)
     assert_follows(model, sequences, engine.logits(sequences, prefilled))
 
 
-def test_a_long_prompt_takes_no_decode_steps_and_can_be_cancelled(model, engine, monkeypatch):
-    chunks = []
+def test_a_long_prompt_takes_no_decode_steps_and_can_be_cancelled(model, monkeypatch):
+    chunks, engine = [], engine_for(model, "cpu")
     monkeypatch.setattr(engine.prefiller, "run_chunk", lambda tokens, *_: chunks.append(len(tokens)))
     assert engine.start(random_tokens(model, 1, 1000), [1])[0].position == 999 and chunks == [999]
     assert engine.generate(random_tokens(model, 1, 2000), [1], listener=lambda _: len(chunks) < 2) == [[]]

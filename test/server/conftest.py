@@ -54,10 +54,10 @@ class Running:
 @pytest.fixture(scope="session")
 def serving(tiny_folder):
     @contextmanager
-    def start(keys=None, max_queue=64, **options):
+    def start(keys=None, max_queue=64, device="cpu", **options):
         checkpoint = Checkpoint(tiny_folder)
         weights = checkpoint.weights()
-        engine = Engine(checkpoint.architecture, weights, "cpu", EngineOptions(batching=True, chunk=16, **options))
+        engine = Engine(checkpoint.architecture, weights, device, EngineOptions(batching=True, chunk=16, **options))
         with closing(Service(checkpoint, engine)) as service, bind("127.0.0.1", 0) as bound:
             server = server_for(create_app(service, "tiny", keys, max_queue))
             bound.listen(socket.SOMAXCONN)

@@ -59,6 +59,8 @@ class Scheduler:
         """Prompts whose next piece cannot share a step: torch prefills it, or it has RoPE tables of its own."""
         self._behind: dict[Request, int] = {}
         """Those that have advanced since `_catch_up`, with the positions that finished steps have written."""
+        self._cut: list[Request] = []
+        """Those among them that have written pieces of prompts."""
         self._free_slots = list(reversed(range(engine.rows)))
         self._pages_by_slot: list[list[int]] = [[] for _ in self._free_slots]
         self._numbers = itertools.count()
@@ -112,7 +114,7 @@ class Scheduler:
                         with devices.out_of_memory_as_error():
                             self._round()
                     except BaseException as error:
-                        self._behind.clear()
+                        self._behind, self._cut = {}, []
                         for request in self.active.copy():
                             self._end(request, error)
             self._read_inbox()
@@ -213,6 +215,10 @@ class Scheduler:
             self._leave(turn)
 
     def _reuse(self, request: Request) -> None:
+        for writer in self._cut:  # sharing may wait for `_catch_up`, unless these pages are wanted now
+            first = slice(writer.lease.shared, writer.lease.shared + 1)
+            if writer is not request and writer.lease.keys[first] == request.lease.keys[first]:
+                self.pool.share(writer.lease, writer.written)
         self.pool.reuse(request.lease)
         if (gain := request.lease.shared * BLOCK_POSITIONS - request.written) > 0:
             request.written += gain
@@ -323,6 +329,7 @@ class Scheduler:
         share = (perf_counter() - launch.began) / LAUNCH_SECONDS
         launch.take(made)
         self._behind |= {request: request.written for request in running + cut}
+        self._cut = [request for request in cut if request.lease.pages]
         if segments:
             self._riding.note_time(size, share)
         else:
@@ -333,13 +340,15 @@ class Scheduler:
 
     def _goes_on(self, launch: Launch, made: list[list[int]]) -> bool:
         """The listener of a launch. Once that is about to end, its tokens are left for the next one's."""
+        ending = launch.stops or max(map(len, made), default=launch.steps) == launch.steps
+        if ending and launch.heard:
+            return False
         news, launch.heard = not launch.heard, True
-        lengths = list(map(len, made))
-        if not launch.stops and lengths != launch.taken and max(lengths) < launch.steps:
+        if not ending and list(map(len, made)) != launch.taken:
             launch.take(made)
             self._behind |= {request: request.written for request in launch.running}
             news = True
-        if news or not (launch.stops or self._inbox.empty()):
+        if news or not self._inbox.empty():
             self._read_inbox()
             launch.stops |= any(request.written == request.reach for request in launch.running)
             self._catch_up()
@@ -349,7 +358,7 @@ class Scheduler:
 
     def _catch_up(self) -> bool:
         """Reports text, shares full pages and retires. Says whether any request has left."""
-        behind, self._behind = self._behind, {}
+        behind, self._behind, self._cut = self._behind, {}, []
         for request, written in behind.items():
             request.tell()
             if not request.by_torch and request.lease.pages:

@@ -13,6 +13,7 @@ from mpk.dialects.target import Target
 from mpk.engine.building import cached_ir
 from mpk.lowering.layout import KernelLayout
 from mpk.passes.schedule.assign import Schedule
+from mpk.passes.tiling.linear import LEAST_WIDE_ROWS
 from mpk.passes.tiling.tile import Tile
 from mpk.runtime.launch import nvcc
 from mpk.runtime.launch.emulator import EmulatorLauncher
@@ -22,6 +23,7 @@ SEGMENT_SIZES = (32, 64, 128, 256, 512, 1024)
 """Sizes between these gain nothing under traffic, since a prompt's rest can wait for the next step."""
 EMULATED_SEGMENT_SIZES = SEGMENT_SIZES[:1]
 """The emulator's time grows with the rows, so a larger kernel would save it none."""
+HOPPER = 90
 SAVING = "saving"
 """In place of a device: cubins for a saved program, which any machine with nvcc can make."""
 
@@ -47,7 +49,8 @@ def batch_sizes(rows: int) -> list[int]:
 
 
 def takes_segments(fused: ModuleOp, rows: int) -> bool:
-    return False
+    """Only Hopper multiplies many rows fast enough in the kernel to beat torch's prefill."""
+    return Target.of(fused).arch == HOPPER and rows >= LEAST_WIDE_ROWS
 
 
 def segment_sizes(fused: ModuleOp, device: str) -> list[int]:
@@ -76,7 +79,8 @@ def start_building(fused: ModuleOp, sizes: Sequence[int], options: Sequence[Modu
         return _compile(*cached_ir.scheduled(module, chosen, apart=True), device)
 
     for rows in sorted(sizes, reverse=True):  # the largest is the slowest to build, and the likeliest to be refused
-        module, chosen = with_rows(fused, rows), options if rows <= batch else list(map(_for_prompts, options))
+        module = with_rows(fused, rows, min(rows, batch) if takes_segments(fused, rows) else None)
+        chosen = options if rows <= batch else list(map(_for_prompts, options))
         if apart:
             builds[rows] = threads.submit(build, module, chosen)
         else:

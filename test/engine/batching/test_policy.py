@@ -209,6 +209,12 @@ def test_many_short_prompts_do_not_starve_a_longer_one(serve):
     assert serve(FakeEngine(2000, 128, KERNEL), [*many, one])[1].index(one) < 15
 
 
+def test_prompts_that_come_together_write_their_common_prefix_once(serve):
+    engine, requests = FakeEngine(2000, 8, KERNEL), [Request([1] * 2048 + [number] * 9, 1) for number in range(8)]
+    serve(engine, requests)
+    assert sum(launch.width for launch in engine.launches) == 2048 + 8 * 9
+
+
 def test_slow_steps_get_fewer_rows(serve):
     engine = FakeEngine(1000, 1, KERNEL)
     engine.row_seconds = 0.1 / 300

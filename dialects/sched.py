@@ -120,12 +120,16 @@ class RunOp(Op):
     With `dynamic`, each worker's local scheduler instead claims the next task whenever it has room to
     fetch for one, until none is left. That suits tasks whose size depends on data.
 
+    With `paired`, tasks 2n and 2n + 1 share the copies of their wide matmul's input. They run side by side on
+    workers 2m and 2m + 1, which are a cluster.
+
     mpk_sched.run @qkv first(4)
     """
 
     grid = prop_def(SymbolRefAttr)
     first = prop_def(IntegerAttr)
     dynamic = opt_prop_def(UnitAttr)
+    paired = opt_prop_def(UnitAttr)
 
     @property
     def label(self) -> str:

@@ -26,6 +26,11 @@ class Target:
     def bulk_copy(self) -> bool:
         return self.arch >= 90
 
+    @property
+    def multicast(self) -> bool:
+        """Whether one copy can land in two SMs. Later chips allow it too, but not all do it in hardware."""
+        return self.arch == 90
+
     def shared_by(self, ranks: int) -> Target:
         """What each of so many ranks has of the GPU."""
         return replace(self, sms=max(1, self.sms // ranks), bandwidth=self.bandwidth // ranks)

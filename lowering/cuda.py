@@ -92,7 +92,7 @@ class KernelPrinter:
             "kWarps": worker.WARPS,
             "kStages": layout.schedule.pages.value.data,
             "kStagesInFlight": layout.schedule.in_flight.value.data,
-            "kScoutStages": scout.value.data if scout and layout.target.bulk_copy else 0,
+            "kScoutStages": scout.value.data if scout and layout.target.bulk_copy and not layout.wide else 0,
             "kScoutBytesPerMicrosecond": rate.value.data if rate else 1,
             "kStageSlices": layout.schedule.stage_slices,
             "kStageBytes": worker.stage_bytes(layout.schedule.stage_slices),
@@ -115,6 +115,7 @@ class KernelPrinter:
         lines = [f"inline constexpr int {name} = {value};" for name, value in values.items()]
         bulk = layout.target.bulk_copy
         flags = {"kBulkCopy": bulk, "kLoaderIsWarp": not bulk, "kWide": layout.wide, "kSpansRanks": layout.spans_ranks}
+        flags["kPairs"] = bool(layout.paired)
         return [*lines, *(f"inline constexpr bool {name} = {str(value).lower()};" for name, value in flags.items())]
 
     def loops(self, run: sched.RunOp) -> bool:
@@ -256,8 +257,9 @@ class KernelPrinter:
         if layout.spans_ranks:
             parameters = ["OfRanks<Launch> launches", "OfRanks<Buffers> all_buffers"]
             own = ["const Launch& launch = launches.own();", "const Buffers& buffers = all_buffers.own();"]
+        clusters = "__cluster_dims__(2) " if layout.paired else ""
         head = (
-            f'extern "C" __global__ __launch_bounds__(kBlockThreads, 1) void {abi.KERNEL_NAME}(\n'
+            f'extern "C" __global__ {clusters}__launch_bounds__(kBlockThreads, 1) void {abi.KERNEL_NAME}(\n'
             f"    {', '.join(f'const __grid_constant__ {parameter}' for parameter in parameters)})"
         )
         fetched = self.step(lambda run: [self.call("fetch", "fetcher", run)] if self.fetch(run) else [])

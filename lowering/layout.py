@@ -123,6 +123,7 @@ class KernelLayout:
             raise Error("CUDA is printed from a schedule; run mpk-pipeline first")
         self.schedule = schedule
         self.wide = tile.is_wide(self.function)
+        self.paired = {run.label for run in schedule.runs if run.paired}
         self.workers = schedule.workers.value.data
         self.rows, self.requests = program.rows_of(self.function), program.requests_of(self.function)
         self.decodes = program.DECODE in self.function.attributes

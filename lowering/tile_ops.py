@@ -75,7 +75,8 @@ class TaskPrinter:
         """A region by its tensor map, which takes all of the buffer's axes but the last as rows."""
         address = self.address(region)
         index = self.layout.tensor_maps.index((address.view.buffer, op.box_rows(region)))
-        return f"{{launch.tensor_maps + {index}, {address.row}, {address.start(-1)}}}"
+        paired = isinstance(op, tile.MatmulOp) and region is op.input and address.view.grid.label in self.layout.paired
+        return f"{{launch.tensor_maps + {index}, {address.row}, {address.start(-1)}{', true' * paired}}}"
 
     def requests(self) -> list[str]:
         """Every load starts here, so that all of them overlap with each other and with the wait."""

@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import (
     bf16,
 )
 from xdsl.ir import Operation, SSAValue
+from xdsl.ir.affine import AffineExpr
 from xdsl.irdl import operand_def, opt_prop_def, traits_def, var_operand_def, var_result_def
 from xdsl.traits import MemoryReadEffect
 
@@ -250,6 +251,15 @@ def is_batched(function: Operation) -> bool:
 
 def is_wide(function: Operation) -> bool:
     return any(isinstance(op, TileOp) and any(map(op.box_rows, op.operands)) for op in function.walk())
+
+
+def can_pair(grid: GridOp) -> bool:
+    """Whether tasks 2n and 2n + 1 always read the same boxes of input, for its wide matmuls."""
+    last = AffineExpr.dimension(len(grid.sizes) - 1)
+    ops = [op for op in grid.body.ops if isinstance(op, MatmulOp) and op.wide]
+    maps = [at.data for op in ops for at in (view_of(op.input).at, op.part) if at is not None]
+    moves = any(last in index.dfs() for at in maps for index in at.results)
+    return bool(ops) and grid.sizes[-1] % 2 == 0 and not moves
 
 
 def fewest_slices(function: Operation) -> int:

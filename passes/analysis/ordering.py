@@ -29,6 +29,7 @@ class Ordering:
         for wait in _waits(graph, schedule, conflicts):
             self.waits[wait.consumer].append(wait)
         self.dynamic = {run.label for run in schedule.runs if run.dynamic}
+        self.paired = {run.label for run in schedule.runs if run.paired}
         self._check_waits_for_later_runs(order, bool(schedule.schedulers))
         self.done = np.arange(graph.task_count + 1) == graph.task_count
         self.finished = np.zeros((graph.task_count + 1, self.workers), np.min_scalar_type(self.turn.max()))
@@ -79,11 +80,16 @@ class Ordering:
         self.previous[run.tasks], self.turn[run.tasks] = -1, run.layer + 1
 
     def _check_waits_for_later_runs(self, order: list[Run], has_schedulers: bool) -> None:
-        """A dynamic task may land behind any earlier task and before any later one, so no such wait may cross it."""
+        """A dynamic task may land behind any earlier task and before any later one, so no such wait may cross it.
+
+        Nor may one cross a paired task, which waits for its partner.
+        """
         place = {run: index for index, run in enumerate(order)}
         for wait in (wait for run in order for wait in self.waits[run]):
             deadlock = f"deadlock: @{wait.consumer.grid.label} waits for @{wait.producer.grid.label}"
             for between in order[place[wait.consumer] : place[wait.producer] + 1]:
+                if between.grid.label in self.paired:
+                    raise ScheduleError(f"{deadlock}, but a task of the paired @{between.grid.label} can hold it up")
                 if between.grid.label in self.dynamic:
                     raise ScheduleError(
                         f"{deadlock}, but a task of the dynamic @{between.grid.label} can put them on one worker "

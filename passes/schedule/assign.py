@@ -32,6 +32,7 @@ class Schedule(FunctionPass):
     """Assigns every task to a worker, and signals events by counters.
 
     In a wide step, two grids whose tasks wait one for one go to the same workers, whose order is then the signal.
+    With `pairs`, neighbouring tasks that have the same input share its copies, if the GPU can.
 
     Where costs are known, no scheduler stands between a producer and its consumer. With `dynamic`, local
     schedulers claim the tasks of attention, whose rows differ in length; by default they do if a batch
@@ -57,6 +58,7 @@ class Schedule(FunctionPass):
     run_ahead: bool = True
     profile: bool = False
     dynamic: bool | None = None
+    pairs: bool = True
     remote_schedulers: int = 1
 
     def run(self, function: func.FuncOp, target: Target) -> None:
@@ -80,12 +82,14 @@ class Schedule(FunctionPass):
             raise Error(f"{self.name}: scout_share must be above 0 and at most 1, not {self.scout_share}")
         rate = round(1000 * target.bandwidth * self.scout_share / workers)
         scout = _stages_to_scout(function, target) if self.scout is None else self.scout
-        scouts = self.run_ahead and target.bulk_copy and scout > 0 and rate > 0
+        scouts = self.run_ahead and target.bulk_copy and not tile.is_wide(function) and scout > 0 and rate > 0
         in_flight = _stages_in_flight(function, scouts) if self.in_flight is None else self.in_flight
         batched = tile.is_batched(function)
         dynamic = {grid.label for grid in task.grids_in(function) if self.is_dynamic(grid, workers, batched)}
-        by_order = [ends for ends in _one_for_one(function) if dynamic.isdisjoint(ends)]
-        body = [*self.signals(function, workers, by_order), *self.runs(function, workers, dynamic, by_order)]
+        pairs = self.pairs and target.multicast and workers % 2 == 0
+        paired = {grid.label for grid in task.grids_in(function) if pairs and tile.can_pair(grid)}
+        by_order = [ends for ends in _one_for_one(function) if (dynamic | paired).isdisjoint(ends)]
+        body = [*self.signals(function, workers, by_order), *self.runs(function, workers, dynamic, paired, by_order)]
         schedule = sched.ScheduleOp(
             regions=[Region(Block(body))],
             workers=workers,
@@ -117,7 +121,7 @@ class Schedule(FunctionPass):
             for family in task.events_in(function)
         ]
 
-    def runs(self, function: func.FuncOp, workers: int, dynamic: set[str], by_order: list[Ends]) -> list[Operation]:
+    def runs(self, function: func.FuncOp, workers: int, dynamic: set[str], paired: set[str], by_order: list[Ends]) -> list[Operation]:
         dealt, firsts = 0, dict[str, int]()
 
         def pin(label: str, first: int) -> None:
@@ -132,9 +136,9 @@ class Schedule(FunctionPass):
             assert isinstance(grid, task.GridOp)
             if grid.label in dynamic:
                 return sched.RunOp(grid=grid.symbol, first=0, dynamic=True)
-            pin(grid.label, dealt)
+            pin(grid.label, dealt - dealt % 2 * (grid.label in paired))
             dealt = (firsts[grid.label] + grid.count) % workers
-            return sched.RunOp(grid=grid.symbol, first=firsts[grid.label])
+            return sched.RunOp(grid=grid.symbol, first=firsts[grid.label], paired=grid.label in paired)
 
         runs: list[Operation] = []
         for op in function.body.ops:
@@ -160,7 +164,7 @@ def _stages_to_scout(function: func.FuncOp, target: Target) -> int:
     encoded = any(isinstance(op, task.WeightOp) and op.encoding for op in function.body.ops)
     multiplies = any(map(tile.streamed_weights, task.grids_in(function)))
     holds_back = target.bandwidth > SCOUTED_BANDWIDTH and not _has_short_tasks(function)
-    return SCOUT_STAGES if multiplies and not (encoded or holds_back or tile.is_wide(function)) else 0
+    return SCOUT_STAGES if multiplies and not (encoded or holds_back) else 0
 
 
 def _fullest_stage(function: func.FuncOp) -> int:

@@ -33,6 +33,7 @@ class VerifySchedule(FunctionPass):
         graph = TaskGraph(function)
         _check_resources(function, schedule, target)
         _check_events(function, schedule)
+        _check_pairs(function, schedule, target)
         for buffer, accesses in graph.accesses.items():
             for access in accesses:
                 _check_bounds(access)
@@ -94,6 +95,16 @@ def _check_events(function: func.FuncOp, schedule: sched.ScheduleOp) -> None:
                 raise ScheduleError(
                     f"an event {family.label} {outcome}: its count is {count}, for {producers} producers"
                 )
+
+
+def _check_pairs(function: func.FuncOp, schedule: sched.ScheduleOp, target: Target) -> None:
+    """Neither task of a pair can end before the other has begun, so both must have the same place in their lists."""
+    grids, workers = {grid.label: grid for grid in task.grids_in(function)}, schedule.workers.value.data
+    for run in (run for run in schedule.runs if run.paired):
+        if not (target.multicast and tile.can_pair(grids[run.label])):
+            raise ScheduleError(f"@{run.label} is paired, which needs sm_90, and wide matmuls with an input for two")
+        if run.dynamic or workers % 2 or run.first.value.data % 2:
+            raise ScheduleError(f"the paired @{run.label} must start on an even one of an even number of workers")
 
 
 def _check_bounds(access: Access) -> None:

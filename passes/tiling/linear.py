@@ -35,6 +35,7 @@ WIDE_SHARED_BYTES = 160 * 1024
 """With less, a wide matmul's input would crowd the ring out."""
 SPLITS = (2, 4)
 LEAST_SPLIT_K = 2048
+LEAST_PAIRED_ROWS = 65
 SPLIT_OUTPUTS = 128
 TASK_BYTES = 128 * 1024
 """What a worker could have read in the time that it takes to start and end a wide task."""
@@ -86,6 +87,9 @@ class ColumnCut:
         """The tasks that share K between them."""
         self.size = self.count_columns(width, self.parts)
         self.tasks = ceil_div(width, self.size)
+        tall = self.wide and self.height >= LEAST_PAIRED_ROWS
+        self.pairs = tall and self.tasks % 2 == 0 and Target.of(fused).multicast
+        """Whether neighbouring tasks take neighbouring columns of the same rows, and so can share their input."""
         self.inputs: list[SSAValue] = []
         """The buffers that hold the parts of the linear's input, if tasks read it in place."""
         self.choices: SSAValue | None = None
@@ -123,13 +127,13 @@ class ColumnCut:
         if groups == 1 or self.splits == 1:
             return self.splits
         assert self.linear is not None
-        k = shape_of(self.linear.input)[1]
+        k, readers = shape_of(self.linear.input)[1], 2 if Target.of(self.fused).multicast else 1
 
         def bytes_moved(parts: int) -> int:
             size = self.count_columns(width, parts)
             waves = ceil_div(ceil_div(width, size) * groups * parts, workers)
             sums = 2 * f32.size * parts * self.rows * width // workers if parts > 1 else 0
-            return waves * (bf16.size * k // parts * (size + self.height) + TASK_BYTES) + sums
+            return waves * (bf16.size * k // parts * (size + self.height // readers) + TASK_BYTES) + sums
 
         return min((1, self.splits), key=bytes_moved)
 
@@ -159,12 +163,12 @@ class ColumnCut:
             self.add_split_grids()
         else:
             for groups, rows in self.task_rows(axis=1):
-                self.add_grid((self.tasks, *groups), rows)
+                self.add_grid(groups, rows)
         if self.choice:
             self.choose(self.outputs[self.choice.result])
 
     def task_rows(self, axis: int) -> Iterator[tuple[Shape, Span]]:
-        """The last axis of a grid for the whole groups of rows, and a grid with none for the rest.
+        """An axis of a grid for the whole groups of rows, and a grid with none for the rest.
 
         Tasks that differ only on that axis run side by side, so they share their weights through L2.
         """
@@ -182,9 +186,16 @@ class ColumnCut:
             self.builder.lower_by_rows("copy", value, buffer, self.fused)
         return buffer
 
-    def add_grid(self, sizes: Shape, rows: Span) -> None:
-        body = TaskBuilder(sizes, self.builder.buffer_of, self.fused)
-        window = Window(rows, Span.part(0, self.size))
+    def start_grid(self, inner: Shape) -> tuple[TaskBuilder, AffineExpr]:
+        """A body whose grid has these axes after the first, and the number of a task's share of the columns."""
+        sizes, share = (self.tasks, *inner), AffineExpr.dimension(0)
+        if self.pairs:
+            sizes, share = (self.tasks // 2, *inner, 2), share * 2 + AffineExpr.dimension(len(sizes))
+        return TaskBuilder(sizes, self.builder.buffer_of, self.fused), share
+
+    def add_grid(self, groups: Shape, rows: Span) -> None:
+        body, share = self.start_grid(groups)
+        window = Window(rows, Span(share * self.size, self.size))
         if self.linear:
             windows = [shifted(window, start) for start in self.starts]
             if isinstance(self.linear, tensor.LinearOp):
@@ -207,7 +218,7 @@ class ColumnCut:
                 values = body.load(region, window.tile_shape)
             labels = body.add(tile.ColumnsOp([region], window.tile_shape))
             for best, buffer in zip(body.emit(tile.ArgmaxOp(values, labels)), self.partial, strict=True):
-                body.store(best, buffer, rows, Span.part(0, QUAD))
+                body.store(best, buffer, rows, Span(share * QUAD, QUAD))
         name = self.collective.name.removeprefix("mpk.") if self.collective else "argmax"
         self.builder.add_grid(body, _name_after_weight(self.linear.weight) if self.linear else name)
 
@@ -219,8 +230,8 @@ class ColumnCut:
         sums = self.builder.allocate((self.splits * self.rows, width), f32, "split_sums")
         name = _name_after_weight(linear.weight)
         for groups, own in self.task_rows(axis=2):
-            body = TaskBuilder((self.tasks, self.splits, *groups), self.builder.buffer_of, self.fused)
-            window, split = Window(own, Span.part(0, self.size)), AffineExpr.dimension(1)
+            body, share = self.start_grid((self.splits, *groups))
+            window, split = Window(own, Span(share * self.size, self.size)), AffineExpr.dimension(1)
             part = AffineMap(len(body.sizes), 0, (split,))
             (product,) = body.multiply(linear, [window], self.inputs, splits=self.splits, wide=True, part=part)
             body.store(product, sums, Span(own.start + split * self.rows, own.size), window.columns)

@@ -76,7 +76,7 @@ struct Block {
   std::vector<Warp> warps;
   std::vector<char> memory;
   char* shared;
-  Meeting meetings[2];
+  Meeting meetings[2], of_pair;
   std::unordered_map<uint64_t*, Barrier> barriers;
   uint64_t changes = 0;
   int running;
@@ -265,6 +265,18 @@ void finish_mmas(int pending) {
 }
 
 void sync_threads(int barrier, int threads) { meet(block->meetings[barrier], threads); }
+
+// A row's blocks lie in order.
+void sync_pair() { meet(block[-(block->index % 2)].of_pair, 2 * block->threads.size()); }
+
+AtPartner::AtPartner() {
+  const char* own = block->shared;
+  block += block->index % 2 ? -1 : 1;
+  distance = block->shared - own;
+  if (!block->running) failure = "a block reached into its partner, which had ended";
+}
+
+AtPartner::~AtPartner() { block += block->index % 2 ? -1 : 1; }
 
 void spin() {
   // A poll may judge in one turn what it loaded in the turn before, so it parks only after two quiet turns.

@@ -52,6 +52,22 @@ void await_groups_of_copies(int pending);
 void await_own_copies();
 void barrier_arrive_after_copies(uint64_t* barrier);
 
+void sync_pair();
+
+// While it lives, the thread acts in the other block of its pair, and must not yield.
+class AtPartner {
+ public:
+  AtPartner();
+  ~AtPartner();
+
+  // The same place in that block's shared memory.
+  template <class Element>
+  Element* operator()(Element* own) const { return reinterpret_cast<Element*>(reinterpret_cast<char*>(own) + distance); }
+
+ private:
+  int64_t distance;
+};
+
 // The network. A put lands when its thread awaits it, or else when nothing else can move, and then the latest
 // goes first if no fence forbids it. Its source is read as it lands, unless it is `by_value`.
 void start_put(void* to, const void* from, int bytes, bool by_value);

@@ -11,6 +11,7 @@
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 
 struct alignas(8) uint2 { uint32_t x, y; };
 struct alignas(8) float2 { float x, y; };
@@ -206,6 +207,7 @@ inline void store_shared_release(int* address, int value) {
 }
 
 inline void store_shared_relaxed(int* address, int value) { store_shared_release(address, value); }
+inline int shared_offset(const void* pointer) { return static_cast<const char*>(pointer) - shared_memory(); }
 inline bool shared_memory_is_in_place() { return true; }
 inline bool elect() { return own_lane() == 0; }
 inline void nap(int) {}
@@ -213,10 +215,29 @@ constexpr int kComputeRegisters = 224;
 inline void take_registers() {}
 inline void give_registers() {}
 inline void acquire_tensor_map(const void*) {}
-inline void prefetch_box_to_l2(const void*, int, int) {}
 
 inline void copy_box(void* to, const void* map, int column, int row, uint64_t* barrier, bool) {
   machine::copy_box(to, *static_cast<const machine::TensorMap*>(map), column, row, barrier);
+}
+
+using machine::sync_pair;
+
+inline void barrier_arrive_at_partner(uint64_t* barrier) {
+  const machine::AtPartner partner;
+  machine::barrier_arrive(partner(barrier), 0);
+}
+
+inline void store_at_partner(int* address, int value) {
+  *machine::AtPartner()(address) = value;
+  machine::wrote_global();
+}
+
+inline int load_from_partners_store(const int* address) { return *address; }
+
+inline void copy_box_to_pair(void* to, const void* map, int column, int row, uint64_t* barrier) {
+  copy_box(to, map, column, row, barrier, false);
+  const machine::AtPartner partner;
+  copy_box(partner(to), map, column, row, partner(barrier), false);
 }
 
 inline void prefetch_to_l2(const void*, int) {}

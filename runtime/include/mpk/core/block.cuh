@@ -18,7 +18,7 @@ struct TensorMap {
 
 // Warps 0 to kWarps - 1 compute. After them come the loader, the scout, any remote scheduler, and in a wide step the feeder.
 constexpr int kThreads = kWarps * 32;
-constexpr int kLoaderWarp = kWarps, kScoutWarp = kWarps + 1, kSchedulerWarp = kWarps + 2, kFeederWarp = kWarps + 3;
+constexpr int kLoaderWarp = kWarps, kSchedulerWarp = kWarps + 2, kFeederWarp = kWarps + 3;
 constexpr int kBlockThreads = kThreads + (kWide ? 128 : kRemoteSchedulers ? 96 : 64);
 
 MPK_DEVICE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }

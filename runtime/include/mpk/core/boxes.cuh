@@ -11,10 +11,11 @@ constexpr int kBoxColumns = 64, kLineBytes = 2 * kBoxColumns;
 struct Boxes {
   const TensorMap* map;
   int row, column;
+  bool paired = false;  // whether the partner reads the same boxes, in the same order
 };
 
 // The swizzle repeats every 1,024 bytes of the address. Stages and the scratch space start at multiples of 512.
-MPK_DEVICE char* aligned_for_boxes(char* memory) { return memory + ((memory - ptx::shared_memory()) & 512); }
+MPK_DEVICE char* aligned_for_boxes(char* memory) { return memory + (ptx::shared_offset(memory) & 512); }
 
 // Fills `to` with the box from column `k` on of each region, `lines` lines apart. It is the loader's kind of thread,
 // or warp, that calls. Bytes that are read `once` are the first to leave L2. Lines past a matrix's end hold anything.

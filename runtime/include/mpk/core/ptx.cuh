@@ -38,11 +38,12 @@ extern __shared__ __align__(1024) char declared_shared_memory[];
 // register before every other access. With no clusters the address is a constant; kernels check it.
 MPK_DEVICE char* shared_memory() {
 #if __CUDA_ARCH__ == 900
-  return static_cast<char*>(__cvta_shared_to_generic(1024));
-#else
-  return declared_shared_memory;
+  if constexpr (!kPairs) return static_cast<char*>(__cvta_shared_to_generic(1024));
 #endif
+  return declared_shared_memory;
 }
+
+MPK_DEVICE int shared_offset(const void* pointer) { return shared_address(pointer) - shared_address(shared_memory()); }
 
 MPK_DEVICE bool shared_memory_is_in_place() {
   return shared_address(shared_memory()) == shared_address(declared_shared_memory);
@@ -215,7 +216,7 @@ MPK_DEVICE void pin(float (&sum)[Count]) {
 template <int Count>
 MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b, bool adds = true) {
   // The address, 1,024 bytes from one 8 lines to the next, and the 128-byte swizzle.
-  const auto descriptor = [](const char* tile, int n) { return ((shared_address(tile) >> 4) + (1 << 16) + 2 * n) | 64ull << 32 | 1ull << 62; };
+  const auto descriptor = [](const char* tile, int n) { return (((shared_address(tile) & (kPairs ? 0xfffff : ~0u)) >> 4) + (1 << 16) + 2 * n) | 64ull << 32 | 1ull << 62; };
   pin(sum);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
@@ -440,8 +441,35 @@ MPK_DEVICE void copy_box(void* to, const void* map, int column, int row, uint64_
       ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)), "l"(policy) : "memory");
 }
 
-MPK_DEVICE void prefetch_box_to_l2(const void* map, int column, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(column), "r"(row));
+// In a kernel of pairs, blocks 2 n and 2 n + 1 are a cluster, and each is the other's partner.
+
+MPK_DEVICE void sync_pair() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+MPK_DEVICE uint32_t partners_address(const void* own) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(~blockIdx.x & 1));
+  return address;
+}
+
+MPK_DEVICE void barrier_arrive_at_partner(uint64_t* barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(partners_address(barrier)) : "memory");
+}
+
+MPK_DEVICE void store_at_partner(int* address, int value) {
+  asm volatile("st.release.cluster.shared::cluster.s32 [%0], %1;" ::"r"(partners_address(address)), "r"(value) : "memory");
+}
+
+MPK_DEVICE int load_from_partners_store(const int* address) {
+  int value;
+  asm volatile("ld.relaxed.cluster.shared.s32 %0, [%1];" : "=r"(value) : "r"(shared_address(address)) : "memory");
+  return value;
+}
+
+// Reads the box once. It lands at the same place in both blocks, and completes on the barrier of each.
+MPK_DEVICE void copy_box_to_pair(void* to, const void* map, int column, int row, uint64_t* barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+      ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)), "h"(uint16_t(3)) : "memory");
 }
 
 // Orders ordinary accesses before later bulk copies.

@@ -69,6 +69,7 @@ template <class Fetch, class Serve>
 MPK_DEVICE bool start_roles(const Launch& launch, Fetch fetch, Serve serve) {
   if constexpr (kWide) prepare_inputs(launch);
   if (!start_block(launch)) return false;
+  if constexpr (kPairs) ptx::sync_pair();
   if (warp() < kWarps) {
     if constexpr (kWide) ptx::take_registers();
     return true;

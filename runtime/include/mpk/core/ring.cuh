@@ -20,7 +20,7 @@ struct Lease {
 
   Lease() = default;
   MPK_DEVICE Lease(char* stage, uint64_t* released)
-      : stage_at(stage - ptx::shared_memory()), barrier_at(reinterpret_cast<char*>(released) - ptx::shared_memory()) {}
+      : stage_at(ptx::shared_offset(stage)), barrier_at(ptx::shared_offset(released)) {}
   MPK_DEVICE char* bytes() const { return ptx::shared_memory() + stage_at; }
   MPK_DEVICE uint64_t* released() const { return reinterpret_cast<uint64_t*>(ptx::shared_memory() + barrier_at); }
 };

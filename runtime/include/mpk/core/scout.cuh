@@ -6,7 +6,7 @@
 //
 // The scout is one thread, and nothing depends on it.
 #pragma once
-#include <mpk/core/boxes.cuh>
+#include <mpk/core/block.cuh>
 
 namespace mpk {
 
@@ -17,17 +17,23 @@ class Scout {
 
   template <int MostPieces, class Source>
   MPK_DEVICE void fetch(int count, int bytes, int, int, Source source) {
-    if (!await_turn(count * bytes)) return;
+    const uint32_t duration = uint32_t(count * bytes) * 1000 / kScoutBytesPerMicrosecond;
+    uint32_t now;
+    int lead;
+    wait([&] {
+      now = uint32_t(ptx::nanoseconds());
+      lead = int(stage - ptx::load_shared_acquire(&control().stages_requested));
+      return lead < 1 || (lead < kScoutStages && due - now > kLongestPause);
+    });
+    ++stage;
+    if (lead < 1) {  // the loader is as good as there
+      due = now + duration / 2;
+    } else if (!stopped) {
+      due = (now - due < kSlack ? due : now - kSlack) + duration;
 #pragma unroll
-    for (int piece = 0; piece < MostPieces; ++piece)
-      if (piece < count) ptx::prefetch_to_l2(source(piece), bytes);
-  }
-
-  template <int Count>
-  MPK_DEVICE void fetch_boxes(const Boxes (&regions)[Count], int k, int lines, bool, int) {
-    if (!await_turn(Count * lines * kLineBytes)) return;
-#pragma unroll
-    for (const Boxes& region : regions) ptx::prefetch_box_to_l2(region.map, region.column + k, region.row);
+      for (int piece = 0; piece < MostPieces; ++piece)
+        if (piece < count) ptx::prefetch_to_l2(source(piece), bytes);
+    }
   }
 
   MPK_DEVICE bool await_steps(int count) {
@@ -45,22 +51,6 @@ class Scout {
  private:
   // In nanoseconds. Lateness up to kSlack is made up for; a `due` beyond kLongestPause lies in the past.
   static constexpr uint32_t kSlack = 150, kLongestPause = 1 << 20;
-
-  // Waits until the next stage is due. False if it is not worth asking for.
-  MPK_DEVICE bool await_turn(uint32_t bytes) {
-    const uint32_t duration = bytes * 1000 / kScoutBytesPerMicrosecond;
-    uint32_t now;
-    int lead;
-    wait([&] {
-      now = uint32_t(ptx::nanoseconds());
-      lead = int(stage - ptx::load_shared_acquire(&control().stages_requested));
-      return lead < 1 || (lead < kScoutStages && due - now > kLongestPause);
-    });
-    ++stage;
-    const bool ahead = lead >= 1;  // otherwise the loader is as good as there
-    due = ahead ? (now - due < kSlack ? due : now - kSlack) + duration : now + duration / 2;
-    return ahead && !stopped;
-  }
 
   template <class Ready>
   MPK_DEVICE void wait(Ready ready) {

@@ -70,9 +70,9 @@ MPK_DEVICE void run_fetchers(Program program) {
       loader.finish();
     }
   } else if (kWide && warp() == kFeederWarp) {
-    if (kLoaderIsWarp || ptx::elect()) feed_inputs();
+    if (kLoaderIsWarp || ptx::elect()) Feeder().run();
   } else if constexpr (kScoutStages > 0) {
-    if (Scout scout; (!kWide || warp() == kScoutWarp) && ptx::elect()) program(scout);
+    if (Scout scout; ptx::elect()) program(scout);
   }
 }
 

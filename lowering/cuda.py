@@ -93,6 +93,7 @@ class KernelPrinter:
             "kStages": layout.schedule.pages.value.data,
             "kStagesInFlight": layout.schedule.in_flight.value.data,
             "kScoutStages": scout.value.data if scout and layout.target.bulk_copy and not layout.wide else 0,
+            "kPrefetchedStages": scout.value.data if scout and layout.target.bulk_copy and layout.wide else 0,
             "kScoutBytesPerMicrosecond": rate.value.data if rate else 1,
             "kStageSlices": layout.schedule.stage_slices,
             "kStageBytes": worker.stage_bytes(layout.schedule.stage_slices),

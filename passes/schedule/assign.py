@@ -82,7 +82,7 @@ class Schedule(FunctionPass):
             raise Error(f"{self.name}: scout_share must be above 0 and at most 1, not {self.scout_share}")
         rate = round(1000 * target.bandwidth * self.scout_share / workers)
         scout = _stages_to_scout(function, target) if self.scout is None else self.scout
-        scouts = self.run_ahead and target.bulk_copy and not tile.is_wide(function) and scout > 0 and rate > 0
+        scouts = self.run_ahead and target.bulk_copy and scout > 0 and rate > 0
         in_flight = _stages_in_flight(function, scouts) if self.in_flight is None else self.in_flight
         batched = tile.is_batched(function)
         dynamic = {grid.label for grid in task.grids_in(function) if self.is_dynamic(grid, workers, batched)}
@@ -164,7 +164,7 @@ def _stages_to_scout(function: func.FuncOp, target: Target) -> int:
     encoded = any(isinstance(op, task.WeightOp) and op.encoding for op in function.body.ops)
     multiplies = any(map(tile.streamed_weights, task.grids_in(function)))
     holds_back = target.bandwidth > SCOUTED_BANDWIDTH and not _has_short_tasks(function)
-    return SCOUT_STAGES if multiplies and not (encoded or holds_back) else 0
+    return SCOUT_STAGES if multiplies and not (encoded or holds_back or tile.is_wide(function)) else 0
 
 
 def _fullest_stage(function: func.FuncOp) -> int:
@@ -188,8 +188,8 @@ def _stages_in_flight(function: func.FuncOp, scouts: bool) -> int:
 
     Stages that a scout has brought into L2 come sooner. If tasks are short, it has brought nearly all.
     """
-    if not scouts:
-        return 4 if tile.is_wide(function) else 3
+    if not scouts or tile.is_wide(function):
+        return 3
     return 1 if _has_short_tasks(function) else 2
 
 

@@ -240,6 +240,8 @@ inline void copy_box_to_pair(void* to, const void* map, int column, int row, uin
   copy_box(partner(to), map, column, row, partner(barrier), false);
 }
 
+inline bool barrier_passed_now(uint64_t* barrier, uint32_t parity) { return barrier_passed(barrier, parity); }
+inline void prefetch_box_to_l2(const void*, int, int) {}
 inline void prefetch_to_l2(const void*, int) {}
 inline void barrier_arrive(uint64_t* barrier) { machine::barrier_arrive(barrier, 0); }
 inline void barrier_arrive_expecting(uint64_t* barrier, int bytes) { machine::barrier_arrive(barrier, bytes); }

@@ -21,13 +21,20 @@ struct Chains {
     return (k / kRound * kSlice + (k % kRound && rest > 0 ? least(rest, kSlice) : 0)) / kBoxColumns;
   }
 
+  struct Place { int chain, column; };
+  MPK_DEVICE Place start() const { return {first, first * kSlice}; }
+  MPK_DEVICE bool holds(Place at) const { return at.chain < first + count && at.column < k; }
+
+  MPK_DEVICE Place after(Place at) const {
+    const int column = at.column + (at.column % kSlice ? kWarps * kSlice - kBoxColumns : kBoxColumns);
+    return column < k ? Place{at.chain, column} : Place{at.chain + 1, (at.chain + 1) * kSlice};
+  }
+
   // Calls `visit` with the first column of each box.
   template <class Visit>
   MPK_DEVICE void each_box(Visit visit) const {
 #pragma unroll 1
-    for (int chain = first; chain < first + count; ++chain)
-#pragma unroll 1
-      for (int at = chain * kSlice; at < k; at += at % kSlice ? kWarps * kSlice - kBoxColumns : kBoxColumns) visit(at);
+    for (Place at = start(); holds(at); at = after(at)) visit(at.column);
   }
 };
 static_assert(kSlice == 2 * kBoxColumns);

@@ -369,6 +369,14 @@ MPK_DEVICE bool barrier_passed(uint64_t* barrier, uint32_t parity) {
   return passed;
 }
 
+// The same, but it never pauses for the phase to complete.
+MPK_DEVICE bool barrier_passed_now(uint64_t* barrier, uint32_t parity) {
+  uint32_t passed;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+  return passed;
+}
+
 // Copies 16 bytes.
 MPK_DEVICE void copy_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
@@ -439,6 +447,10 @@ MPK_DEVICE void copy_box(void* to, const void* map, int column, int row, uint64_
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
       ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)), "l"(policy) : "memory");
+}
+
+MPK_DEVICE void prefetch_box_to_l2(const void* map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(column), "r"(row));
 }
 
 // In a kernel of pairs, blocks 2 n and 2 n + 1 are a cluster, and each is the other's partner.

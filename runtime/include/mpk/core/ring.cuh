@@ -121,6 +121,18 @@ class Loader : public StoppableWaits {
     fill(in_flight, [&](char* stage, uint64_t* landed) { copy_boxes(aligned_for_boxes(stage), regions, k, lines, once, landed); });
   }
 
+  // Waits for the next stage to be free, or else for the memory to have time for so many more bytes. True for the latter.
+  MPK_DEVICE bool may_prefetch(uint32_t bytes) {
+    const auto is_free = [&] { return ptx::barrier_passed_now(&control().released[next.index], next.parity ^ 1); };
+    if (is_free()) return false;
+    drain_to(1);
+    const uint32_t pause = bytes * 1000 / kScoutBytesPerMicrosecond;
+    while (uint32_t(ptx::nanoseconds()) - last_prefetch < pause)
+      if (is_free()) return false;
+    last_prefetch = ptx::nanoseconds();
+    return true;
+  }
+
   // Once the next stage is free, `copy(stage, landed)` starts the copies into it. Each thread arrives at that barrier.
   template <class Copy>
   MPK_DEVICE void fill(int in_flight, Copy copy) {
@@ -198,7 +210,7 @@ class Loader : public StoppableWaits {
   bool unscouted = false;
   RingCursor next, oldest;
   int pending = 0, tasks = 0, cache_steps = 0;
-  uint32_t requested = 0;
+  uint32_t requested = 0, last_prefetch = 0;
 };
 
 }  // namespace mpk

@@ -41,7 +41,22 @@ class WideMatmul {
   template <class Fetcher>
   MPK_DEVICE static void fetch(Fetcher& fetcher, const Boxes (&weights)[Count], bool once, int part = 0) {
     constexpr int kInFlight = (kStagesInFlight * 128 + kOutputs / 2) / kOutputs;  // the same bytes, however full the stages are
-    chains_from(part).each_box([&](int k) { fetcher.fetch_boxes(weights, k, kWeightLines, once, kInFlight); });
+    const Chains chains = chains_from(part);
+    Chains::Place ahead = chains.start();
+    int lead = 0;
+#pragma unroll 1
+    for (Chains::Place at = ahead; chains.holds(at); at = chains.after(at)) {
+      // A hand-off outlasts the ring. While that is full, the next boxes can still come as far as L2.
+      if constexpr (kPrefetchedStages > 0)
+        for (; once && lead < kPrefetchedStages && chains.holds(ahead) && fetcher.may_prefetch(kOutputs * kLineBytes); ++lead) {
+#pragma unroll
+          for (const Boxes& weight : weights) ptx::prefetch_box_to_l2(weight.map, weight.column + ahead.column, weight.row);
+          ahead = chains.after(ahead);
+        }
+      fetcher.fetch_boxes(weights, at.column, kWeightLines, once, kInFlight);
+      if (lead > 0) --lead;
+      else ahead = chains.after(ahead);
+    }
   }
 
   MPK_DEVICE static Sums multiply(RingReader& ring, Boxes x, int part = 0) {

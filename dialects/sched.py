@@ -27,6 +27,7 @@ class ScheduleOp(Op):
     stages on their way. A stage holds `slices` times 128 elements of 8 weight rows, by default 8 times.
     With `wait_to_fetch`, it fetches for a task only once that task's inputs are there.
     With `scout`, it also asks for up to so many more stages to be brought into L2, at `scout_rate` MB/s.
+    In a wide step it does so only for weights that one task reads, and only while the ring is full.
     With `profile`, each task records its times. `untagged` says why `mpk-use-tags` had to leave the counters.
 
     mpk_sched.schedule workers(132) pages(12) in_flight(3) { ... }

@@ -163,8 +163,8 @@ def _stages_to_scout(function: func.FuncOp, target: Target) -> int:
     or if long tasks could stream faster than it lets them."""
     encoded = any(isinstance(op, task.WeightOp) and op.encoding for op in function.body.ops)
     multiplies = any(map(tile.streamed_weights, task.grids_in(function)))
-    holds_back = target.bandwidth > SCOUTED_BANDWIDTH and not _has_short_tasks(function)
-    return SCOUT_STAGES if multiplies and not (encoded or holds_back or tile.is_wide(function)) else 0
+    holds_back = target.bandwidth > SCOUTED_BANDWIDTH and not (_has_short_tasks(function) or tile.is_wide(function))
+    return SCOUT_STAGES if multiplies and not (encoded or holds_back) else 0
 
 
 def _fullest_stage(function: func.FuncOp) -> int:
@@ -188,7 +188,9 @@ def _stages_in_flight(function: func.FuncOp, scouts: bool) -> int:
 
     Stages that a scout has brought into L2 come sooner. If tasks are short, it has brought nearly all.
     """
-    if not scouts or tile.is_wide(function):
+    if tile.is_wide(function):
+        return 4
+    if not scouts:
         return 3
     return 1 if _has_short_tasks(function) else 2
 

@@ -26,6 +26,7 @@ from mpk.dialects.worker import (
 from mpk.passes.base import users_of
 from mpk.passes.tiling.grid_builder import GridBuilder, path_of, row_groups
 from mpk.passes.tiling.task_builder import ONE, Span, TaskBuilder, Window, parts_of, shifted
+from mpk.passes.tiling.wide_cuts import Cut, WideLinear
 
 MAX_TILE_ELEMENTS = 32768
 """A larger input of several rows would spill, or crowd the ring out of shared memory."""
@@ -35,10 +36,9 @@ WIDE_SHARED_BYTES = 160 * 1024
 """With less, a wide matmul's input would crowd the ring out."""
 SPLITS = (2, 4)
 LEAST_SPLIT_K = 2048
-LEAST_PAIRED_ROWS = 65
-SPLIT_OUTPUTS = 128
-TASK_BYTES = 128 * 1024
-"""What a worker could have read in the time that it takes to start and end a wide task."""
+LEAST_PAIRED_ROWS = 33
+STAGE_OUTPUTS = 128
+"""They fill a stage of the default size. Larger stages are fewer, so they pay only if L2 is the limit."""
 
 
 def is_best_wide(function: func.FuncOp, target: Target, groups: bool) -> bool:
@@ -83,12 +83,10 @@ class ColumnCut:
         self.splits = self.count_splits(width)
         self.wide = builder.wide and self.can_be_wide()
         self.height = _even_height(self.rows) if self.wide else MAX_ROWS
-        self.parts = self.count_parts(width) if self.wide else 1
-        """The tasks that share K between them."""
-        self.size = self.count_columns(width, self.parts)
+        self.size, self.parts = self.cut(width)
         self.tasks = ceil_div(width, self.size)
-        tall = self.wide and self.height >= LEAST_PAIRED_ROWS
-        self.pairs = tall and self.tasks % 2 == 0 and Target.of(fused).multicast
+        may_pair = self.wide and self.height >= LEAST_PAIRED_ROWS and Target.of(fused).multicast
+        self.pairs = may_pair and self.tasks % 2 == 0
         """Whether neighbouring tasks take neighbouring columns of the same rows, and so can share their input."""
         self.inputs: list[SSAValue] = []
         """The buffers that hold the parts of the linear's input, if tasks read it in place."""
@@ -103,7 +101,7 @@ class ColumnCut:
         alone = self.starts == [0] and len(parts_of(linear)) == 1 and not (self.choice or self.collective)
         if not alone or shape_of(linear.input)[1] < LEAST_SPLIT_K:
             return 1
-        return max([1, *(count for count in SPLITS if width <= workers // count * SPLIT_OUTPUTS)])
+        return max([1, *(count for count in SPLITS if width <= workers // count * STAGE_OUTPUTS)])
 
     def count_columns(self, width: int, parts: int) -> int:
         """Those of a task, so that the grid is as near as it can be to whole waves of tasks."""
@@ -114,33 +112,25 @@ class ColumnCut:
         workers, together = self.builder.workers, ceil_div(self.rows, self.height) * parts
         shares = max(1, workers // together)
         if self.wide:
-            grain, outputs = STAGE_ROWS, wide_outputs(self.height, Target.of(self.fused).arch)
-            fewest = ceil_div(width, outputs // len(self.starts) // grain * grain)
+            grain = STAGE_ROWS
+            fewest = ceil_div(width, STAGE_OUTPUTS // len(self.starts) // grain * grain)
             shares = ceil_div(fewest * together, workers) * workers // together
         elif self.batched or experts or isinstance(self.collective, tensor.AllReduceOp):
             shares *= ceil_div(width, shares * (NARROW_COLUMNS // grain * grain))
         return round_up(max(ceil_div(width, shares), min(width, STAGE_ROWS)), grain)
 
-    def count_parts(self, width: int) -> int:
-        """A task for each split, unless there are so many rows that whole sums move fewer bytes through L2."""
-        groups, workers = ceil_div(self.rows, self.height), self.builder.workers
-        if groups == 1 or self.splits == 1:
-            return self.splits
-        assert self.linear is not None
-        k, readers = shape_of(self.linear.input)[1], 2 if Target.of(self.fused).multicast else 1
-
-        def bytes_moved(parts: int) -> int:
-            size = self.count_columns(width, parts)
-            waves = ceil_div(ceil_div(width, size) * groups * parts, workers)
-            sums = 2 * f32.size * parts * self.rows * width // workers if parts > 1 else 0
-            return waves * (bf16.size * k // parts * (size + self.height // readers) + TASK_BYTES) + sums
-
-        return min((1, self.splits), key=bytes_moved)
+    def cut(self, width: int) -> Cut:
+        groups, target = ceil_div(self.rows, self.height), Target.of(self.fused)
+        if not (self.wide and self.linear and groups > 1):
+            parts = self.splits if self.wide else 1
+            return Cut(self.count_columns(width, parts), parts)
+        sizes = groups, self.height, shape_of(self.linear.input)[1], width, len(self.starts), self.builder.workers
+        return WideLinear(*sizes, target.multicast).best_cut(wide_outputs(self.height, target.arch), self.splits)
 
     def can_be_wide(self) -> bool:
         parts = parts_of(self.linear) if isinstance(self.linear, tensor.LinearOp) else []
         plain = all(isinstance(weight.owner, tensor.WeightOp) and not weight.owner.encoding for _, weight in parts)
-        fits = plain and len(self.starts) * STAGE_ROWS <= SPLIT_OUTPUTS
+        fits = plain and len(self.starts) * STAGE_ROWS <= STAGE_OUTPUTS
         return bool(parts) and fits and all(shape_of(source)[1] % WIDE_DEPTH == 0 for source, _ in parts)
 
     def run(self) -> None:

@@ -13,7 +13,7 @@ from mpk.lowering.layout import KernelLayout
 from mpk.runtime.launch.gpu import driver_on
 
 MAP_BYTES = 128
-BFLOAT16, SWIZZLE_128_BYTES, PROMOTE_TO_256_BYTES = 9, 3, 3
+BFLOAT16, SWIZZLE_128_BYTES, PROMOTE_TO_128_BYTES = 9, 3, 2
 """Values of the driver's enums."""
 
 
@@ -37,7 +37,7 @@ def _encoded(device: torch.device, address: int, rows: int, pitch_bytes: int, bo
     matrix = BFLOAT16, len(sizes), ctypes.c_void_p(address), sizes, pitches
     with driver_on(device):
         encode = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
-        status = encode(aligned, *matrix, box, steps, 0, SWIZZLE_128_BYTES, PROMOTE_TO_256_BYTES, 0)
+        status = encode(aligned, *matrix, box, steps, 0, SWIZZLE_128_BYTES, PROMOTE_TO_128_BYTES, 0)
     if status:
         raise Error(f"cuTensorMapEncodeTiled failed with error {status}; `mpk doctor` checks the driver")
     return ctypes.string_at(aligned, MAP_BYTES)

@@ -40,7 +40,8 @@ class WideMatmul {
   // `once` says that no other task reads these weights.
   template <class Fetcher>
   MPK_DEVICE static void fetch(Fetcher& fetcher, const Boxes (&weights)[Count], bool once, int part = 0) {
-    constexpr int kInFlight = (kStagesInFlight * 128 + kOutputs / 2) / kOutputs;  // the same bytes, however full the stages are
+    // The same bytes, however full the stages are. Boxes of x count for one stage.
+    constexpr int kInFlight = ((kStagesInFlight - (kStagesInFlight > 1)) * 128 + kOutputs / 2) / kOutputs;
     const Chains chains = chains_from(part);
     Chains::Place ahead = chains.start();
     int lead = 0;

@@ -16,18 +16,16 @@ class Encoding(NamedTuple):
     """Each plane is 4 bits for each element."""
     header_bytes: int
     chunks_per_piece: int
-    """A piece is what one stage of the ring holds of a row."""
+    """A piece is the part of 8 rows that one copy fetches. A chunk is a slice for each chain of a sum."""
     spills: bool = False
     """Whether slices that do not fit are kept whole, after the rows."""
 
     def row_bytes(self, k: int) -> int:
-        slices = ceil_div(k, SLICE)
-        headers = ceil_div(slices, SLICES_PER_CHUNK) * SLICES_PER_CHUNK
-        return headers * self.header_bytes + slices * self.planes * PLANE_BYTES
+        return ceil_div(k, SLICE) * (self.header_bytes + self.planes * PLANE_BYTES)
 
     def matrix_bytes(self, rows: int, k: int) -> int:
         return round_up(rows, INTERLEAVED_ROWS) * self.row_bytes(k)
 
 
-ENCODINGS = {"packed": Encoding(3, 4, 1, spills=True), "fp8": Encoding(2, 2, 2), "int4": Encoding(1, 2, 4)}
+ENCODINGS = {"packed": Encoding(3, 4, 1, spills=True), "fp8": Encoding(2, 2, 2), "int4": Encoding(1, 2, 2)}
 FORMATS = ("bf16", *ENCODINGS)

@@ -36,9 +36,6 @@ GROUP_COLUMNS = 128
 BATCH_SUMS_BYTES = 48 * 1024
 """The most that a batched matmul's partial sums take. It reads its input once for each such group of outputs."""
 
-STAGING_SHARED_BYTES = 200 * 1024
-"""With this much shared memory, a batched matmul also has room for a chunk of its input."""
-
 BLOCK_POSITIONS = 16
 """The positions in one page of the KV cache."""
 SAMPLER_BYTES = 9 * 1024
@@ -53,6 +50,6 @@ def stage_bytes(slices: int = WARPS) -> int:
     return STAGE_ROWS * (2 * 128 * slices + 64)
 
 
-def wide_outputs(rows: int, arch: int) -> int:
+def wide_outputs(tall: bool, arch: int) -> int:
     """The most outputs of a wide matmul's task. Two sets of sums must fit the registers, of which Hopper has more."""
-    return 192 if rows >= TALL_ROWS and arch == 90 else 128
+    return 192 if tall and arch == 90 else 128

@@ -43,7 +43,11 @@ class TaskPrinter:
     def fetches(self) -> list[str]:
         lines = []
         for op in self.ops:
-            if isinstance(op, tile.MatmulOp) and op.wide:
+            if isinstance(op, tile.MatmulOp) and op.wide and op.encoding:
+                lines.append(
+                    f"{self.matmul(op)}::fetch(fetcher, {self.starts(op)}, {self.outputs(op)}{self.part(op)});"
+                )
+            elif isinstance(op, tile.MatmulOp) and op.wide:
                 weights = ", ".join(self.boxes(op, weight) for weight in op.weights)
                 once = str(op.shape[0] == shape_of(task.view_of(op.input).buffer)[0]).lower()
                 lines.append(f"{self.matmul(op)}::fetch(fetcher, {{{weights}}}, {once}{self.part(op)});")
@@ -64,12 +68,14 @@ class TaskPrinter:
 
     def stream(self, op: tile.ProductOp) -> str:
         """Where each weight's rows start, the bytes between any experts and between rows, and how many rows."""
-        weights, axes = [self.address(weight) for weight in op.weights], 3 if isinstance(op, tile.ExpertsOp) else 2
-        starts = ", ".join(f"{{{weight.matrix}, {weight.start(-2)}}}" for weight in weights)
+        first, axes = self.address(op.weights[0]), 3 if isinstance(op, tile.ExpertsOp) else 2
         pitches = ", ".join(
-            str(stride * (1 if weights[0].view.encoding else bf16.size)) for stride in weights[0].strides[-axes:-1]
+            str(stride * (1 if first.view.encoding else bf16.size)) for stride in first.strides[-axes:-1]
         )
-        return f"{{{starts}}}, {pitches}, {self.outputs(op)}"
+        return f"{self.starts(op)}, {pitches}, {self.outputs(op)}"
+
+    def starts(self, op: tile.ProductOp) -> str:
+        return _braces(*(_braces(weight.matrix, weight.start(-2)) for weight in map(self.address, op.weights)))
 
     def boxes(self, op: tile.TileOp, region: SSAValue) -> str:
         """A region by its tensor map, which takes all of the buffer's axes but the last as rows."""
@@ -97,11 +103,15 @@ class TaskPrinter:
     def multiply(self, op: tile.MatmulOp) -> str:
         if op.wide:
             return f"{self.matmul(op)}::products({'sums' if op is self.leading else self.sums(op)}, {self.outputs(op)})"
-        arguments = f"worker.ring, {self.operands(op)}, {self.outputs(op)}{self.decoder(op)}"
+        arguments = f"worker.ring, {self.operands(op)}, {self.outputs(op)}"
+        if op.encoding:
+            rows = (self.address(weight).start(-2) for weight in op.weights)
+            arguments += f", {_braces(self.decoder(op), _braces(*rows))}"
         return f"{self.matmul(op)}::run({'held, ' * (op is self.held)}{arguments})"
 
     def sums(self, op: tile.MatmulOp) -> str:
-        return f"{self.matmul(op)}::multiply(worker.ring, {self.boxes(op, op.input)}{self.part(op)})"
+        decoder = f", {self.decoder(op)}" if op.encoding else ""
+        return f"{self.matmul(op)}::multiply(worker.ring, {self.boxes(op, op.input)}{decoder}{self.part(op)})"
 
     def tagged_loads(self) -> list[str]:
         return [f"load{index}" for index, op in enumerate(self.loads) if self.address(op.operands[0]).tagged]
@@ -242,11 +252,11 @@ class TaskPrinter:
         return first
 
     def matmul(self, op: tile.MatmulOp) -> str:
-        (rows, columns), encoding = op.shape, task.view_of(op.weights[0]).encoding
+        (rows, columns), encoding = op.shape, op.encoding
         sizes = _sizes(columns, op.k, len(op.weights))
         if op.wide:
-            parts = 1 if op.part else op.split_count
-            return f"WideMatmul<{rows}, {sizes}, {_sizes(op.split_count, parts, op.input_stages)}>"
+            sizes = f"{rows}, {sizes}, {_sizes(op.split_count, 1 if op.part else op.split_count, op.input_stages)}"
+            return f"WideEncoded<{sizes}, {encoding.capitalize()}>" if encoding else f"WideMatmul<{sizes}>"
         if encoding or op.splits:
             sizes += f", {(encoding or 'plain').capitalize()}, {op.split_count}"
         return f"BatchMatmul<{rows}, {op.group}, {sizes}>" if op.batched else f"Matmul<{sizes}>"
@@ -256,9 +266,9 @@ class TaskPrinter:
 
     def decoder(self, op: tile.MatmulOp) -> str:
         weight = self.address(op.weights[0])
-        if not (weight.buffer and weight.view.encoding and ENCODINGS[weight.view.encoding].spills):
-            return ""
-        return f", {{{weight.base} + {weight.buffer.spills_offset}}}"
+        if weight.buffer and ENCODINGS[str(op.encoding)].spills:
+            return _braces(f"{weight.base} + {weight.buffer.spills_offset}")
+        return _braces()
 
     def stripe(self, op: tile.CacheAccessOp) -> str:
         """The object through which the op reaches its cache."""
@@ -323,6 +333,10 @@ CALLS: dict[type[tile.TileOp], Callable[[TaskPrinter, Any], str]] = {
 
 def _sizes(*sizes: int) -> str:
     return ", ".join(map(str, sizes))
+
+
+def _braces(*values: str) -> str:
+    return "{" + ", ".join(values) + "}"
 
 
 def _score(op: AttendingOp) -> str:

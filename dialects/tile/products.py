@@ -18,7 +18,7 @@ from xdsl.irdl import operand_def, opt_prop_def, traits_def, var_operand_def, va
 from xdsl.traits import MemoryReadEffect
 
 from mpk.dialects import worker
-from mpk.dialects.encodings import SLICE
+from mpk.dialects.encodings import INTERLEAVED_ROWS, SLICE
 from mpk.dialects.layouts import largest_index
 from mpk.dialects.meaning import Evaluator, Value
 from mpk.dialects.syntax import define
@@ -57,14 +57,13 @@ class ProductOp(TileOp):
 
     @property
     def group(self) -> int:
-        """How many stages' outputs it sums at once, if it is batched."""
-        rows, stages = self.shape[0], len(self.weights) * ceil_div(shape_of(self.weights[0])[-2], STAGE_ROWS)
+        """How many outputs a batched one sums at once: all, or else an even share of one weight's."""
+        rows, columns = self.shape[0], round_up(shape_of(self.weights[0])[-2], STAGE_ROWS)
         budget = worker.BATCH_SUMS_BYTES if rows > MAX_TILE_ROWS else worker.BATCH_SUMS_BYTES // 2
-        return ceil_div(stages, ceil_div(stages, max(1, budget // (4 * WARPS * rows * STAGE_ROWS))))
-
-    @property
-    def sums_bytes(self) -> int:
-        return self.group * 4 * STAGE_ROWS * (WARPS * self.shape[0] + 1)
+        pairs = budget // (4 * WARPS * rows * 2 * STAGE_ROWS)
+        if len(self.weights) * columns <= pairs * 2 * STAGE_ROWS:
+            return len(self.weights) * columns
+        return min(columns, round_up(ceil_div(columns, ceil_div(columns, pairs * 2 * STAGE_ROWS)), 2 * STAGE_ROWS))
 
     @property
     def has_gpu_form(self) -> bool:
@@ -136,10 +135,18 @@ class MatmulOp(ProductOp):
             self.expect_tile(product, (rows, columns))
 
     @property
+    def encoding(self) -> str | None:
+        return view_of(self.weights[0]).encoding
+
+    @property
+    def tall(self) -> bool:
+        """Whether a wide one deals its rows to the warpgroups. Only their outputs' operand can come from registers."""
+        return self.shape[0] >= worker.TALL_ROWS and not self.encoding
+
+    @property
     def stage_lines(self) -> int:
-        """The lines of a stage that a wide one's MMAs read."""
-        outputs = len(self.weights) * self.box_rows(self.weights[0])
-        return round_up(outputs, 16 if self.shape[0] >= worker.TALL_ROWS else 128)
+        """The outputs that a wide one's MMAs take."""
+        return round_up(len(self.weights) * round_up(self.shape[1], STAGE_ROWS), 16 if self.tall else 128)
 
     @property
     def input_stages(self) -> int:
@@ -147,28 +154,28 @@ class MatmulOp(ProductOp):
         return min(worker.WIDE_INPUT_BYTES // (LINE_BYTES * self.box_rows(self.input)), worker.MAX_INPUT_STAGES)
 
     def box_rows(self, region: SSAValue) -> int:
-        if not self.wide:
+        if not self.wide or view_of(region).encoding:
             return 0
         return round_up(self.shape[0], 16) if region is self.input else round_up(self.shape[1], 8)
 
     @property
     def has_gpu_form(self) -> bool:
         if self.wide:
-            (rows, columns), plain = self.shape, not view_of(self.weights[0]).encoding
-            fits = rows <= worker.MAX_BATCH and self.stage_lines <= worker.wide_outputs(rows, Target.of(self).arch)
-            return plain and fits and columns % QUAD == 0 and self.k % worker.WIDE_DEPTH == 0
+            (rows, columns), most = self.shape, worker.wide_outputs(self.tall, Target.of(self).arch)
+            starts = [row[-2] for weight in self.weights for row in view_of(weight).coefficients if self.encoding]
+            fits = rows <= worker.MAX_BATCH and self.stage_lines <= most and self.k % worker.WIDE_DEPTH == 0
+            return fits and columns % QUAD == 0 and not any(start % INTERLEAVED_ROWS for start in starts)
         return super().has_gpu_form if self.batched else self.shape[0] <= MAX_TILE_ROWS
 
     @property
     def scratch_bytes(self) -> int:
         rows, columns = self.shape
         if self.wide:
-            lines, tall = self.box_rows(self.input), rows >= worker.TALL_ROWS
+            lines, tall = self.box_rows(self.input), self.tall
             inputs = LINE_BYTES * (self.input_stages * lines + tall * (worker.MAX_BATCH - lines)) + 512
             return max(inputs, 4 * 64 * (self.stage_lines + 8) if tall else 4 * lines * (self.stage_lines + 4))
         if self.batched:
-            stages_input = Target.of(self).shared_bytes >= worker.STAGING_SHARED_BYTES
-            return self.sums_bytes + stages_input * rows * 2 * 128 * WARPS
+            return 4 * self.group * (WARPS * rows + 1) + 1024 * WARPS
         group = min(round_up(columns, STAGE_ROWS), worker.GROUP_COLUMNS)
         return rows * (2 * round_up(self.k, 128) + 4 * len(self.weights) * WARPS * group)
 

@@ -50,6 +50,11 @@ class _Grouper:
             if has(op, traits.TakesEpilogue, traits.Streams):
                 groups.append(self.epilogue(op) if self.neighbours and has(op, traits.TakesEpilogue) else [op])
                 self.claimed.update(groups[-1])
+        if self.neighbours:
+            for op in ops:
+                self.recompute_for_linear(op)
+            self.order = {op: index for index, op in enumerate(self.block.ops)}
+            ops = [op for op in self.block.ops if isinstance(op, tensor.ValueOp)]
         for group in groups:
             if has(group[0], traits.Streams):
                 self.add_prologue(group)
@@ -62,6 +67,41 @@ class _Grouper:
         # From last to first, so that a group's copies of free ops exist before their sources move.
         for group in sorted(groups, key=lambda group: -max(self.order[op] for op in group)):
             self.wrap(sorted(group, key=self.order.__getitem__))
+
+    def recompute_for_linear(self, op: tensor.ValueOp) -> None:
+        """Gives a linear its own copy of a residual sum that follows a norm, as Gemma's do, which saves a grid.
+
+        The original joins the next such sum. That one then has two norms, so it is stored, and no copy grows longer.
+        """
+        users = set(users_of(op))
+        reader = next((user for user in users if self.leads_to_linear(user, op)), None)
+        if op in self.claimed or not is_elementwise(op) or len(users) != 2 or reader is None:
+            return
+        (other,) = users - {reader}
+        own = self.only_for(op)
+        if (
+            is_elementwise(other)
+            and other not in self.claimed
+            and sum(has(each, traits.WholeRows) for each in own) == 1
+        ):
+            copies: dict[SSAValue, SSAValue] = {}
+            Rewriter.insert_op([each.clone(copies) for each in own], InsertPoint.after(op))
+            op.result.replace_uses_with_if(copies[op.result], lambda use: use.operation is reader)
+
+    def leads_to_linear(self, user: Operation, op: Operation) -> bool:
+        if isinstance(user, tensor.LinearOp):
+            return user.input.owner is op
+        further = set(users_of(user))
+        return self.is_spare(user) and len(further) == 1 and self.leads_to_linear(further.pop(), user)
+
+    def only_for(self, op: Operation) -> list[Operation]:
+        """The row-local ops that serve `op` alone, and then `op`."""
+        sources = dict.fromkeys(value.op for value in op.operands if isinstance(value, OpResult))
+        own = (source for source in sources if self.is_spare(source) and set(users_of(source)) == {op})
+        return [*(each for source in own for each in self.only_for(source)), op]
+
+    def is_spare(self, op: Operation) -> bool:
+        return op in self.order and op not in self.claimed and has(op, traits.RowLocal)
 
     def must_be_stored(self, op: Operation) -> bool:
         leaving = func.ReturnOp | tensor.YieldOp | tensor.RepeatOp

@@ -10,6 +10,7 @@ from xdsl.ir.affine import AffineExpr, AffineMap
 
 from mpk.common.errors import UnsupportedError
 from mpk.dialects import program, task, tensor, tile
+from mpk.dialects.encodings import INTERLEAVED_ROWS
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.target import Target
 from mpk.dialects.tile import QUAD
@@ -80,6 +81,8 @@ class ColumnCut:
         users = list(users_of(self.linear)) if self.linear else []
         self.starts = sorted({user.start.value.data if isinstance(user, tensor.SliceOp) else 0 for user in users})
         """Where the windows of the linear's result start, such as those of the gate and the up projection."""
+        weights = [weight.owner for _, weight in parts_of(self.linear)] if self.linear else []
+        self.encoded = any(isinstance(weight, tensor.WeightOp) and weight.encoding for weight in weights)
         self.splits = self.count_splits(width)
         self.wide = builder.wide and self.can_be_wide()
         self.height = _even_height(self.rows) if self.wide else MAX_ROWS
@@ -107,6 +110,7 @@ class ColumnCut:
         """Those of a task, so that the grid is as near as it can be to whole waves of tasks."""
         experts = self.linear if isinstance(self.linear, tensor.ExpertsOp) else None
         grain = tile.INTERLEAVE * experts.chosen if experts and not experts.shares else QUAD
+        grain = INTERLEAVED_ROWS if self.encoded else grain
         if grain > NARROW_COLUMNS:
             raise UnsupportedError(f"a row may choose at most {NARROW_COLUMNS // tile.INTERLEAVE} experts on a GPU")
         workers, together = self.builder.workers, ceil_div(self.rows, self.height) * parts
@@ -125,12 +129,14 @@ class ColumnCut:
             parts = self.splits if self.wide else 1
             return Cut(self.count_columns(width, parts), parts)
         sizes = groups, self.height, shape_of(self.linear.input)[1], width, len(self.starts), self.builder.workers
-        return WideLinear(*sizes, target.multicast).best_cut(wide_outputs(self.height, target.arch), self.splits)
+        most = wide_outputs(not self.encoded, target.arch)
+        return WideLinear(*sizes, target.multicast, most if self.encoded else 16).best_cut(most, self.splits)
 
     def can_be_wide(self) -> bool:
         parts = parts_of(self.linear) if isinstance(self.linear, tensor.LinearOp) else []
-        plain = all(isinstance(weight.owner, tensor.WeightOp) and not weight.owner.encoding for _, weight in parts)
-        fits = plain and len(self.starts) * STAGE_ROWS <= STAGE_OUTPUTS
+        stored = all(isinstance(weight.owner, tensor.WeightOp) for _, weight in parts)
+        aligned = not (self.encoded and any(start % INTERLEAVED_ROWS for start in self.starts))
+        fits = stored and aligned and len(self.starts) * STAGE_ROWS <= STAGE_OUTPUTS
         return bool(parts) and fits and all(shape_of(source)[1] % WIDE_DEPTH == 0 for source, _ in parts)
 
     def run(self) -> None:

@@ -10,7 +10,7 @@ from mpk.common.errors import Error, UnsupportedError
 from mpk.dialects import program, task, tensor
 from mpk.dialects.target import Target
 from mpk.dialects.traits import Stateful, holds
-from mpk.dialects.types import shape_of
+from mpk.dialects.types import Shape, shape_of
 from mpk.dialects.worker import ROW_ALIGNMENT
 from mpk.passes.base import FunctionPass, users_of
 from mpk.passes.tensor.fuse import Fuse
@@ -155,7 +155,13 @@ class _Tiler(GridBuilder):
         write, *others = (view for view in views if view.buffer is new and view.writes)
         later = self.grids[self.grids.index(write.grid) :]
         return not others and all(
-            view.grid is write.grid and (view.at, view.sizes) == (write.at, write.sizes)
+            view.grid is write.grid and _places(view) == _places(write)
             for view in views
             if view.buffer is old and view.grid in later
         )
+
+
+def _places(view: task.ViewOp) -> list[Shape]:
+    """What decides each task's region. An axis of the grid that has one task moves nothing."""
+    origin, *steps, by_trip = view.coefficients
+    return [view.sizes, origin, by_trip, *(step for step, size in zip(steps, view.grid.sizes, strict=True) if size > 1)]

@@ -36,6 +36,8 @@ class WideLinear:
     """A task takes its columns of each, as it does of the gate and the up projection."""
     workers: int
     multicast: bool
+    mma_outputs: int
+    """The tensor cores take a multiple of so many outputs, however few a task has."""
 
     def best_cut(self, most_outputs: int, splits: int) -> Cut:
         sizes = range(STAGE_ROWS, most_outputs // self.windows + 1, STAGE_ROWS)
@@ -48,7 +50,7 @@ class WideLinear:
         for_each_of_k = max(
             tasks / self.workers * bf16.size * (outputs + self.height / readers),
             waves * bf16.size * (outputs + self.height) / LONE_SPEED,
-            waves * PRODUCT_TIME * round_up(outputs, 16),
+            waves * PRODUCT_TIME * round_up(outputs, self.mma_outputs),
         )
         sums = f32.size * cut.parts * self.groups * self.height * self.width / self.workers if cut.parts > 1 else 0
         return for_each_of_k * self.k / cut.parts + waves * TASK_TIME + 2 * sums

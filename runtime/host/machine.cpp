@@ -216,9 +216,9 @@ char* swizzled(const char* address) {
 struct Line {
   float values[64];
 
-  Line(const char* tile, int line) {
+  Line(const char* tile, int line, const uint16_t* otherwise = nullptr) {
     for (int k = 0; k < 64; ++k) {
-      const uint32_t bits = *reinterpret_cast<const uint16_t*>(swizzled(tile + line * 128 + 2 * k)) << 16;
+      const uint32_t bits = (tile ? *reinterpret_cast<const uint16_t*>(swizzled(tile + line * 128 + 2 * k)) : otherwise[k]) << 16;
       memcpy(&values[k], &bits, 4);
     }
   }
@@ -251,9 +251,9 @@ void start_mma(const Mma& mma) { self->mmas.push_back(mma); }
 
 void finish_mmas(int pending) {
   for (; int(self->mmas.size()) > pending; self->mmas.pop_front()) {
-    const auto [sums, count, a, b, adds] = self->mmas.front();
+    const auto& [sums, count, a, b, adds, rows] = self->mmas.front();
     const int lane = self->index % 32, row = self->index % 128 / 32 * 16 + lane / 4;
-    const Line upper(a, row), lower(a, row + 8);
+    const Line upper(a, row, rows[0]), lower(a, row + 8, rows[1]);
     for (int pair = 0; pair < count / 2; ++pair) {
       const Line column(b, pair / 2 * 8 + lane % 4 * 2 + pair % 2);
       float* own = sums + pair / 2 * 4 + pair % 2;

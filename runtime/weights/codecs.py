@@ -60,18 +60,24 @@ def _decode_int4(cells: torch.Tensor, headers: torch.Tensor) -> torch.Tensor:
 
 
 def _encode_fp8(terms: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """term = E4M3 * scale, and the header is the bfloat16 scale. A cell holds two terms, the earlier one low."""
+    """term = E4M3 * scale, and the header is the bfloat16 scale.
+
+    A cell holds two terms. The earlier has its sign in bit 15 and the rest in bits 10 to 4. The later has its sign in
+    bit 11, and the rest in bits 14 to 12 and 3 to 0.
+    """
     largest = torch.finfo(torch.float8_e4m3fn).max
     _expect_within(terms, largest * 2**7, "fp8")  # the kernel multiplies the scale by 2^120
     scale = (terms.abs().amax((1, 2)).float() / largest).clamp(min=2.0**-100).bfloat16()
     codes = (
         (terms.float() / _per_term(scale)).clamp_(-largest, largest).to(torch.float8_e4m3fn).view(torch.uint8).short()
     )
-    return codes[:, 0::2] | codes[:, 1::2] << 8, _bits(scale)
+    first, second = codes[:, 0::2], codes[:, 1::2]
+    return (first & 128 | second & 112) << 8 | (first & 127 | second & 128) << 4 | second & 15, _bits(scale)
 
 
 def _decode_fp8(cells: torch.Tensor, headers: torch.Tensor) -> torch.Tensor:
-    codes = cells.view(torch.uint8).unflatten(2, (-1, 2)).transpose(2, 3).flatten(1, 2)
+    high, middle, low = (cells >> 8).byte(), (cells >> 4).byte(), cells.byte()
+    codes = torch.stack([high & 128 | middle & 127, middle & 128 | high & 112 | low & 15], dim=2).flatten(1, 2)
     values: torch.Tensor = codes.view(torch.float8_e4m3fn).bfloat16()
     return values * _per_term(_value(headers))
 

@@ -21,6 +21,7 @@ struct Mma {
   int count;
   const char *a, *b;
   bool adds;
+  uint16_t rows[2][64];  // this thread's two of `a`, if that came from registers and is null
 };
 void start_mma(const Mma& mma);
 void finish_mmas(int pending);

@@ -9,11 +9,12 @@ from mpk import LLM
 from mpk.checkpoint.checkpoint import Checkpoint
 from mpk.cli.main import main
 from mpk.common.errors import Error
-from mpk.dialects import program
+from mpk.dialects import program, tile
 from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.target import Target
 from mpk.passes.pipeline import passes_up_to, run_passes, with_options
 from mpk.passes.tensor.encode_weights import EncodeWeights
+from mpk.passes.tiling.tile import Tile
 from mpk.runtime.launch.devices import memory_of
 from mpk.runtime.launch.kernel import Kernel
 from mpk.runtime.state.storage import State
@@ -25,6 +26,16 @@ func.func @linear(%x: tensor<{rows}x{terms}xbf16>) -> tensor<{rows}x{columns}xf3
   %w = mpk.weight ["w"] : tensor<{columns}x{terms}xbf16>
   %y = mpk.linear %x, %w : tensor<{rows}x{columns}xf32>
   return %y : tensor<{rows}x{columns}xf32>
+}}
+"""
+GATED = """
+func.func @gated(%x: tensor<{rows}x{terms}xbf16>) -> tensor<{rows}x{half}xf32> {{
+  %w = mpk.weight ["w"] : tensor<{columns}x{terms}xbf16>
+  %y = mpk.linear %x, %w : tensor<{rows}x{columns}xf32>
+  %gate = mpk.slice %y start(0) : tensor<{rows}x{half}xf32>
+  %up = mpk.slice %y start({half}) : tensor<{rows}x{half}xf32>
+  %z = mpk.map mul %gate, %up : tensor<{rows}x{half}xf32>
+  return %z : tensor<{rows}x{half}xf32>
 }}
 """
 
@@ -49,11 +60,12 @@ def with_outliers(weight):
     return weight
 
 
-def run_linear(name, weight, x, device):
+def run_linear(name, weight, x, device, text=LINEAR, wide=False, arch=90):
     rows, (columns, terms) = len(x), weight.shape
-    module = program.parse(LINEAR.format(rows=rows, terms=terms, columns=columns))
-    Target(90, 3, 227 * 1024, 3000).attach(module)
-    run_passes(module, with_options(passes_up_to("sched"), [EncodeWeights(name)]))
+    module = program.parse(text.format(rows=rows, terms=terms, columns=columns, half=columns // 2))
+    Target(arch, 3, 227 * 1024, 3000).attach(module)
+    run_passes(module, with_options(passes_up_to("sched"), [EncodeWeights(name), Tile(wide=wide)]))
+    assert tile.is_wide(module) == wide
     return Kernel(module, State({"w": weight}, memory_of(device), 1, 16))(x.to(memory_of(device)))[0].cpu()
 
 
@@ -106,6 +118,27 @@ def test_the_kernel_gives_the_bits_of_the_decoded_weights(name, rows, terms, dev
     expected = run_linear("bf16", decoded, x, device)
     assert relative_error(expected, x.float() @ decoded.float().T) < 1e-5
     assert torch.equal(run_linear(name, weight, x, device), expected)
+
+
+WIDTHS = {
+    "an up projection that starts inside 8 rows": ("int4", 3, 2 * 301, 2100, {}),
+    "the same, read in place": ("fp8", 11, 2 * 301, 2100, {}),
+    "too many rows for a whole piece": ("int4", 19, 2 * 24, 3300, {"arch": 80}),
+    "wide, with half a slice": ("int4", 17, 2 * 160, 3136, {"wide": True}),
+    "wide, in two stages": ("fp8", 33, 2 * 168, 2048, {"wide": True, "arch": 80}),
+    "wide, in groups of rows": ("packed", 130, 2 * 56, 1088, {"wide": True}),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("name", "rows", "columns", "terms", "options"), WIDTHS.values(), ids=WIDTHS)
+def test_a_row_has_the_same_bits_at_any_width(name, rows, columns, terms, options, device):
+    weight, x = gaussian(columns, terms), gaussian(rows, terms, seed=1)
+    weight = with_outliers(weight) if name == "packed" else weight
+    decoded, _ = round_trip(name, weight)
+    products = run_linear(name, weight, x, device, GATED, **options)
+    assert relative_error(products, torch.mul(*(x.float() @ decoded.float().T).chunk(2, 1))) < 1e-5
+    assert torch.equal(products[-1:], run_linear("bf16", decoded, x[-1:], device, GATED))
 
 
 def test_the_kernel_mends_an_escape_in_every_place():

@@ -35,8 +35,6 @@ using machine::shared_memory;
 using machine::spin;
 using machine::thread_index;
 
-inline void copy_async_through_l1(void* to, const void* from) { copy_async(to, from); }
-
 inline void copy_async_streaming(void* to, const void* from) { copy_async(to, from); }
 
 template <int Pending>
@@ -86,13 +84,12 @@ inline float widen_f16(uint16_t bits) {
   return (bits >> 15 ? -1 : 1) * (exponent < 31 ? finite : mantissa ? NAN : INFINITY);
 }
 
-inline uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
-  return pack_bf16(as_float(a << 16) * as_float(b << 16), as_float(a & 0xffff0000) * as_float(b & 0xffff0000));
+inline uint32_t multiply_add_bf16_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) { return as_float(a >> shift << 16) * as_float(b >> shift << 16) + as_float(c >> shift << 16); };
+  return pack_bf16(half(0), half(16));
 }
 
-inline uint32_t subtract_bf16_pairs(uint32_t a, uint32_t b) {
-  return pack_bf16(as_float(a << 16) - as_float(b << 16), as_float(a & 0xffff0000) - as_float(b & 0xffff0000));
-}
+inline uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) { return multiply_add_bf16_pairs(a, b, 0x80008000u); }
 
 inline uint32_t and_or(uint32_t value, uint32_t mask, uint32_t other) { return (value & mask) | other; }
 
@@ -146,6 +143,17 @@ inline void fence_after_warpgroup_mma() {}
 template <int Count>
 void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b, bool adds = true) {
   machine::start_mma({sum, Count, a, b, adds});
+}
+
+template <int Count>
+void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[4], const char* b, bool adds) {
+  machine::Mma mma = {sum, Count, nullptr, b, adds};
+  for (int n = 0; n < 4; ++n) {
+    const machine::Offer* offers = machine::exchange({{a[n].x, a[n].y, a[n].z, a[n].w}});
+    for (int k = 0; k < 16; ++k)
+      for (int half = 0; half < 2; ++half) mma.rows[half][16 * n + k] = matrix_element(offers, half + k / 8 * 2, own_lane() / 4, k % 8);
+  }
+  machine::start_mma(mma);
 }
 
 template <int Pending = 0, int Count>

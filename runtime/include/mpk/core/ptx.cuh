@@ -24,7 +24,7 @@ MPK_DEVICE int thread_index() {
 MPK_DEVICE int block_index() {
   int index = blockIdx.x;
   // Only these kernels spill what is worked out from it.
-  if constexpr (!kBulkCopy || kRows > 8) asm volatile("" : "+r"(index));
+  if constexpr (!kBulkCopy || kRows > 4) asm volatile("" : "+r"(index));
   return index;
 }
 
@@ -117,15 +117,13 @@ MPK_DEVICE float widen_f16(uint16_t bits) {
   return value;
 }
 
-MPK_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));  // adding -0 changes nothing
+MPK_DEVICE uint32_t multiply_add_bf16_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 
-MPK_DEVICE uint32_t subtract_bf16_pairs(uint32_t a, uint32_t b) {
-  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(0xbf80bf80u));  // a + b * -1
-  return a;
-}
+// Adding -0 changes nothing.
+MPK_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) { return multiply_add_bf16_pairs(a, b, 0x80008000u); }
 
 // (value & mask) | other, in one instruction even where mask and other are both constants.
 MPK_DEVICE uint32_t and_or(uint32_t value, uint32_t mask, uint32_t other) {
@@ -206,6 +204,19 @@ MPK_DEVICE void fence_before_warpgroup_mma() { asm volatile("fence.proxy.async.s
 MPK_WGMMA(16) MPK_WGMMA(32) MPK_WGMMA(48) MPK_WGMMA(64) MPK_WGMMA(80) MPK_WGMMA(96)
 MPK_WGMMA(112) MPK_WGMMA(128) MPK_WGMMA(144) MPK_WGMMA(160) MPK_WGMMA(176) MPK_WGMMA(192)
 
+// The same with `a` in registers, whose numbers follow those of the sum.
+#define MPK_WGMMA_FROM_REGISTERS(n, numbers)                                                                        \
+  MPK_DEVICE void wgmma(float (&d)[n / 2], uint4 a, uint64_t b, int adds) {                                         \
+    int unused;                                                                                                     \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;"                                                            \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" MPK_SUMS_##n "}, {" numbers "}, %1, p, 1, 1, 0; }" \
+                 : "=r"(unused), "+l"(b), "+r"(adds), MPK_REGISTERS_##n : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w) : "memory");    \
+  }
+MPK_WGMMA_FROM_REGISTERS(16, "%11,%12,%13,%14") MPK_WGMMA_FROM_REGISTERS(32, "%19,%20,%21,%22")
+MPK_WGMMA_FROM_REGISTERS(48, "%27,%28,%29,%30") MPK_WGMMA_FROM_REGISTERS(64, "%35,%36,%37,%38")
+MPK_WGMMA_FROM_REGISTERS(80, "%43,%44,%45,%46") MPK_WGMMA_FROM_REGISTERS(96, "%51,%52,%53,%54")
+MPK_WGMMA_FROM_REGISTERS(112, "%59,%60,%61,%62") MPK_WGMMA_FROM_REGISTERS(128, "%67,%68,%69,%70")
+
 // Keeps the compiler from moving a use of the sum across the instructions around it.
 template <int Count>
 MPK_DEVICE void pin(float (&sum)[Count]) {
@@ -213,10 +224,25 @@ MPK_DEVICE void pin(float (&sum)[Count]) {
   for (float& each : sum) asm volatile("" : "+f"(each)::"memory");
 }
 
+// For elements 16 n on: the address, 1,024 bytes from one 8 lines to the next, and the 128-byte swizzle.
+MPK_DEVICE uint64_t descriptor(const char* tile, int n) {
+  return (((shared_address(tile) & (kPairs ? 0xfffff : ~0u)) >> 4) + (1 << 16) + 2 * n) | 64ull << 32 | 1ull << 62;
+}
+
+// Here `a` is this warp's 16 rows, as `mma` takes them.
+template <int Count>
+MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[4], const char* b, bool adds) {
+  pin(sum);
+#pragma unroll
+  for (uint4& each : a) asm volatile("" : "+r"(each.x), "+r"(each.y), "+r"(each.z), "+r"(each.w));  // ready before the fence
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int n = 0; n < 4; ++n) wgmma(sum, a[n], descriptor(b, n), adds || n > 0);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
 template <int Count>
 MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b, bool adds = true) {
-  // The address, 1,024 bytes from one 8 lines to the next, and the 128-byte swizzle.
-  const auto descriptor = [](const char* tile, int n) { return (((shared_address(tile) & (kPairs ? 0xfffff : ~0u)) >> 4) + (1 << 16) + 2 * n) | 64ull << 32 | 1ull << 62; };
   pin(sum);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
@@ -237,20 +263,28 @@ MPK_DEVICE void fence_after_warpgroup_mma() {}
 MPK_DEVICE void fence_before_warpgroup_mma() {}
 
 template <int Count>
-MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b, bool adds = true) {
-  const int lane = threadIdx.x % 32, line = threadIdx.x / 32 % 4 * 16 + lane % 16;
+MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[4], const char* b, bool adds) {
+  const int lane = threadIdx.x % 32;
 #pragma unroll
   for (float& each : sum) each = adds ? each : 0;
 #pragma unroll
   for (int n = 0; n < 4; ++n) {
-    const uint4 rows = load_matrices(a + line * 128 + ((2 * n + lane / 16) ^ lane % 8) * 16);
 #pragma unroll
     for (int i = 0; i < Count; i += 8) {
       const uint4 columns = load_matrices(b + (2 * i + lane / 16 * 8 + lane % 8) * 128 + ((2 * n + lane / 8 % 2) ^ lane % 8) * 16);
-      mma(reinterpret_cast<float (&)[4]>(sum[i]), rows, {columns.x, columns.y});
-      mma(reinterpret_cast<float (&)[4]>(sum[i + 4]), rows, {columns.z, columns.w});
+      mma(reinterpret_cast<float (&)[4]>(sum[i]), a[n], {columns.x, columns.y});
+      mma(reinterpret_cast<float (&)[4]>(sum[i + 4]), a[n], {columns.z, columns.w});
     }
   }
+}
+
+template <int Count>
+MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b, bool adds = true) {
+  const int lane = threadIdx.x % 32, line = threadIdx.x / 32 % 4 * 16 + lane % 16;
+  uint4 rows[4];
+#pragma unroll
+  for (int n = 0; n < 4; ++n) rows[n] = load_matrices(a + line * 128 + ((2 * n + lane / 16) ^ lane % 8) * 16);
+  start_warpgroup_mma(sum, rows, b, adds);
 }
 
 template <int Pending = 0, int Count>
@@ -380,11 +414,6 @@ MPK_DEVICE bool barrier_passed_now(uint64_t* barrier, uint32_t parity) {
 // Copies 16 bytes.
 MPK_DEVICE void copy_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
-// The same, for bytes that all SMs read at once. Past L1, those take far longer to arrive.
-MPK_DEVICE void copy_async_through_l1(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 // The same, where the next 128 bytes are wanted soon. It gives no eviction policy, since ptxas 13.0 can make an

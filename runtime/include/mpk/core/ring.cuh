@@ -5,6 +5,8 @@
 
 namespace mpk {
 
+struct StagePair { int first, second; };
+
 struct RingCursor {
   int index = 0;
   uint32_t parity = 0;
@@ -61,6 +63,23 @@ class RingReader {
     ptx::sync_warp();
     if (lane() == 0) ptx::barrier_arrive(&control().released[next.index + (word & zero)]);
     next.advance();
+  }
+
+  // Takes the next two stages with one wait. Unless there are `two`, both are the next.
+  MPK_DEVICE StagePair take_pair(bool two) {
+    RingCursor second = next;
+    if (two) second.advance();
+    const auto landed = [](RingCursor stage) { return ptx::barrier_passed(&control().landed[stage.index], stage.parity); };
+    wait_until(kSiteLoader, [&] { return bool(landed(next) & landed(second)); });
+    const StagePair pair = {next.index, second.index};
+    next = second, next.advance();
+    return pair;
+  }
+
+  MPK_DEVICE void release_after(uint32_t word, StagePair pair) {
+    ptx::sync_warp();
+    if (const int own = lane(); own == 0 || (own == 1 && pair.second != pair.first))
+      ptx::barrier_arrive(&control().released[(own ? pair.second : pair.first) + (word & zero)]);
   }
 
  private:

@@ -1,209 +1,167 @@
-// Matmul's products, bit for bit, for an x too large for registers: it is read in place, a chunk at a time.
+// Matmul's products, bit for bit, for an x too large for registers: it is read in place, a piece at a time.
 //
-// Each warp holds its slice of a chunk of x as A operands, and multiplies it with Group stages of weight rows
-// before it reads the next. Its running sums are in shared memory.
+// Each warp holds its slices of a piece of x as B operands, and multiplies them with that piece of Group outputs
+// before it goes on to the next. Its running sums are in shared memory. A group is part of one weight, or all of all.
 #pragma once
-#include <mpk/ops/matmul.cuh>
 #include <mpk/core/transfer.cuh>
+#include <mpk/ops/matmul.cuh>
 
 namespace mpk {
 
-// This thread's words of the plane from `k` on, in its row among the 8 from `first_row`. None lies past `end`.
-MPK_DEVICE uint4 read_plane(Strided<const bf16> x, int first_row, int k, int end) {
-  const uint32_t* words = reinterpret_cast<const uint32_t*>(x(first_row + lane() / 4) + k) + lane() % 4;
-  const auto word = [&](int j) { return k + 8 * j < end ? words[4 * j] : 0; };
-  return {word(0), word(1), word(2), word(3)};
-}
-
 template <int Rows, int Group, int Columns, int K, int Count, class Encoding = Plain, int Splits = 1>
 class BatchMatmul {
-  using Format = Matmul<Columns, K, Count, Encoding>;
+  static constexpr int kEights = ceil_div(Rows, 8);
+  using Weights = Stream<K, Encoding, Encoding::kHeaderBytes && kEights <= 2 ? 2 * kWarps : kWarps>;
+  static constexpr int kPieces = Weights::kPieces, kOwn = Weights::kOwn;
+  static constexpr int kTogether = Group == Count * round_up(Columns, 8) ? Count : 1, kWidth = Group / kTogether;
+  static constexpr bool kAhead = kEights * kOwn <= 2;  // the registers have room for the next piece of x
+  static_assert(Tile<Rows, Columns>::kNarrow && kWidth % 8 == 0);
 
  public:
-  using Products = typename Format::template Products<Rows>;
-  static_assert(Tile<Rows, Columns>::kNarrow);
+  using Products = typename Matmul<Columns, K, Count>::template Products<Rows>;
 
   template <class Fetcher>
-  MPK_DEVICE static void fetch(Fetcher& fetcher, const typename Format::Weight (&weights)[Count], int pitch_bytes, int width) {
-    constexpr int kInFlight = (kStagesInFlight * Format::kChunks * 2 * kChunk + Format::kRowBytes / 2) / Format::kRowBytes;
-#pragma unroll 1
-    for (int group = 0; group < kNTiles; group += Group)
-#pragma unroll 1
-      for (int chunk = 0; chunk < Format::kChunks; ++chunk) {
-        const int at = chunk * Format::kChunkBytes, inside = Format::kHeadersBytes ? at % Format::kPieceBytes : 0;
-        const int piece_bytes = least(Format::kPieceBytes, Format::kRowBytes - (at - inside));
+  MPK_DEVICE static void fetch(Fetcher& fetcher, const Weight (&weights)[Count], int pitch_bytes, int width) {
 #pragma unroll
-        for (int weight = 0; weight < Count; ++weight) {
-          const int start = 8 * (group - weight * kNTilesPerWeight);
+    for (int leader = 0; leader < Count; leader += kTogether)
 #pragma unroll 1
-          for (int first = start < 0 ? 0 : start; first < least(width, start + 8 * Group); first += 8)
-            fetcher.template fetch<8>(
-                least(8, width - first), least(Format::kChunkBytes, Format::kRowBytes - at), Format::kPitch, kInFlight,
-                [&](int n) { return weights[weight].piece(first, n, pitch_bytes, at - inside, piece_bytes) + inside; });
-        }
-      }
+      for (int group = 0; group < width; group += kWidth)
+#pragma unroll 1
+        for (int piece = 0; piece < kPieces; ++piece)
+#pragma unroll
+          for (int n = leader; n < leader + kTogether; ++n) {
+            const int end = least(width, group + kWidth);
+#pragma unroll 1
+            for (int first = group - Weights::skipped(weights[n].row); first < end; first += 16)
+              Weights::fetch(fetcher, weights[n], pitch_bytes, first, end - first, piece, false);
+          }
   }
 
-  MPK_DEVICE static Products run(RingReader& ring, Strided<const bf16> x, int width, Encoding encoding = {}) {
+  MPK_DEVICE static Products run(RingReader& ring, Strided<const bf16> x, int width, Decoding<Encoding, Count> decoding = {}) {
+    const Weights weights;
     Products products = {};
-    multiply(ring, x, width, encoding, [&](int group) {
-#pragma unroll
-      for (int weight = 0; weight < Count; ++weight) {
-        auto& product = products.of[weight];
-        product.width = width;
-        product.each_quad([&](int r, int q) {
-          if (product.holds(r, q, width) && is_summed(group, weight, product.column(q)))
-            product.set_quad(r, q, sum_at(group, weight, product.row(r), product.column(q)));
-        });
+    Piece next;
+    if constexpr (kAhead) next = request(x, weights, 0);
+#pragma unroll 1
+    for (int leader = 0; leader < Count; leader += kTogether)
+#pragma unroll 1
+      for (int group = 0; group < width; group += kWidth) {
+        const bool last = leader + kTogether == Count && (Columns <= kWidth || group + kWidth >= width);
+#pragma unroll 1
+        for (int piece = 0; piece < kPieces; ++piece) {
+          const Piece own = as_operands(kAhead ? next : request(x, weights, piece), weights, piece);
+          if (kAhead && !(last && piece + 1 == kPieces)) next = request(x, weights, piece + 1 < kPieces ? piece + 1 : 0);
+#pragma unroll 1
+          for (int n = 0; n < kTogether; ++n)
+            multiply(ring, weights, decoding.encoding, own, piece, n, -Weights::skipped(decoding.row(leader + n)), least(width - group, kWidth));
+        }
+        sync_compute_warps();
+        add_warps(products, leader, group, width);
+        if (!last) sync_compute_warps();
       }
-    });
+#pragma unroll
+    for (auto& product : products.of) product.width = width;
     return products;
   }
 
-  // Calls `collect(group)` whenever a group of outputs can be read with sum_at.
-  template <class Input, class Collect>
-  MPK_DEVICE static void multiply(RingReader& ring, const Input& x, int width, Encoding encoding, Collect collect) {
-    constexpr bool kStaged = is_staged(static_cast<Input*>(nullptr));
-    auto& shared = scratch<Scratch>();
-    if constexpr (kStaged) request(x, 0);
-#pragma unroll 1
-    for (int group = 0; group < kNTiles; group += Group) {
-#pragma unroll 1
-      for (int chunk = 0; chunk < Format::kChunks; ++chunk) {
-        if constexpr (kStaged) ptx::await_own_copies(), ptx::sync_warp();
-        const Fragment fragment(x, chunk);
-        if constexpr (kStaged) {
-          ptx::sync_warp();
-          if (chunk + 1 < Format::kChunks || group + Group < kNTiles)
-            request(x, chunk + 1 < Format::kChunks ? chunk + 1 : 0);
-        }
-#pragma unroll 1
-        for (int n_tile = group; n_tile < least(group + Group, kNTiles); ++n_tile) {
-          const int left = width - n_tile % kNTilesPerWeight * 8;
-          if (left <= 0) continue;
-          const char* stage = ring.take();
-          if constexpr (Encoding::kByMatrices) ptx::sync_warp();
-          const bool has_slice = Format::kSlices % kWarps == 0 || chunk * kWarps + warp() < Format::kSlices;
-          Slice<Encoding::kPlanes> slice = {};
-          if (has_slice) slice = Format::read_slice(stage, warp(), chunk * kWarps + warp(), left);
-          ring.release_after(slice.digest());
-          Sums& sums = shared.n_tiles[n_tile - group];
-          if (has_slice) fragment.multiply(encoding.decode(slice), sums, chunk == 0);
-          else if (chunk == 0) fragment.multiply({}, sums, true);
-        }
-      }
-      sync_compute_warps();
-      collect(group);
-      if constexpr (kNTiles > Group) sync_compute_warps();
-    }
-  }
-
-  MPK_DEVICE static bool is_summed(int group, int weight, int column) {
-    return unsigned(weight * kNTilesPerWeight + column / 8 - group) < Group;
-  }
-
-  MPK_DEVICE static float4 sum_at(int group, int weight, int row, int column) {
-    const Sums& sums = scratch<Scratch>().n_tiles[weight * kNTilesPerWeight + column / 8 - group];
-    return add_chains<Splits>([&](int s) { return *reinterpret_cast<const float4*>(&sums.of_warp[s][row][column % 8]); });
-  }
-
-  struct alignas(16) Sums {
-    float of_warp[kWarps][Rows][8];
-    float padding[8];  // neighbouring n-tiles fall on different banks
-  };
-  struct Scratch { Sums n_tiles[Group]; };
-
  private:
-  // An n-tile is 8 outputs, the N of one MMA. They are numbered through all of the weights.
-  static constexpr int kNTilesPerWeight = (Columns + 7) / 8, kNTiles = Count * kNTilesPerWeight;
-  static constexpr bool kOrdered = Encoding::kByMatrices || Encoding::kHeaderBytes;
-  static constexpr int kChains = kOrdered ? 1 : 4;  // short ones hide the MMA's latency
-  static constexpr int kSixteens = (Rows + 15) / 16;
+  // The sums of 8 outputs. Even rows come first and there is padding, so that a warp's accesses fall on different banks.
+  struct Sums {
+    float of[kWarps][Rows][8], padding[8];
 
-  // Where there is room, each warp's next slice of x travels to shared memory while it multiplies.
-  struct StagedScratch : Scratch { uint4 x[kWarps][Rows][kSlice / 8]; };
-  MPK_DEVICE static constexpr bool is_staged(const Strided<const bf16>*) { return sizeof(StagedScratch) <= kScratchBytes; }
-  MPK_DEVICE static constexpr bool is_staged(const void*) { return false; }
-
-  // Swizzled, so that eight rows' pieces fall on different banks.
-  MPK_DEVICE static uint4* staged(int row, int eight) {
-    return &reinterpret_cast<StagedScratch&>(scratch<Scratch>()).x[warp()][0][0] + row * 16 + (eight ^ row % 8);
-  }
-
-  MPK_DEVICE static void request(Strided<const bf16> x, int chunk) {
-    const int row = lane() / 16, k = chunk * kChunk + warp() * kSlice + lane() % 16 * 8;
-    if (K % kChunk && k >= K) return;
-#pragma unroll
-    for (int pair = 0; pair < Rows; pair += 2)
-      if (Rows % 2 == 0 || pair + row < Rows)
-        ptx::copy_async_through_l1(staged(pair % 8 + row, lane() % 16) + pair / 8 * 128, x(row) + k + pair * x.pitch);
-  }
-
-  struct Fragment {
-    uint4 of[kSixteens][8];
-
-    template <class Input>
-    MPK_DEVICE Fragment(const Input& x, int chunk) {
-#pragma unroll
-      for (int m = 0; m < kSixteens; ++m)
-#pragma unroll
-        for (int plane = 0; plane < 4; ++plane) {
-          const int k = chunk * kChunk + warp() * kSlice + plane * 32;
-          const uint4 upper = plane_of_x(x, m * 16, k, plane), lower = plane_of_x(x, m * 16 + 8, k, plane);
-          of[m][2 * plane] = {upper.x, lower.x, upper.y, lower.y};
-          of[m][2 * plane + 1] = {upper.z, lower.z, upper.w, lower.w};
-        }
-    }
-
-    // Goes on with this warp's chains.
-    MPK_DEVICE void multiply(const Slice<4>& weights, Sums& sums, bool first_chunk) const {
-      const auto total = [&](int first_row) -> float2& {
-        return *reinterpret_cast<float2*>(&sums.of_warp[warp()][first_row + lane() / 4][lane() % 4 * 2]);
-      };
-      const auto so_far = [&](int first_row) { return !first_chunk && has_row(first_row) ? total(first_row) : float2{}; };
-      float chains[kSixteens][kChains][4] = {};
-#pragma unroll
-      for (int m = 0; m < kSixteens; ++m) {
-        const float2 upper = so_far(m * 16), lower = so_far(m * 16 + 8);
-        chains[m][0][0] = upper.x, chains[m][0][1] = upper.y, chains[m][0][2] = lower.x, chains[m][0][3] = lower.y;
-      }
-#pragma unroll
-      for (int n = 0; n < 8; ++n)
-#pragma unroll
-        for (int m = 0; m < kSixteens; ++m) {
-          const uint4 words = weights.planes[n / 2];
-          ptx::mma(chains[m][n % kChains], of[m][n], n % 2 ? uint2{words.z, words.w} : uint2{words.x, words.y});
-        }
-#pragma unroll
-      for (int half = 0; half < 2 * kSixteens; ++half) {
-        const auto sum = [&](int i) {
-          const auto& own = chains[half / 2];
-          if constexpr (kChains == 1) return own[0][i];
-          else return (own[0][i] + own[1][i]) + (own[2][i] + own[3][i]);
-        };
-        if (has_row(half * 8)) total(half * 8) = {sum(half % 2 * 2), sum(half % 2 * 2 + 1)};
-      }
-    }
+    MPK_DEVICE static int place(int row) { return row % 2 * ceil_div(Rows, 2) + row / 2; }
   };
 
-  // Whether this thread's row among the 8 from `first` exists.
-  MPK_DEVICE static bool has_row(int first) { return first + 8 <= Rows || (first < Rows && first + lane() / 4 < Rows); }
+  static constexpr int kSumsPitch = sizeof(Sums) / sizeof(float);
 
-  // Zeros stand for what lies past the ends: a row's padding may hold anything.
-  template <class Input>
-  MPK_DEVICE static uint4 plane_of_x(const Input& x, int first_row, int k, int plane) {
-    if (first_row >= Rows || (K % kChunk && k >= K)) return {};
-    uint4 words = {};
-    if constexpr (is_staged(static_cast<Input*>(nullptr)))
-      words = ptx::load_matrices(staged(least(first_row + lane() % 8, Rows - 1), plane * 4 + lane() / 8));
-    else if (has_row(first_row))
-      words = read_plane(x, first_row, k, K % 32 ? K : k + 32);
-    if constexpr (K % 32 == 0) return words;
-    const auto keep = [&](int j) {
-      const int at = k + (kOrdered ? 8 * j + lane() % 4 * 2 : lane() % 4 * 8 + 2 * j);
-      return (at < K ? 0xffffu : 0) | (at + 1 < K ? 0xffff0000u : 0);
-    };
-    return {words.x & keep(0), words.y & keep(1), words.z & keep(2), words.w & keep(3)};
+  struct alignas(16) Scratch {
+    uint4 passing[kWarps][8][8];
+    Sums eights[Group / 8];
+  };
+
+  struct Piece { Slice<4> of[kOwn][kEights]; };
+
+  // In whole cache lines: a warp's load takes half a slice of 4 rows.
+  MPK_DEVICE static Piece request(Strided<const bf16> x, const Weights& weights, int piece) {
+    Piece words = {};
+    const int row = lane() / 8, first = lane() % 8 * 8;
+#pragma unroll
+    for (int n = 0; n < kOwn; ++n)
+#pragma unroll
+      for (int i = 0; i < 4 * kEights; ++i) {
+        const int down = i / 4 * 8 + i % 2 * 4, along = i / 2 % 2 * 64, k = weights.index_of(piece, n) * kSlice + first;
+        const bool has_row = down + 4 <= Rows || (down < Rows && down + row < Rows);
+        if (has_row && (K % (Weights::kPieceSlices * kSlice) == 0 || k + along < K))
+          words.of[n][i / 4].planes[i % 4] = *reinterpret_cast<const uint4*>(x(row) + k + (down * x.pitch + along));
+      }
+    return words;
+  }
+
+  // The words change lanes in shared memory, where a swizzle keeps them on different banks.
+  MPK_DEVICE static Piece as_operands(Piece words, const Weights& weights, int piece) {
+    auto& passing = scratch<Scratch>().passing[warp()];
+    const int major = lane() / 8, minor = lane() % 8;
+#pragma unroll
+    for (int n = 0; n < kOwn; ++n)
+#pragma unroll
+      for (int half = 0; half < 2 * kEights; ++half) {
+        uint4* planes = words.of[n][half / 2].planes + half % 2 * 2;
+        // A row's padding may hold anything.
+        const int left = K - (weights.index_of(piece, n) * kSlice + half % 2 * 64 + minor * 8);
+        const auto keep = [&](uint32_t word, int at) { return K % 8 == 0 || at + 1 < left ? word : at < left ? word & 0xffff : 0; };
+#pragma unroll
+        for (int i = 0; i < 2; ++i) passing[4 * i + major][minor ^ (4 * i + major)] = each_word(keep, planes[i], uint4{0, 2, 4, 6});
+        ptx::sync_warp();
+#pragma unroll
+        for (int i = 0; i < 2; ++i) planes[i] = ptx::load_matrices(&passing[minor][minor ^ (4 * i + major)]);
+        ptx::sync_warp();
+      }
+    return words;
+  }
+
+  // Goes on with this warp's chains, for the outputs from `first` to `count` of the group's n-th weight.
+  MPK_DEVICE static void multiply(RingReader& ring, const Weights& weights, Encoding encoding, const Piece& x, int piece, int n,
+                                  int first, int count) {
+    const int row = lane() % 4 * 2, column = n * kWidth + first + lane() / 4;
+    float* own = scratch<Scratch>().eights[0].of[warp()][lane() % 4] + (column >> 3) * kSumsPitch + (column & 7);
+    const int skipped = -first;
+#pragma unroll 1
+    for (; first < count; first += 16, own += 2 * kSumsPitch) {
+      float sums[kEights][4] = {};
+      const auto each_sum = [&](auto visit) {
+#pragma unroll
+        for (int i = 0; i < 4 * kEights; ++i) {
+          const int down = i / 4 * 8 + i % 2, lower = i / 2 % 2;
+          const bool inside = skipped ? uint32_t(first + 8 * lower + lane() / 4) < kWidth : kWidth % 16 == 0 || first + 8 * lower < kWidth;
+          if (inside && (Rows % 8 == 0 || row + down < Rows)) visit(sums[i / 4][i % 4], own[lower * kSumsPitch + 8 * Sums::place(down)]);
+        }
+      };
+      const auto [upper, lower] = weights.take(ring, piece, first + 8 < count);
+      if (piece > 0) each_sum([](float& sum, float kept) { sum = kept; });
+#pragma unroll
+      for (int slice = 0; slice < kOwn; ++slice) {
+        if (!weights.has(piece, slice)) continue;
+        const Operands<8> a = decode(encoding, upper.of[slice], lower.of[slice]);
+#pragma unroll
+        for (int step = 0; step < 8; ++step)
+#pragma unroll
+          for (int eight = 0; eight < kEights; ++eight) ptx::mma(sums[eight], a.of[step], operand_of(x.of[slice][eight], step));
+      }
+      each_sum([](float sum, float& kept) { kept = sum; });
+    }
+  }
+
+  MPK_DEVICE static void add_warps(Products& products, int leader, int group, int width) {
+#pragma unroll
+    for (int weight = 0; weight < Count; ++weight) {
+      auto& product = products.of[weight];
+      product.each_quad([&](int r, int q) {
+        const int column = product.column(q) - group;
+        if (weight / kTogether * kTogether != leader || !product.holds(r, q, width) || uint32_t(column) >= kWidth) return;
+        const Sums& sums = scratch<Scratch>().eights[(weight % kTogether * kWidth + column) / 8];
+        product.set_quad(r, q, add_chains<Splits>([&](int s) { return read_quad(&sums.of[s][Sums::place(product.row(r))][column % 8]); }));
+      });
+    }
   }
 };
 

@@ -12,15 +12,16 @@
 
 namespace mpk {
 
-template <int Rows, int Columns, int K, int Count, int Splits, int Parts, int InputStages>
+template <int Rows, int Columns, int K, int Count, int Splits, int Parts, int InputStages, bool MayBeTall = true>
 class WideMatmul {
-  static constexpr bool kTall = Rows > 64;
+  static constexpr bool kTall = MayBeTall && Rows > 64;
   static constexpr int kWeightLines = round_up(Columns, 8), kOutputs = Count * kWeightLines, kInputLines = round_up(Rows, 16);
   static constexpr int kN = kTall ? round_up(kOutputs, 16) : kInputLines, kOwn = kN / 2;
   static_assert(K % kBoxColumns == 0 && Columns % 4 == 0 && Rows <= 128 && kWarps == 8 && (kTall || kOutputs <= 128));
   static_assert((kTall ? kN : 128) * kLineBytes + 512 <= kStageBytes && kStageBytes % 512 == 0);
   static_assert(!kTall || (InputStages * kInputLines + 128 - kInputLines) * kLineBytes + 512 <= kScratchBytes);
 
+ protected:
   using Input = InputReader<kInputLines, InputStages>;
   MPK_DEVICE static Chains chains_from(int part) { return {part * (kWarps / Splits), Parts * (kWarps / Splits), K}; }
 
@@ -61,20 +62,26 @@ class WideMatmul {
   }
 
   MPK_DEVICE static Sums multiply(RingReader& ring, Boxes x, int part = 0) {
+    return sum_parts(ring, x, part, [&](Input& input, int length, Sums& chain) { sum_chain(ring, input, length, chain); });
+  }
+
+  // `sum_chain(input, length, sums)` multiplies the next `length` boxes.
+  template <class SumChain>
+  MPK_DEVICE static Sums sum_parts(RingReader& ring, Boxes x, int part, SumChain sum_chain) {
     const Chains chains = chains_from(part);
     Input input(ring, x, chains);
     if constexpr (Parts == 1) {
-      return sum_part(ring, input, chains, 0);
+      return sum_part(sum_chain, input, chains, 0);
     } else if constexpr (3 * kOwn <= kMostSums) {
       Sums sum = {};
 #pragma unroll 1
-      for (int own = 0; own < Parts; ++own) sum += sum_part(ring, input, chains, own);
+      for (int own = 0; own < Parts; ++own) sum += sum_part(sum_chain, input, chains, own);
       return sum;
     } else {
       Sums sum, parts[Parts];  // in local memory, since the loop indexes them
 #pragma unroll 1
       for (int own = 0;; ++own) {
-        sum = sum_part(ring, input, chains, own);
+        sum = sum_part(sum_chain, input, chains, own);
         if (own > 0) sum += parts[own - 1];
         if (own == Parts - 1) return sum;
         parts[own] = sum;
@@ -108,13 +115,14 @@ class WideMatmul {
   // The pitch puts a warp's stores on different banks.
   struct alignas(16) Exchange { float sums[kTall ? 64 : kInputLines][kTall ? kN + 8 : 128 + 4]; };
 
-  MPK_DEVICE static Sums sum_part(RingReader& ring, Input& input, const Chains& chains, int part) {
+  template <class SumChain>
+  MPK_DEVICE static Sums sum_part(SumChain sum_chain, Input& input, const Chains& chains, int part) {
     Sums total = {}, chain = {};
 #pragma unroll 1
     for (int own = 0; own < kWarps / Splits; ++own) {
       const int length = chains.length(chains.first + part * (kWarps / Splits) + own);
       if (K < kChunk && length == 0) break;
-      sum_chain(ring, input, length, chain);
+      sum_chain(input, length, chain);
       total += chain;
     }
     return total;

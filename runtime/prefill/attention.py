@@ -7,7 +7,7 @@ from mpk.dialects.types import ceil_div
 from mpk.dialects.worker import BLOCK_POSITIONS
 from mpk.runtime.interpret.torch_attention import SlotRows
 from mpk.runtime.interpret.torch_kernels import cast
-from mpk.runtime.state.paged_cache import CELL
+from mpk.runtime.state.paged_cache import CELL, places
 from mpk.runtime.state.storage import State
 
 PAST_BYTES = 2**26
@@ -22,12 +22,12 @@ class Past:
         self.cells = torch.empty(0, dtype=CELL, device=state.device)
 
     def heads_at_once(self, entries: torch.Tensor, pages: int) -> int:
-        _, _, _, heads, cells = entries.shape
+        *_, heads, cells = entries.shape
         return ceil_div(heads, ceil_div(heads, max(1, PAST_BYTES // (pages * _page_cells(cells) * CELL.itemsize))))
 
     def gather(self, entries: torch.Tensor, pages: torch.Tensor) -> torch.Tensor:
         """[position, key or value, head, size]"""
-        _, _, _, heads, cells = entries.shape
+        *_, heads, cells = entries.shape
         count = len(pages) * heads * _page_cells(cells)
         if count > len(self.cells):
             one_head = self.context_pages * _page_cells(cells)
@@ -47,7 +47,7 @@ class Chunk:
     def __init__(self, positions: torch.Tensor, start: int, pages: torch.Tensor, past: Past) -> None:
         self.positions, self.start, self.stop, self.past = positions.long(), start, start + len(positions), past
         self.pages = pages[: ceil_div(self.stop, BLOCK_POSITIONS)].long()
-        self.places = self.pages[self.positions // BLOCK_POSITIONS], self.positions % BLOCK_POSITIONS
+        self.places = places(self.pages, self.positions)
         self.masked: dict[int, SlotRows] = {}
 
     def store(self, entries: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
@@ -67,7 +67,7 @@ class Chunk:
         heads, at_once = stored.shape[2], self.past.heads_at_once(entries, len(pages))
         if at_once == heads:
             return self._average(op, query, self.past.gather(entries, pages)[:length])
-        groups = zip(query.split(at_once * query.shape[1] // heads, 1), entries.split(at_once, 3), strict=True)
+        groups = zip(query.split(at_once * query.shape[1] // heads, 1), entries.split(at_once, -2), strict=True)
         return torch.cat([self._average(op, part, self.past.gather(own, pages)[:length]) for part, own in groups], 1)
 
     def _average(self, op: tensor.AttentionOp, query: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:

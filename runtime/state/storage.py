@@ -64,10 +64,10 @@ def layer_shape(op: SymbolOp) -> Shape:
     """The shape of one layer of a weight, or of one page of one layer of a cache."""
     kind = op.results[0].type
     if isinstance(kind, tensor.CacheType):
-        return kind.heads.data, 2, kind.size.data // 8, BLOCK_POSITIONS, 8
+        return kind.heads.data, 2, BLOCK_POSITIONS // 8, kind.size.data // 8, 8, 8
     shape, element = shape_of(op.results[0]), element_of(op.results[0])
     if isinstance(element, task.StripeType):
-        return shape[2], 2, element.size.data // 8, BLOCK_POSITIONS, 8
+        return shape[2], 2, BLOCK_POSITIONS // 8, element.size.data // 8, 8, 8
     return shape[1:] if op.layered and isinstance(op, task.WeightOp) else shape
 
 

@@ -46,7 +46,7 @@ def forget_step(state):
     for cache in state.cache_layers():
         for slot, first in enumerate((0, 400, 316)):
             positions = torch.arange(first, state.context)
-            nan = torch.full((len(positions), cache.shape[1], 8 * cache.shape[3]), math.nan)
+            nan = torch.full((len(positions), cache.shape[1], 8 * cache.shape[4]), math.nan)
             paged_cache.write(cache, state.page_table[slot].long(), positions, nan, nan)
 
 

@@ -205,17 +205,20 @@ MPK_WGMMA(16) MPK_WGMMA(32) MPK_WGMMA(48) MPK_WGMMA(64) MPK_WGMMA(80) MPK_WGMMA(
 MPK_WGMMA(112) MPK_WGMMA(128) MPK_WGMMA(144) MPK_WGMMA(160) MPK_WGMMA(176) MPK_WGMMA(192)
 
 // The same with `a` in registers, whose numbers follow those of the sum.
-#define MPK_WGMMA_FROM_REGISTERS(n, numbers)                                                                        \
-  MPK_DEVICE void wgmma(float (&d)[n / 2], uint4 a, uint64_t b, int adds) {                                         \
-    int unused;                                                                                                     \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0;"                                                            \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" MPK_SUMS_##n "}, {" numbers "}, %1, p, 1, 1, 0; }" \
-                 : "=r"(unused), "+l"(b), "+r"(adds), MPK_REGISTERS_##n : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w) : "memory");    \
+#define MPK_WGMMA_FROM_REGISTERS(n, x, y, z, w, transposed)                                                      \
+  template <int Transposed = 0>                                                                                  \
+  MPK_DEVICE void wgmma(float (&d)[n / 2], uint4 a, uint64_t b, int adds) {                                      \
+    const auto [a0, a1, a2, a3] = a;                                                                             \
+    int unused;                                                                                                  \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16" \
+                 "{" MPK_SUMS_##n "}, {%" #x ",%" #y ",%" #z ",%" #w "}, %1, p, 1, 1, %" #transposed "; }"       \
+                 : "=r"(unused), "+l"(b), "+r"(adds), MPK_REGISTERS_##n                                          \
+                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "n"(Transposed) : "memory");                              \
   }
-MPK_WGMMA_FROM_REGISTERS(16, "%11,%12,%13,%14") MPK_WGMMA_FROM_REGISTERS(32, "%19,%20,%21,%22")
-MPK_WGMMA_FROM_REGISTERS(48, "%27,%28,%29,%30") MPK_WGMMA_FROM_REGISTERS(64, "%35,%36,%37,%38")
-MPK_WGMMA_FROM_REGISTERS(80, "%43,%44,%45,%46") MPK_WGMMA_FROM_REGISTERS(96, "%51,%52,%53,%54")
-MPK_WGMMA_FROM_REGISTERS(112, "%59,%60,%61,%62") MPK_WGMMA_FROM_REGISTERS(128, "%67,%68,%69,%70")
+MPK_WGMMA_FROM_REGISTERS(16, 11, 12, 13, 14, 15) MPK_WGMMA_FROM_REGISTERS(32, 19, 20, 21, 22, 23)
+MPK_WGMMA_FROM_REGISTERS(48, 27, 28, 29, 30, 31) MPK_WGMMA_FROM_REGISTERS(64, 35, 36, 37, 38, 39)
+MPK_WGMMA_FROM_REGISTERS(80, 43, 44, 45, 46, 47) MPK_WGMMA_FROM_REGISTERS(96, 51, 52, 53, 54, 55)
+MPK_WGMMA_FROM_REGISTERS(112, 59, 60, 61, 62, 63) MPK_WGMMA_FROM_REGISTERS(128, 67, 68, 69, 70, 71)
 
 // Keeps the compiler from moving a use of the sum across the instructions around it.
 template <int Count>
@@ -247,6 +250,22 @@ MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const ch
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int n = 0; n < 4; ++n) wgmma(sum, descriptor(a, n), descriptor(b, n), adds || n > 0);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Here `b` is not swizzled, and `b(n)` gives the part that `a[n]` multiplies. It is made of 8 x 8 matrices, which lie
+// AlongK and AlongN bytes apart. Their lines run along K, or if Transposed along N.
+template <int AlongK, int AlongN, bool Transposed, int Count, int Steps, class Part>
+MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[Steps], Part b, bool adds) {
+  if (adds) pin(sum);
+#pragma unroll
+  for (uint4& each : a) asm volatile("" : "+r"(each.x), "+r"(each.y), "+r"(each.z), "+r"(each.w));
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int n = 0; n < Steps; ++n) {
+    const uint32_t start = (shared_address(b(n)) & (kPairs ? 0xfffff : ~0u)) >> 4;
+    wgmma<Transposed>(sum, a[n], (start + (AlongK / 16 << 16)) | uint64_t(AlongN / 16) << 32, adds || n > 0);
+  }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
@@ -285,6 +304,23 @@ MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const ch
 #pragma unroll
   for (int n = 0; n < 4; ++n) rows[n] = load_matrices(a + line * 128 + ((2 * n + lane / 16) ^ lane % 8) * 16);
   start_warpgroup_mma(sum, rows, b, adds);
+}
+
+template <int AlongK, int AlongN, bool Transposed, int Count, int Steps, class Part>
+MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[Steps], Part b, bool adds) {
+  const int lane = threadIdx.x % 32, own = lane / 16 * AlongN + lane / 8 % 2 * AlongK + lane % 8 * 16;
+#pragma unroll
+  for (float& each : sum) each = adds ? each : 0;
+#pragma unroll
+  for (int n = 0; n < Steps; ++n) {
+#pragma unroll
+    for (int i = 0; i < Count; i += 8) {
+      const char* line = b(n) + i / 4 * AlongN + own;
+      const uint4 columns = Transposed ? load_matrices_transposed(line) : load_matrices(line);
+      mma(reinterpret_cast<float (&)[4]>(sum[i]), a[n], {columns.x, columns.y});
+      mma(reinterpret_cast<float (&)[4]>(sum[i + 4]), a[n], {columns.z, columns.w});
+    }
+  }
 }
 
 template <int Pending = 0, int Count>

@@ -140,7 +140,7 @@ class RowAttention {
     float sums[4] = {};
 #pragma unroll
     for (int s = 0; s < Size / 16; ++s)
-      ptx::mma(sums, ptx::load_matrices(keys + s * 512 + lane() * 16), {pairs[8 * s], pairs[8 * s + 4]});
+      ptx::mma(sums, ptx::load_matrices(keys + Cached::tile_offset(s)), {pairs[8 * s], pairs[8 * s + 4]});
     return {sums[0], sums[1], sums[2], sums[3]};
   }
 
@@ -150,7 +150,7 @@ class RowAttention {
 #pragma unroll
     for (int tile = 0; tile < kOwnTiles; ++tile) {
       if (!has_tile(tile)) continue;
-      const uint4 v = load_values(values + own_tile(tile) * 512, newest);
+      const uint4 v = load_values(values + Cached::tile_offset(own_tile(tile)), newest);
 #pragma unroll
       for (Softmax& heads : running) ptx::mma(heads.weighted[tile], {v.x, v.z, v.y, v.w}, heads.weights[block]);
     }

@@ -1,8 +1,9 @@
 // The paged KV cache: where a position lies, and how a head's blocks stream through the ring.
 //
-// A block holds 16 positions' keys and then their values, each as [Size / 8][16][8]: the order in which ldmatrix reads
-// without bank conflicts. Block b belongs to stripe b % Stripes, and a stripe's blocks go in spans of four, or of two
-// for large heads. Both go by absolute position, so a row meets the same spans in whatever step it runs.
+// A block holds 16 positions' keys and then their values, each as [2][Size / 8] matrices of 8 positions by 8 elements.
+// ldmatrix reads those without bank conflicts, and to wgmma the keys of blocks that lie side by side are one factor.
+// Block b belongs to stripe b % Stripes, and a stripe's blocks go in spans of four, or of two for large heads. Both go
+// by absolute position, so a row meets the same spans in whatever step it runs.
 #pragma once
 #include <mpk/core/ring.cuh>
 #include <mpk/core/tile.cuh>
@@ -23,7 +24,10 @@ class CachePages {
   MPK_DEVICE char* block(int number) const { return first + int64_t(pages[number]) * (KvHeads * kBlockBytes); }
 
   // Where 8 neighbouring elements of a key lie in its block. A value's lie kHalfBytes further.
-  MPK_DEVICE static int offset(int position, int eight) { return (eight * kBlockPositions + position % kBlockPositions) * 16; }
+  MPK_DEVICE static int offset(int position, int eight) { return position / 8 % 2 * Size * 16 + eight * 128 + position % 8 * 16; }
+
+  // What this lane gives ldmatrix, for all positions by the n-th 16 elements.
+  MPK_DEVICE static int tile_offset(int n) { return offset(lane(), lane() / 16) + n * 256; }
 
  private:
   const int* pages;
@@ -67,13 +71,14 @@ class Context : public CachePages<KvHeads, Size> {
   static constexpr int kSpanBlocks = Size <= 128 ? 4 : 2;
   static_assert(Size % 16 == 0 && kSpanBlocks * kHalfBytes <= kStageBytes);
 
-  // The part of a span that is seen. If it overfills a stage, its keys take one and its values the next.
+  // The part of a span that is seen. If it overfills a stage, or is kept `apart`, its keys take one and its values the next.
   struct Span {
     int first, count;
+    bool apart;
 
     MPK_DEVICE int block(int n) const { return first + n * Stripes; }
     MPK_DEVICE int position(int n) const { return block(n) * kBlockPositions; }
-    MPK_DEVICE bool fits() const { return kSpanBlocks * kBlockBytes <= kStageBytes || count * kBlockBytes <= kStageBytes; }
+    MPK_DEVICE bool fits() const { return !apart && (kSpanBlocks * kBlockBytes <= kStageBytes || count * kBlockBytes <= kStageBytes); }
     MPK_DEVICE int pitch() const { return fits() ? kBlockBytes : kHalfBytes; }
 
     MPK_DEVICE char* take_keys(RingReader& ring) const { return take(ring); }
@@ -99,7 +104,7 @@ class Context : public CachePages<KvHeads, Size> {
   MPK_DEVICE bool sees(int age) const { return age >= 0 && (Window == 0 || age < window); }
 
   // Calls `visit(n, span)` for the spans of stripes first + n, which take turns.
-  template <int Count, class Visit>
+  template <int Count, bool Apart = false, class Visit>
   MPK_DEVICE void each_span(int first, Visit visit) const {
     constexpr int kRound = kSpanBlocks * Stripes;
     const int begin = Window > 0 && oldest >= window ? (oldest - window + 1) / kBlockPositions : 0;
@@ -110,7 +115,7 @@ class Context : public CachePages<KvHeads, Size> {
       for (int n = 0; n < Count && round + n < end && (Stripes % Count == 0 || first + n < Stripes); ++n) {
         const int unseen = Window > 0 && begin > round + n ? ceil_div(begin - round - n, Stripes) : 0;
         const int count = least(kSpanBlocks, ceil_div(end - round - n, Stripes)) - unseen;
-        if (Window == 0 || count > 0) visit(n, Span{round + n + unseen * Stripes, count});
+        if (Window == 0 || count > 0) visit(n, Span{round + n + unseen * Stripes, count, Apart});
       }
   }
 
@@ -134,12 +139,12 @@ class Context : public CachePages<KvHeads, Size> {
   }
 };
 
-// The 16 positions by 16 elements of values at `tile`, transposed. A weight of zero would not hide a NaN that an earlier
+// The 16 positions by 16 elements of values for which this lane gives `line`, transposed. A weight of zero would not hide a NaN that an earlier
 // request left past the newest position, which `newest` counts from the block's start.
-MPK_DEVICE uint4 load_values(const char* tile, int newest) {
+MPK_DEVICE uint4 load_values(const char* line, int newest) {
   const auto keep = [&](int at) { return (at <= newest ? 0xffffu : 0) | (at < newest ? 0xffff0000u : 0); };
   const uint32_t early = keep(lane() % 4 * 2), late = keep(lane() % 4 * 2 + 8);
-  const uint4 v = ptx::load_matrices_transposed(tile + lane() * 16);
+  const uint4 v = ptx::load_matrices_transposed(line);
   return {v.x & early, v.y & late, v.z & early, v.w & late};
 }
 

@@ -1,5 +1,6 @@
 // RowAttention's result, bit for bit, for several rows of one slot, which share each block as it passes. A line is one
-// query head of one row. Lines are the MMAs' rows, 16 for each warp, and every warp goes through all stripes in order.
+// query head of one row. Lines are the MMAs' rows, 64 for each warpgroup, which goes through all stripes in order.
+// While one warpgroup weighs its scores, the tensor cores work for the other.
 #pragma once
 #include <mpk/ops/cache.cuh>
 #include <mpk/ops/softmax.cuh>
@@ -11,28 +12,31 @@ class PromptAttention {
   using Cached = Context<KvHeads, Size, Stripes, Window>;
   using Span = typename Cached::Span;
   static constexpr int kSpanBlocks = Cached::kSpanBlocks, kTiles = Size / 16;
-  // The sums of a large head would not fit the registers, so two warps take half of its columns each.
-  static constexpr int kTeam = Size > 128 ? 2 : 1, kOwnTiles = ceil_div(kTiles, kTeam), kHeldTiles = least(kTiles, 8);
+  // The sums of a large head would not fit the registers, so the warpgroups take half of its columns each.
+  static constexpr bool kHalved = Size > 128;
+  static constexpr int kOwnTiles = kHalved ? ceil_div(kTiles, 2) : kTiles, kHeldTiles = least(kTiles, 8);
+  static constexpr int kScores = 8 * kSpanBlocks, kSums = 8 * kOwnTiles;
 
  public:
-  static constexpr int kMostRows = 16 * kWarps / kTeam / Heads;
+  static constexpr int kMostRows = (kHalved ? 64 : 128) / Heads;
 
   // `queries` and `results` begin at the first row's first head.
   template <class Score>
   MPK_DEVICE static void run(RingReader& ring, const Cached& cached, Strided<const bf16> queries, Strided<bf16> results, Score score) {
     const int lines = (cached.newest - cached.oldest + 1) * Heads;
-    if (warp() / kTeam * 16 >= lines) {
+    if (!kHalved && warpgroup() * 64 >= lines) {
 #pragma unroll 1
-      for (int stripe = 0; stripe < Stripes; ++stripe) cached.template each_span<1>(stripe, [&](int, Span span) { span.skip(ring); });
+      for (int stripe = 0; stripe < Stripes; ++stripe)
+        cached.template each_span<1, true>(stripe, [&](int, Span span) { span.skip(ring); });
       return;
     }
-    const Lines own(queries, cached.oldest, lines);
+    Lines own(queries, cached.oldest, lines);
     Merge merges[2];
-    Sums merged = {};
+    float merged[kSums] = {};
 #pragma unroll 1
     for (int stripe = 0; stripe < Stripes && stripe * kBlockPositions <= cached.newest; ++stripe) {
       Softmax running;
-      cached.template each_span<1>(stripe, [&](int, Span span) { running.add(ring, cached, span, own, score); });
+      cached.template each_span<1, true>(stripe, [&](int, Span span) { running.add(ring, cached, span, own, score); });
       running.merge_into(merges, merged);
     }
 #pragma unroll
@@ -40,24 +44,23 @@ class PromptAttention {
       if (line(h) >= lines) continue;
       uint32_t* pairs = reinterpret_cast<uint32_t*>(results(line(h) / Heads) + line(h) % Heads * Size) + lane() % 4;
 #pragma unroll
-      for (int n = 0; n < 2 * kOwnTiles; ++n)
-        if (has_tile(n / 2))
-          pairs[first_tile() * 8 + n * 4] = ptx::pack_bf16(merges[h].finish(merged[n][2 * h]), merges[h].finish(merged[n][2 * h + 1]));
+      for (int i = 2 * h; i < kSums; i += 4)
+        if (!kHalved || first_tile() + i / 8 < kTiles)
+          pairs[first_tile() * 8 + i / 4 * 4] = ptx::pack_bf16(merges[h].finish(merged[i]), merges[h].finish(merged[i + 1]));
     }
   }
 
  private:
-  using Sums = float[2 * kOwnTiles][4];
+  MPK_DEVICE static int warpgroup() { return ptx::warp_max(warp() / 4); }  // so ptxas knows that the lanes agree
+  MPK_DEVICE static int first_tile() { return kHalved ? warp() / 4 * kOwnTiles : 0; }
 
-  // A thread has a part in two lines.
-  MPK_DEVICE static int line(int h) { return warp() / kTeam * 16 + h * 8 + lane() / 4; }
-  MPK_DEVICE static int first_tile() { return warp() % kTeam * kOwnTiles; }
-  MPK_DEVICE static bool has_tile(int n) { return kTiles % kTeam == 0 || first_tile() + n < kTiles; }
+  // A thread has a part in two lines. Of the scores or sums that it holds, number i belongs to line(i / 2 % 2).
+  MPK_DEVICE static int line(int h) { return (kHalved ? warp() % 4 : warp()) * 16 + h * 8 + lane() / 4; }
 
   struct Lines {
     const uint32_t* pairs[2];
     int position[2];
-    uint4 held[kHeldTiles];
+    uint4 tiles[kTiles];
 
     MPK_DEVICE Lines(Strided<const bf16> queries, int oldest, int lines) {
 #pragma unroll
@@ -66,118 +69,115 @@ class PromptAttention {
         pairs[h] = reinterpret_cast<const uint32_t*>(queries(own / Heads) + own % Heads * Size) + lane() % 4;
         position[h] = oldest + own / Heads;
       }
-#pragma unroll
-      for (int s = 0; s < kHeldTiles; ++s) held[s] = load(s);
+      load<0, kHeldTiles>();
     }
 
-    MPK_DEVICE uint4 load(int s) const { return {pairs[0][8 * s], pairs[1][8 * s], pairs[0][8 * s + 4], pairs[1][8 * s + 4]}; }
-
-    // Adds the products of 16 of the queries' elements with a block's keys.
-    MPK_DEVICE void multiply(float (&dots)[2][4], const char* keys, int s) const {
-      const uint4 query = s < kHeldTiles ? held[least(s, kHeldTiles - 1)] : load(s);
-      const uint4 k = ptx::load_matrices(keys + s * 512 + lane() * 16);
-      ptx::mma(dots[0], query, {k.x, k.z}), ptx::mma(dots[1], query, {k.y, k.w});
+    template <int From, int To>
+    MPK_DEVICE void load() {
+#pragma unroll
+      for (int s = From; s < To; ++s) tiles[s] = {pairs[0][8 * s], pairs[1][8 * s], pairs[0][8 * s + 4], pairs[1][8 * s + 4]};
     }
   };
 
   struct Softmax {
-    Sums weighted = {};
-    float total[4] = {}, peak[2] = {kNoPeak, kNoPeak};
+    float weighted[kSums] = {}, total[4] = {}, peak[2] = {kNoPeak, kNoPeak};
 
+    // Blocks that the span lacks get weights of 0, since a branch would keep the MMAs from following one another.
     template <class Score>
-    MPK_DEVICE void add(RingReader& ring, const Cached& cached, Span span, const Lines& own, Score score) {
-      char* keys = span.take_keys(ring);
-      float scores[kSpanBlocks][2][4] = {};
+    MPK_DEVICE void add(RingReader& ring, const Cached& cached, Span span, Lines& own, Score score) {
       const int last = span.count - 1;
-      // Most spans of a long context are whole and seen by all lines, and then need no branch and no mask.
-      const bool plain = span.count == kSpanBlocks && cached.sees(cached.oldest - span.position(last) - kBlockPositions + 1) &&
-                         cached.sees(cached.newest - span.position(0));
-      if (plain) {
+      float scores[kScores];
+      own.template load<kHeldTiles, kTiles>();
+      const Lease keys = lease(ring);
+      const auto keys_of = [&](int tile) { return keys.bytes() + Cached::offset(0, 2 * tile); };
+      ptx::start_warpgroup_mma<128, 16 * Size, false>(scores, own.tiles, keys_of, false);
+      ptx::finish_warpgroup_mma(scores);
+      release_after_mma(keys);
+
 #pragma unroll
-        for (int s = 0; s < kTiles; ++s)
-#pragma unroll
-          for (int block = 0; block < kSpanBlocks; ++block) own.multiply(scores[block], keys + block * span.pitch(), s);
-        each_score(scores, [&](float& value, int, int, int) { value = score(value); });
-      } else {
-#pragma unroll
-        for (int block = 0; block < kSpanBlocks; ++block) {
-          if (block > last) continue;
-#pragma unroll
-          for (int s = 0; s < kTiles; ++s) own.multiply(scores[block], keys + block * span.pitch(), s);
-        }
-        each_score(scores, [&](float& value, int h, int block, int at) {
-          value = block <= last && cached.sees(own.position[h] - span.position(block) - at) ? score(value) : -INFINITY;
-        });
-      }
-      const char* values = span.take_values(ring, keys);
+      for (float& each : scores) each = score(each);
+      // Most spans of a long context are whole and seen by all lines.
+      if (span.count < kSpanBlocks || !cached.sees(cached.oldest - span.position(last) - kBlockPositions + 1) ||
+          !cached.sees(cached.newest - span.position(0)))
+        mask(scores, cached, span, own);
       rise(scores);
-      if (plain) {
+      uint4 weights[kSpanBlocks];
 #pragma unroll
-        for (int block = 0; block < kSpanBlocks; ++block) add_block(scores[block], values + block * span.pitch(), kBlockPositions);
-      } else {
-#pragma unroll
-        for (int block = 0; block < kSpanBlocks; ++block)
-          if (block <= last) add_block(scores[block], values + block * span.pitch(), cached.newest - span.position(block));
+      for (int block = 0; block < kSpanBlocks; ++block) {
+        const auto pair = [&](int n) {
+          const float* two = scores + 8 * block + 2 * n;
+          return ptx::pack_bf16(ptx::exp2(two[0] - peak[n % 2]), ptx::exp2(two[1] - peak[n % 2]));
+        };
+        weights[block] = {pair(0), pair(1), pair(2), pair(3)};
+        ptx::mma(total, weights[block], {kOnes, kOnes});
       }
-      ring.release();
+
+      const Lease values = lease(ring);
+      const auto block_of = [&](int block) { return values.bytes() + least(block, last) * Cached::kHalfBytes; };
+      if (const int known = cached.newest + 1 - span.position(last); known < kBlockPositions) clear_from(known, block_of(last));
+      const auto values_of = [&](int block) { return block_of(block) + Cached::offset(0, 2 * first_tile()); };
+      ptx::start_warpgroup_mma<16 * Size, 128, true>(weighted, weights, values_of, true);
+      ptx::finish_warpgroup_mma(weighted);
+      release_after_mma(values);
     }
 
-    MPK_DEVICE void merge_into(Merge (&merges)[2], Sums& merged) const {
+    MPK_DEVICE void merge_into(Merge (&merges)[2], float (&merged)[kSums]) const {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         merges[h].weigh(peak[h] + ptx::log2(total[2 * h]));
         const float scale = inverse_or_zero(total[2 * h]);
 #pragma unroll
-        for (int n = 0; n < 2 * kOwnTiles; ++n) {
-          const uint32_t pair = ptx::pack_bf16(weighted[n][2 * h] * scale, weighted[n][2 * h + 1] * scale);
-          merged[n][2 * h] = merges[h].add(merged[n][2 * h], ptx::as_float(pair << 16));
-          merged[n][2 * h + 1] = merges[h].add(merged[n][2 * h + 1], ptx::as_float(pair & kPayload));
+        for (int i = 2 * h; i < kSums; i += 4) {
+          const uint32_t pair = ptx::pack_bf16(weighted[i] * scale, weighted[i + 1] * scale);
+          merged[i] = merges[h].add(merged[i], ptx::as_float(pair << 16));
+          merged[i + 1] = merges[h].add(merged[i + 1], ptx::as_float(pair & kPayload));
         }
       }
     }
 
    private:
-    // Calls `visit(score, which of the thread's lines, block, position in the block)`.
-    template <class Visit>
-    MPK_DEVICE static void each_score(float (&scores)[kSpanBlocks][2][4], Visit visit) {
+    MPK_DEVICE static Lease lease(RingReader& ring) {
+      const Lease stage = ring.lease();
+      if constexpr (!kBulkCopy) ptx::fence_before_warpgroup_mma();
+      ptx::sync_warp();
+      return stage;
+    }
+
+    // A weight of zero would not hide a NaN that an earlier request left. Each warp clears all, and so awaits no other.
+    MPK_DEVICE static void clear_from(int position, char* values) {
+      if (lane() % kBlockPositions >= position) {
 #pragma unroll
-      for (int block = 0; block < kSpanBlocks; ++block)
+        for (int tile = 0; tile < kTiles; ++tile) *reinterpret_cast<uint4*>(values + Cached::tile_offset(tile)) = {};
+      }
+      ptx::fence_before_warpgroup_mma();
+      ptx::sync_warp();
+    }
+
+    MPK_DEVICE static void mask(float (&scores)[kScores], const Cached& cached, Span span, const Lines& own) {
 #pragma unroll
-        for (int i = 0; i < 8; ++i) visit(scores[block][i / 4][i % 4], i / 2 % 2, block, i / 4 * 8 + lane() % 4 * 2 + i % 2);
+      for (int i = 0; i < kScores; ++i) {
+        const int position = span.position(i / 8) + i / 4 % 2 * 8 + lane() % 4 * 2 + i % 2;
+        // With a window, a block that the span lacks may belong to the next.
+        if (!cached.sees(own.position[i / 2 % 2] - position) || (Window > 0 && i / 8 >= span.count)) scores[i] = -INFINITY;
+      }
     }
 
     // Moves to the new peaks.
-    MPK_DEVICE void rise(float (&scores)[kSpanBlocks][2][4]) {
+    MPK_DEVICE void rise(const float (&scores)[kScores]) {
       float top[2] = {peak[0], peak[1]};
-      each_score(scores, [&](float value, int h, int, int) { top[h] = fmaxf(top[h], value); });
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) top[i / 2 % 2] = fmaxf(top[i / 2 % 2], scores[i]);
 #pragma unroll
       for (float& own : top) own = fmaxf(own, ptx::shuffle_xor(own, 1)), own = fmaxf(own, ptx::shuffle_xor(own, 2));
       // A fade of 1 changes nothing, and neither does any fade before the first weight.
       const auto fades = [&](int h) { return top[h] != peak[h] && peak[h] != kNoPeak; };
       if (ptx::any(fades(0) || fades(1))) {
+        const float fade[2] = {ptx::exp2(peak[0] - top[0]), ptx::exp2(peak[1] - top[1])};
+        total[0] *= fade[0], total[2] *= fade[1];
 #pragma unroll
-        for (int h = 0; h < 2; ++h) {
-          const float fade = ptx::exp2(peak[h] - top[h]);
-          total[2 * h] *= fade;
-#pragma unroll
-          for (auto& sums : weighted) sums[2 * h] *= fade, sums[2 * h + 1] *= fade;
-        }
+        for (int i = 0; i < kSums; ++i) weighted[i] *= fade[i / 2 % 2];
       }
       peak[0] = top[0], peak[1] = top[1];
-    }
-
-    MPK_DEVICE void add_block(const float (&scores)[2][4], const char* values, int newest) {
-      const auto pair = [&](int half, int h) {
-        return ptx::pack_bf16(ptx::exp2(scores[half][2 * h] - peak[h]), ptx::exp2(scores[half][2 * h + 1] - peak[h]));
-      };
-      const uint4 weights = {pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)};
-      ptx::mma(total, weights, {kOnes, kOnes});
-#pragma unroll
-      for (int tile = 0; tile < kOwnTiles; ++tile) {
-        if (!has_tile(tile)) continue;
-        const uint4 v = load_values(values + (first_tile() + tile) * 512, newest);
-        ptx::mma(weighted[2 * tile], weights, {v.x, v.y}), ptx::mma(weighted[2 * tile + 1], weights, {v.z, v.w});
-      }
     }
   };
 };

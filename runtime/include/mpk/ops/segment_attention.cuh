@@ -34,7 +34,7 @@ class SegmentAttention {
 #pragma unroll 1
       for (int first = 0; first < Stripes; first += piece.rows == 1 ? kAtOnce : 1)
         if (piece.rows == 1) cached.template each_span<kAtOnce>(first, fetch_span);
-        else cached.template each_span<1>(first, fetch_span);
+        else cached.template each_span<1, true>(first, fetch_span);
     });
     if (!appended) fetcher.await_inputs();
   }

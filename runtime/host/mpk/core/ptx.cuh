@@ -156,15 +156,15 @@ void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[4], const char* b, bool
   machine::start_mma(mma);
 }
 
-template <int AlongK, int AlongN, bool Transposed, int Count, int Steps, class Part>
-void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[Steps], Part b, bool adds) {
+template <int AlongK, int AlongN, bool Transposed, int Count, int Steps, class Offset>
+void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[Steps], const char* b, Offset offset, bool adds) {
   for (int step = 0; step < Steps; ++step) {
     const machine::Offer* offers = machine::exchange({{a[step].x, a[step].y, a[step].z, a[step].w}});
     for (int i = 0; i < Count; ++i) {
       const int n = i / 4 * 8 + own_lane() % 4 * 2 + i % 2;
       if (!adds && step == 0) sum[i] = 0;
       for (int k = 0; k < 16; ++k) {
-        const uint16_t* matrix = reinterpret_cast<const uint16_t*>(b(step) + k / 8 * AlongK + n / 8 * AlongN);
+        const uint16_t* matrix = reinterpret_cast<const uint16_t*>(b + offset(step) + k / 8 * AlongK + n / 8 * AlongN);
         sum[i] += as_float(matrix_element(offers, i / 2 % 2 + k / 8 * 2, own_lane() / 4, k % 8) << 16) *
                   as_float(matrix[Transposed ? k % 8 * 8 + n % 8 : n % 8 * 8 + k % 8] << 16);
       }

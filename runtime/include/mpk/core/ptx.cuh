@@ -253,19 +253,17 @@ MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const ch
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Here `b` is not swizzled, and `b(n)` gives the part that `a[n]` multiplies. It is made of 8 x 8 matrices, which lie
+// Here `b` is not swizzled, and `a[n]` multiplies its part at `offset(n)`. It is made of 8 x 8 matrices, which lie
 // AlongK and AlongN bytes apart. Their lines run along K, or if Transposed along N.
-template <int AlongK, int AlongN, bool Transposed, int Count, int Steps, class Part>
-MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[Steps], Part b, bool adds) {
+template <int AlongK, int AlongN, bool Transposed, int Count, int Steps, class Offset>
+MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[Steps], const char* b, Offset offset, bool adds) {
+  const uint32_t first = __reduce_max_sync(~0u, (shared_address(b) & 0xfffff) / 16 + (AlongK / 16 << 16));  // uniform, to ptxas
   if (adds) pin(sum);
 #pragma unroll
   for (uint4& each : a) asm volatile("" : "+r"(each.x), "+r"(each.y), "+r"(each.z), "+r"(each.w));
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (int n = 0; n < Steps; ++n) {
-    const uint32_t start = (shared_address(b(n)) & (kPairs ? 0xfffff : ~0u)) >> 4;
-    wgmma<Transposed>(sum, a[n], (start + (AlongK / 16 << 16)) | uint64_t(AlongN / 16) << 32, adds || n > 0);
-  }
+  for (int n = 0; n < Steps; ++n) wgmma<Transposed>(sum, a[n], (first + offset(n) / 16) | uint64_t(AlongN / 16) << 32, adds || n > 0);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
@@ -306,8 +304,8 @@ MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const ch
   start_warpgroup_mma(sum, rows, b, adds);
 }
 
-template <int AlongK, int AlongN, bool Transposed, int Count, int Steps, class Part>
-MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[Steps], Part b, bool adds) {
+template <int AlongK, int AlongN, bool Transposed, int Count, int Steps, class Offset>
+MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[Steps], const char* b, Offset offset, bool adds) {
   const int lane = threadIdx.x % 32, own = lane / 16 * AlongN + lane / 8 % 2 * AlongK + lane % 8 * 16;
 #pragma unroll
   for (float& each : sum) each = adds ? each : 0;
@@ -315,7 +313,7 @@ MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[Steps], Part
   for (int n = 0; n < Steps; ++n) {
 #pragma unroll
     for (int i = 0; i < Count; i += 8) {
-      const char* line = b(n) + i / 4 * AlongN + own;
+      const char* line = b + offset(n) + i / 4 * AlongN + own;
       const uint4 columns = Transposed ? load_matrices_transposed(line) : load_matrices(line);
       mma(reinterpret_cast<float (&)[4]>(sum[i]), a[n], {columns.x, columns.y});
       mma(reinterpret_cast<float (&)[4]>(sum[i + 4]), a[n], {columns.z, columns.w});

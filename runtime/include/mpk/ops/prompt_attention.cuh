@@ -85,12 +85,12 @@ class PromptAttention {
     // Blocks that the span lacks get weights of 0, since a branch would keep the MMAs from following one another.
     template <class Score>
     MPK_DEVICE void add(RingReader& ring, const Cached& cached, Span span, Lines& own, Score score) {
-      const int last = span.count - 1;
+      const int last = ptx::warp_max(span.count - 1);
       float scores[kScores];
       own.template load<kHeldTiles, kTiles>();
       const Lease keys = lease(ring);
-      const auto keys_of = [&](int tile) { return keys.bytes() + Cached::offset(0, 2 * tile); };
-      ptx::start_warpgroup_mma<128, 16 * Size, false>(scores, own.tiles, keys_of, false);
+      const auto tile_at = [](int tile) { return Cached::offset(0, 2 * tile); };
+      ptx::start_warpgroup_mma<128, 16 * Size, false>(scores, own.tiles, keys.bytes(), tile_at, false);
       ptx::finish_warpgroup_mma(scores);
       release_after_mma(keys);
 
@@ -113,10 +113,9 @@ class PromptAttention {
       }
 
       const Lease values = lease(ring);
-      const auto block_of = [&](int block) { return values.bytes() + least(block, last) * Cached::kHalfBytes; };
-      if (const int known = cached.newest + 1 - span.position(last); known < kBlockPositions) clear_from(known, block_of(last));
-      const auto values_of = [&](int block) { return block_of(block) + Cached::offset(0, 2 * first_tile()); };
-      ptx::start_warpgroup_mma<16 * Size, 128, true>(weighted, weights, values_of, true);
+      const auto block_at = [&](int block) { return least(block, last) * Cached::kHalfBytes; };
+      if (const int known = cached.newest + 1 - span.position(last); known < kBlockPositions) clear_from(known, values.bytes() + block_at(last));
+      ptx::start_warpgroup_mma<16 * Size, 128, true>(weighted, weights, values.bytes() + tile_at(first_tile()), block_at, true);
       ptx::finish_warpgroup_mma(weighted);
       release_after_mma(values);
     }

@@ -53,9 +53,9 @@ class WideEncoded : public WideMatmul<Rows, Columns, K, Count, Splits, Parts, In
     const typename Layout::Reader read;
     // A warp with no outputs of its own repeats the last, since the warpgroup must take each MMA together.
     const int half = least(2 * warp(), (kHalves - 1) & ~1), to_lower = kHalves % 2 && half + 1 == kHalves ? 0 : kHalfBytes;
-    Lease last_x = {};
 #pragma unroll 1
     for (int first = 0; first < length; first += 2 * kUnits) {
+      Lease last_x = {};
       const Lease one = ring.lease(), other = kTwoStages ? ring.lease() : one;
       const char* units = (half < kHalvesInStage ? one : other).bytes() + half % kHalvesInStage * kHalfBytes;
 #pragma unroll
@@ -71,16 +71,17 @@ class WideEncoded : public WideMatmul<Rows, Columns, K, Count, Splits, Parts, In
           ptx::sync_warp();
           ptx::start_warpgroup_mma(chain.of, weights.of, x.bytes(), box > 0);
           ptx::finish_warpgroup_mma<1>(chain.of);
-          if (box > 0) release_after_mma(last_x);
+          if (unit + side > 0) release_after_mma(last_x);
           last_x = x;
         }
       }
       // An MMA that has started has its operands, so the reads of these stages are over.
       if constexpr (kTwoStages) release_after_mma(one, other);
       else release_after_mma(one);
+      // If an MMA ran on into the next turn, ptxas would keep its operands' registers through the whole kernel.
+      ptx::finish_warpgroup_mma(chain.of);
+      release_after_mma(last_x);
     }
-    ptx::finish_warpgroup_mma(chain.of);
-    release_after_mma(last_x);
   }
 };
 

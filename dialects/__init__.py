@@ -1,1 +1,1 @@
-"""The four dialects, from values down to workers: `mpk`, `mpk_tile`, `mpk_task` and `mpk_sched`."""
+"""From values down to workers: `mpk`, `mpk_tile`, `mpk_task` and `mpk_sched`. Around them all, `mpk_loop`."""

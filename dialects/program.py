@@ -7,26 +7,25 @@ from itertools import accumulate
 
 from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ArrayAttr, Builtin, DictionaryAttr, IntegerAttr, ModuleOp, StringAttr, TensorType, i32
+from xdsl.dialects.builtin import ArrayAttr, Builtin, DictionaryAttr, IntegerAttr, ModuleOp, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from mpk.common import files
 from mpk.common.errors import Error, first_line
+from mpk.dialects.loop import MPK_LOOP, ServeOp, loop_of
 from mpk.dialects.ranks import ranks_of
 from mpk.dialects.sched import MPK_SCHED, ScheduleOp
 from mpk.dialects.syntax import Op
 from mpk.dialects.task import MPK_TASK, REQUESTS, ROWS, ResultOp, grids_in
 from mpk.dialects.tensor import MPK
 from mpk.dialects.tile import MPK_TILE
-from mpk.dialects.types import DYNAMIC, FLOATS, element_of, shape_of, tensor_type
+from mpk.dialects.upgrade import upgrade
 from mpk.dialects.worker import MAX_BATCH, MAX_STEP_ROWS
 
-DIALECTS = (MPK, MPK_TILE, MPK_TASK, MPK_SCHED)
+DIALECTS = (MPK, MPK_TILE, MPK_TASK, MPK_SCHED, MPK_LOOP)
 
-DECODE = "mpk.decode"
-"""On a function from (tokens, positions, slots) to (logits, next tokens): its kernel loops over tokens."""
 NAME = "mpk.name"
 """On an argument or result: its name in files."""
 
@@ -54,7 +53,7 @@ def read_text(file: str | os.PathLike[str] | int) -> str:
 
 
 def parse(text: str, name: str = "<text>") -> ModuleOp:
-    module = parse_unverified(text, name, new_context())
+    module = upgrade(parse_unverified(text, name, new_context()))
     verify(module)
     return module
 
@@ -90,6 +89,9 @@ def verify(module: ModuleOp) -> None:
     for function in functions_in(module):
         if problem := _problem_with(function):
             raise Error(f"invalid IR: @{function.sym_name.data} {problem}")
+    for serve in (op for op in module.ops if isinstance(op, ServeOp)):
+        if user := _first_early_use(serve.body.block, set()):
+            raise Error(f"invalid IR: {serve.name} has an {user.name} that uses a value before it is defined")
 
 
 def _problem_with(function: func.FuncOp) -> str | None:
@@ -113,11 +115,6 @@ def _problem_with(function: func.FuncOp) -> str | None:
             return f"has {len(attributes)} sets of attributes for {len(values)} arguments or results"
     requests_of(function)  # these two raise if their attributes are bad
     ranks_of(function)
-    if DECODE in function.attributes and not _is_decode_step(function):
-        return (
-            f"is marked {DECODE}, so it must take tokens, positions and slots as tensor<?xi32> and return logits "
-            f"and next tokens as (tensor<?xNxf32>, tensor<?xi32>), but its type is {function.function_type}"
-        )
     return None
 
 
@@ -132,14 +129,6 @@ def _first_early_use(block: Block, outer: set[SSAValue]) -> Operation | None:
                 return user
         defined.update(op.results)
     return None
-
-
-def _is_decode_step(function: func.FuncOp) -> bool:
-    indices, results = tensor_type([DYNAMIC], i32), returned_by(function)
-    if list(function.function_type.inputs) != [indices] * 3 or [value.type for value in results[1:]] != [indices]:
-        return False
-    logits = results[0]
-    return isinstance(logits.type, TensorType) and shape_of(logits)[:-1] == (DYNAMIC,) and element_of(logits) in FLOATS
 
 
 def functions_in(module: ModuleOp) -> list[func.FuncOp]:
@@ -173,7 +162,7 @@ def requests_of(function: func.FuncOp) -> int:
     rows, requests = rows_of(function), function.attributes.get(REQUESTS)
     if requests is None:
         return rows
-    if DECODE not in function.attributes or rows > MAX_STEP_ROWS:
+    if not loop_of(function) or rows > MAX_STEP_ROWS:
         raise Error(f"{REQUESTS} belongs on a decode step of at most {MAX_STEP_ROWS} rows")
     if not isinstance(requests, IntegerAttr) or not 1 <= requests.value.data <= min(rows, MAX_BATCH):
         raise Error(f"{REQUESTS} must be an integer from 1 to {min(rows, MAX_BATCH)}, not {requests}")

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineConstantExpr, AffineDimExpr, AffineExpr
 
-from mpk.dialects import task
+from mpk.dialects import loop, task
 from mpk.dialects.layouts import Layout
 from mpk.dialects.tile import QUAD, as_matrix
 from mpk.dialects.types import Shape
-from mpk.lowering.layout import DECODE_ARGUMENTS, KernelLayout
+from mpk.lowering.layout import KernelLayout
 
 OPERATORS = {
     AffineBinaryOpKind.Add: "+",
@@ -83,7 +83,7 @@ class Address:
             return f"buffers.{self.buffer.name}"
         argument = self.view.buffer.owner
         assert isinstance(argument, task.ArgumentOp)
-        return f"control().{DECODE_ARGUMENTS[self.layout.function.args.index(argument.tensor)]}"
+        return f"control().{loop.ARGUMENTS[self.layout.function.args.index(argument.tensor)]}"
 
     @property
     def pointer(self) -> str:

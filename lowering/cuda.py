@@ -12,6 +12,7 @@ from mpk.lowering import layout as abi
 from mpk.lowering.addresses import linear
 from mpk.lowering.layout import KernelLayout
 from mpk.lowering.tile_ops import TaskPrinter
+from mpk.lowering.token_loop import LoopPrinter
 from mpk.passes.analysis import shared_memory
 from mpk.passes.base import refusing_long_chains
 from mpk.passes.pipeline import run_passes
@@ -52,11 +53,13 @@ class KernelPrinter:
         self.layout = layout
         self.bodies = {label: TaskPrinter(grid, layout) for label, grid in layout.grids.items()}
         self.names = {label: f"{program.identifier(label)}_{index}" for index, label in enumerate(layout.grids)}
+        self.loop = LoopPrinter(layout.loop, layout) if layout.loop else None
 
     def source(self) -> str:
         layout = self.layout
         fields = [f"{kind} {name};" for name, kind in abi.LAUNCH_FIELDS.items()]
         named = {op.HEADER for body in self.bodies.values() for op in body.ops}
+        named |= self.loop.headers() if self.loop else set()
         sections = [
             [
                 f"// Printed by mpk for sm_{layout.target.arch}. Launch {abi.KERNEL_NAME}(Launch, Buffers) with "
@@ -247,11 +250,10 @@ class KernelPrinter:
 
     def kernel(self) -> list[str]:
         layout = self.layout
-        results = [layout.buffers[buffer] for buffer in layout.result_buffers()]
-        if layout.decodes:
-            rows = ", ".join(f"strided(buffers.{b.name}, {b.strides[0]})" for b in results)
-            start = [f"run_token_loop<{shape_of(results[0].value)[-1]}>(launch, {rows}, fetch, compute, serve);"]
+        if self.loop:
+            start = self.loop.lines()
         else:
+            results = [layout.buffers[buffer] for buffer in layout.result_buffers()]
             fills = (f"fill_with_nan(buffers.{b.name}, {math.prod(abi.padded(shape_of(b.value)))});" for b in results)
             start = block("run_once(launch, fetch, compute, serve, [&]", fills, "});")
         parameters, own = ["Launch launch", "Buffers buffers"], []

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp, bf16, f16, f32, i1, i32, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mpk.common.errors import Error, UnsupportedError
-from mpk.dialects import program, sched, task, tile, worker
+from mpk.dialects import loop, program, sched, task, tile, worker
 from mpk.dialects.encodings import ENCODINGS, INTERLEAVED_ROWS
 from mpk.dialects.ranks import ranks_of, spans_ranks
 from mpk.dialects.target import Target
@@ -66,7 +66,6 @@ LAUNCH_FIELDS = {
 memory lies beyond this one's. The second parameter holds the address of each buffer."""
 
 C_TYPES: dict[Attribute, str] = {bf16: "bf16", f16: "f16", f32: "float", i1: "bool", i32: "int", i64: "int64_t"}
-DECODE_ARGUMENTS = ("token", "position", "slot")
 
 
 def padded(shape: Shape) -> Shape:
@@ -126,7 +125,8 @@ class KernelLayout:
         self.paired = {run.label for run in schedule.runs if run.paired}
         self.workers = schedule.workers.value.data
         self.rows, self.requests = program.rows_of(self.function), program.requests_of(self.function)
-        self.decodes = program.DECODE in self.function.attributes
+        self.loop = loop.loop_of(self.function)
+        self.decodes = self.loop is not None
         self.ranks, self.spans_ranks = ranks_of(self.function), spans_ranks(self.function)
         self.remote_schedulers = max(schedule.schedulers.values(), default=-1) + 1
         self.threads = WIDE_BLOCK_THREADS if self.wide else BLOCK_THREADS + 32 * (self.remote_schedulers > 0)

@@ -15,6 +15,7 @@ from xdsl.passes import ModulePass
 from mpk.common.errors import Error, UnsupportedError
 from mpk.dialects import program, sched, task
 from mpk.dialects.target import Target
+from mpk.dialects.upgrade import upgrade
 
 
 def level_of(function: func.FuncOp) -> str:
@@ -33,7 +34,7 @@ class FunctionPass(ModulePass):
     """If given, a function at another level is an error, with this message about `{function}`."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in program.functions_in(op):
+        for function in program.functions_in(upgrade(op)):  # another tool may have read or built it
             if level_of(function) == self.level:
                 with refusing_long_chains():
                     self.run(function, Target.of(op))

@@ -7,6 +7,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 import mpk
 from mpk.dialects import program, tensor
+from mpk.dialects.loop import loop_of
 from mpk.dialects.types import shape_of, tensor_type
 from support import ERROR_RATIO, FEW_SMS, import_decode_step, in_bfloat16, reference_logits, relative_error
 
@@ -58,7 +59,7 @@ def _logits_and_choices(model, sequences, device):
     """Runs the decode step with each layer's choices as further results. They come as [layer, token, choice]."""
     module, rope = import_decode_step(model.config, len(sequences))
     function = program.entry_of(module)
-    del function.attributes[program.DECODE]
+    Rewriter.erase_op(loop_of(function))
     routers = [op for op in function.body.ops if isinstance(op, tensor.TopKOp) and op.columns]
     copies = [op.like(op, [tensor_type(shape_of(op.result), f32)]) for op in routers]
     for router, copy in zip(routers, copies, strict=True):

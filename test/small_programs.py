@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from mpk.dialects import program, tensor
+from mpk.dialects.loop import loop_of
 from mpk.dialects.types import element_of, shape_of, with_rows
 from mpk.passes import pipeline
 from mpk.passes.base import level_of
@@ -74,7 +75,7 @@ class Example:
         return self._results(TaskInterpreter(function, self._state(), seed))
 
     def emulate(self, module):
-        kind = DecodeKernel if program.DECODE in program.entry_of(module).attributes else Kernel
+        kind = DecodeKernel if loop_of(program.entry_of(module)) else Kernel
         return self._results(kind(module, self._state()))
 
     def _state(self):

@@ -12,6 +12,7 @@ from xdsl.xdsl_opt_main import xDSLOptMain
 from mpk.common.errors import Error, first_line
 from mpk.common.files import write_file
 from mpk.dialects import program
+from mpk.dialects.upgrade import upgrade
 from mpk.interop.universe import UNIVERSE
 
 SEPARATOR = "// -----"
@@ -60,6 +61,7 @@ class Optimizer(xDSLOptMain):
         try:
             module = program.parse_unverified(text, name, self.ctx, not self.args.no_implicit_module)
             expected = self.args.verify_diagnostics
+            upgrade(module)
             if not self.args.disable_verify:
                 program.verify(module)
             self.apply_passes(module)

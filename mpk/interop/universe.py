@@ -18,8 +18,10 @@ DIALECTS = {
     "mpk_tile": "tile:MPK_TILE",
     "mpk_task": "task:MPK_TASK",
     "mpk_sched": "sched:MPK_SCHED",
+    "mpk_loop": "loop:MPK_LOOP",
 }
 PASSES = {
+    "mpk-upgrade": "passes.upgrade:Upgrade",
     "mpk-dynamic-rows": "passes.tensor.dynamic_rows:DynamicRows",
     "mpk-recognize": "passes.tensor.recognize:Recognize",
     "mpk-merge-linears": "passes.tensor.merge_linears:MergeLinears",

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from xdsl.dialects import func
-from xdsl.dialects.builtin import IntegerAttr, ModuleOp, UnitAttr, bf16, f32, i32, i64
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, bf16, f32, i32, i64
 from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.transforms.dead_code_elimination import region_dce
 
 from mpk.common.errors import Error, UnsupportedError
-from mpk.dialects import program, task, tensor
+from mpk.dialects import loop, program, task, tensor
 from mpk.dialects.ranks import RANKS
 from mpk.dialects.syntax import Op
 from mpk.dialects.types import DYNAMIC, shape_of, tensor_type
@@ -191,12 +191,10 @@ class Graph:
         self.block.add_op(func.ReturnOp(*results))
         function = func.FuncOp("step", (self.block.arg_types, [value.type for value in results]), Region(self.block))
         function.attributes[task.ROWS] = IntegerAttr(rows, i64)
-        if next_token:
-            function.attributes[program.DECODE] = UnitAttr()
         if self.ranks > 1:
             function.attributes[RANKS] = IntegerAttr(self.ranks, i64)
             region_dce(function.body)  # the sums that all_reduce took apart
-        self.module = ModuleOp([function])
+        self.module = ModuleOp([function, loop.plain_decoding(function)] if next_token else [function])
         program.verify(self.module)
 
     def _result(self, handle: Attached) -> SSAValue:

@@ -7,7 +7,7 @@ from xdsl.dialects import func
 from xdsl.passes import ModulePass
 
 from mpk.common.errors import Error
-from mpk.dialects import program
+from mpk.dialects import loop, program
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.target import Target
 from mpk.dialects.worker import BLOCK_POSITIONS
@@ -69,7 +69,7 @@ class Loaded:
         function = program.entry_of(graph.module)
         self.graph, self.vocabulary = graph, graph.vocabulary
         self.rows = program.rows_of(function)
-        self.loops = program.DECODE in function.attributes
+        self.loops = loop.loop_of(function) is not None
         # A token loop never embeds the last token of a sequence.
         self.context = min([length - self.loops, *graph.lengths])
         # The names of weights may differ from rank to rank.

@@ -11,8 +11,9 @@ from xdsl.dialects.builtin import ModuleOp
 
 from mpk.checkpoint.checkpoint import LazyWeights, read_safetensors
 from mpk.common.errors import Error, UnsupportedError, expect_integer
-from mpk.dialects import program, target
+from mpk.dialects import loop, program, target
 from mpk.dialects.ranks import ranks_of
+from mpk.dialects.upgrade import upgrade
 from mpk.lowering.layout import MAX_BUFFERS
 from mpk.passes import pipeline
 from mpk.passes.base import level_of
@@ -49,7 +50,7 @@ class Program:
             compiled = module.clone()
             if device == "cuda" and target.ATTRIBUTE not in compiled.attributes:
                 gpu.target_of(state.device).shared_by(ranks.count).attach(compiled)
-            kind = DecodeKernel if program.DECODE in function.attributes else Kernel
+            kind = DecodeKernel if loop.loop_of(function) else Kernel
             self._run = kind(pipeline.run_passes(compiled, [pipeline.Pipeline()]), state)
         else:
             pipeline.run_passes(module, [VerifySchedule()] if level_of(function) == "sched" else [])
@@ -90,7 +91,7 @@ def load(
     `max_context` is the number of positions in each slot of its KV caches, if it has any.
     """
     if isinstance(ir_or_path, ModuleOp):
-        module = ir_or_path.clone()
+        module = upgrade(ir_or_path.clone())
         program.verify(module)
     elif isinstance(ir_or_path, str | os.PathLike):
         module = program.read(Path(ir_or_path))

@@ -2,7 +2,7 @@
 
 from xdsl.dialects import func
 
-from mpk.dialects import program, task, tile
+from mpk.dialects import loop, program, task, tile
 from mpk.dialects.ranks import spans_ranks
 from mpk.dialects.types import round_up
 from mpk.dialects.worker import INPUT_CONTROL_BYTES, MAX_ROWS, MAX_TILE_ROWS, SAMPLER_BYTES, stage_bytes
@@ -10,7 +10,7 @@ from mpk.dialects.worker import INPUT_CONTROL_BYTES, MAX_ROWS, MAX_TILE_ROWS, SA
 
 def scratch_bytes(function: func.FuncOp) -> int:
     needs = [op.scratch_bytes for grid in task.grids_in(function) for op in tile.ops_in(grid)]
-    return round_up(max([*needs, SAMPLER_BYTES * (program.DECODE in function.attributes)]), 16)
+    return round_up(max([*needs, SAMPLER_BYTES * loop.samples(function)]), 16)
 
 
 def shared_bytes(function: func.FuncOp, stages: int, slices: int) -> int:
@@ -21,7 +21,7 @@ def control_bytes(function: func.FuncOp) -> int:
     rows = program.rows_of(function)
     if program.has_segments(function):
         return 512 + INPUT_CONTROL_BYTES + 16 * round_up(rows, 8)
-    if rows > MAX_ROWS and program.DECODE in function.attributes:
+    if rows > MAX_ROWS and loop.loop_of(function):
         return 2048 + 512
     usual = 512 if rows <= MAX_TILE_ROWS and not spans_ranks(function) else 1024
     return usual + INPUT_CONTROL_BYTES * tile.is_wide(function)

@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.common.notices import notice
-from mpk.dialects import program, sched, task, tile
+from mpk.dialects import loop, sched, task, tile
 from mpk.dialects.ranks import ranks_of
 from mpk.dialects.target import Target
 from mpk.dialects.types import element_of
@@ -47,7 +47,7 @@ class UseTags(FunctionPass):
         obstacle = next((f"%{b.name_hint or 'buffer'} {why}" for b in buffers if (why := _obstacle(b, graph))), None)
         if self.enabled and obstacle:
             schedule.untagged = StringAttr(obstacle)
-            if program.DECODE in function.attributes and not tile.is_batched(function):  # a batch is faster so
+            if loop.loop_of(function) and not tile.is_batched(function):  # a batch is faster so
                 notice("this kernel's tasks wait on counters, which are slower than tags, because %s", obstacle)
         all_or_none = self.enabled and not obstacle
         tags = [sched.TagOp([buffer]) for buffer in (buffers if all_or_none else tile.choice_buffers(function))]

@@ -15,6 +15,7 @@ from mpk.passes.analysis import shared_memory
 from mpk.passes.analysis.ordering import Ordering
 from mpk.passes.analysis.task_graph import Access, Conflict, Integers, Mask, TaskGraph, reached_by
 from mpk.passes.base import FunctionPass
+from mpk.passes.schedule.verify_loop import check_loop
 
 TAG_VALUES = 2**16
 
@@ -47,6 +48,7 @@ class VerifySchedule(FunctionPass):
         for buffer in tile.choice_buffers(function):
             if buffer not in schedule.tagged:
                 raise ScheduleError(f"the loader reads {_name(buffer)} ahead of all events, so it needs tags")
+        check_loop(function)
         _check_caches(graph)
         if (ranks := ranks_of(function)) > 1:  # what follows holds between the tasks of all ranks
             graph = TaskGraph(function, ranks=ranks)
@@ -195,7 +197,7 @@ def _check_caches(graph: TaskGraph) -> None:
         if buffer.owner.recipe in recipes:
             raise ScheduleError(f"two buffers stand for the cache {buffer.owner.names[0]!r}; declare it once")
         recipes.add(buffer.owner.recipe)
-        places = set()
+        slots = set()
         for access in accesses:
             grid, segments = f"@{access.run.grid.label}", program.has_segments(graph.function)
             op = next(user for user in tile.users_of(access.view) if isinstance(user, tile.CacheAccessOp))
@@ -203,14 +205,9 @@ def _check_caches(graph: TaskGraph) -> None:
                 raise ScheduleError(
                     f"{grid} holds {op.name}, which needs a step with{'out' * segments} {task.REQUESTS}"
                 )
-            # The loader knows from the step's own arguments which blocks it must wait for.
-            for argument, region in ((1, op.position), (2, op.slot))[not segments :]:
-                entry = Access(access.run, task.view_of(region))
-                places.add(source := entry.view.buffer)
-                own = isinstance(source.owner, task.ArgumentOp) and source.owner.tensor
-                right = own is graph.function.args[argument] if segments else len(places) == 1
-                if not right or (entry.starts != access.starts[:, 1:2]).any():
-                    entries = "positions" if argument == 1 else "slots"
+            slots.add(task.view_of(op.slot).buffer)
+            for entries, region in (("positions", op.position), ("slots", op.slot))[not segments :]:
+                if len(slots) > 1 or (Access(access.run, task.view_of(region)).starts != access.starts[:, 1:2]).any():
                     raise ScheduleError(f"{grid} must take row n of {_name(buffer)} with entry n of the {entries}")
 
 

@@ -11,6 +11,7 @@ from xdsl.ir.affine import AffineExpr, AffineMap
 from mpk.common.errors import UnsupportedError
 from mpk.dialects import program, task, tensor, tile
 from mpk.dialects.encodings import INTERLEAVED_ROWS
+from mpk.dialects.loop import loop_of
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.target import Target
 from mpk.dialects.tile import QUAD
@@ -46,7 +47,7 @@ def is_best_wide(function: func.FuncOp, target: Target, groups: bool) -> bool:
     """`groups` says that it has experts, whose rows a wide step would group."""
     roomy = target.shared_bytes >= WIDE_SHARED_BYTES
     least = LEAST_GROUPED_ROWS if groups else LEAST_WIDE_ROWS
-    return program.DECODE in function.attributes and program.rows_of(function) >= least and roomy
+    return bool(loop_of(function)) and program.rows_of(function) >= least and roomy
 
 
 def fits_registers(function: func.FuncOp, most_rows: int = MAX_TILE_ROWS) -> bool:
@@ -99,7 +100,7 @@ class ColumnCut:
     def count_splits(self, width: int) -> int:
         """As many as give each worker 128 outputs. That sets the order of sums, so it may not depend on the rows."""
         linear, workers = self.linear, self.builder.workers
-        if not isinstance(linear, tensor.LinearOp) or program.DECODE not in self.builder.function.attributes:
+        if not isinstance(linear, tensor.LinearOp) or not loop_of(self.builder.function):
             return 1
         alone = self.starts == [0] and len(parts_of(linear)) == 1 and not (self.choice or self.collective)
         if not alone or shape_of(linear.input)[1] < LEAST_SPLIT_K:

@@ -17,7 +17,10 @@ from mpk.runtime.state.storage import State, dtype_of
 
 class TensorInterpreter(Plan):
     def __init__(self, function: func.FuncOp, state: State) -> None:
-        super().__init__(function, state, len(function.args), returns=True)
+        """A call may give a page table after the function's arguments. By default it is the state's."""
+        self._pages = len(function.args)
+        super().__init__(function, state, self._pages + 1, returns=True)
+        self.constants[self._pages] = state.page_table
         self._requests = program.requests_of(function) if program.has_segments(function) else None
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
@@ -40,6 +43,6 @@ class TensorInterpreter(Plan):
     def value(self, op: tensor.ValueOp, rank: int, *operands: int) -> int:
         if not isinstance(op, tensor.AttentionOp):
             return self.plainly(op, *operands)
-        sequences = self.once(by_slot, partial(by_slot, page_table=self.state.page_table), *operands[4:])
+        sequences = self.once(by_slot, by_slot, *operands[4:], self._pages)
         averages = self.call(partial(attend, as_on_trip(op, self.trip)), sequences, *operands[:4], writes_cache=True)
         return self.cast(averages, self.precision(op))

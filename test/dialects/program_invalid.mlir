@@ -64,24 +64,6 @@ func.func @f() attributes {mpk.rows = 0} {
 
 // -----
 
-// CHECK: @f is marked mpk.decode, so it must take tokens, positions and slots {{.*}} its type is (tensor<?xi32>) -> ()
-func.func @f(%tokens: tensor<?xi32>) attributes {mpk.decode} {
-  %y = mpk.constant 1.0 : tensor<f32>
-  func.return
-}
-
-// -----
-
-// CHECK: @swapped is marked mpk.decode
-func.func @swapped(%t: tensor<?xi32>, %p: tensor<?xi32>, %s: tensor<?xi32>) -> (tensor<?xi32>, tensor<?x8xf32>)
-    attributes {mpk.decode} {
-  %w = mpk.weight ["w"] : tensor<8x8xf32>
-  %logits = mpk.gather %w, %t : tensor<?x8xf32>
-  func.return %t, %logits : tensor<?xi32>, tensor<?x8xf32>
-}
-
-// -----
-
 // CHECK: @f must hold either tensor ops, or grids
 func.func @f() {
   %y = mpk.constant 1.0 : tensor<f32>

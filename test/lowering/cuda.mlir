@@ -5,7 +5,7 @@
 // DECODE: sm_90
 // DECODE: __global__
 // DECODE: for (int layer = 0; layer < 4; ++layer)
-// DECODE: run_token_loop<
+// DECODE: start_token_loop(
 
 // CHECK: sm_89
 // CHECK: kBulkCopy = false

@@ -1,6 +1,6 @@
-// A whole decode step, with RoPE.
+// A whole decode step, with RoPE, and the loop that calls it.
 func.func @main(%tokens: tensor<?xi32>, %positions: tensor<?xi32>, %slots: tensor<?xi32>)
-    -> (tensor<?x43xf32>, tensor<?xi32>) attributes {mpk.decode, mpk.rows = 2} {
+    -> (tensor<?x43xf32>, tensor<?xi32>) attributes {mpk.rows = 2} {
   %embeddings = mpk.weight ["embed.weight"] : tensor<43x32xbf16>
   %x = mpk.gather %embeddings, %tokens : tensor<?x32xbf16>
   %last = mpk.repeat %x trips(4) {
@@ -34,4 +34,16 @@ func.func @main(%tokens: tensor<?xi32>, %positions: tensor<?xi32>, %slots: tenso
   %logits = mpk.linear %last, %w_head : tensor<?x43xf32>
   %chosen = mpk.argmax %logits : tensor<?xi32>
   func.return %logits, %chosen : tensor<?x43xf32>, tensor<?xi32>
+}
+mpk_loop.serve {
+  %pages = mpk_loop.page_table : !mpk_loop.page_table
+  mpk_loop.phase {
+    %batch = mpk_loop.batch : !mpk_loop.batch
+    %segments = mpk_loop.segments %batch : !mpk_loop.segments
+    %logits, %likeliest = mpk_loop.call @main %segments, %pages : tensor<?x43xf32>, tensor<?xi32>
+    mpk_loop.meet
+    %drawn = mpk_loop.sample %batch, %logits, %likeliest : tensor<?xi32>
+    %ends = mpk_loop.is_stop %drawn : tensor<?xi1>
+    mpk_loop.commit %batch, %drawn, %ends
+  }
 }

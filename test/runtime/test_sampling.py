@@ -20,7 +20,7 @@ from mpk.runtime.state.storage import State
 SMALL, REAL = 4203, 151936
 PROGRAM = """
 func.func @main(%tokens: tensor<?xi32>, %positions: tensor<?xi32>, %slots: tensor<?xi32>)
-    -> (tensor<?xVxf32>, tensor<?xi32>) attributes {mpk.decode, mpk.rows = ROWS} {
+    -> (tensor<?xVxf32>, tensor<?xi32>) attributes {mpk.rows = ROWS} {
   %picks = mpk.weight ["picks"] : tensor<Vx32xbf16>
   %pick = mpk.gather %picks, %tokens : tensor<?x32xbf16>
   %parts = mpk.weight ["parts"] : tensor<Vx32xbf16>
@@ -28,6 +28,17 @@ func.func @main(%tokens: tensor<?xi32>, %positions: tensor<?xi32>, %slots: tenso
   %logits = mpk.linear %pick, %parts, %bias : tensor<?xVxf32>
   %chosen = mpk.argmax %logits : tensor<?xi32>
   func.return %logits, %chosen : tensor<?xVxf32>, tensor<?xi32>
+}
+mpk_loop.serve {
+  mpk_loop.phase {
+    %batch = mpk_loop.batch : !mpk_loop.batch
+    %segments = mpk_loop.segments %batch : !mpk_loop.segments
+    %logits, %likeliest = mpk_loop.call @main %segments : tensor<?xVxf32>, tensor<?xi32>
+    mpk_loop.meet
+    %drawn = mpk_loop.sample %batch, %logits, %likeliest : tensor<?xi32>
+    %ends = mpk_loop.is_stop %drawn : tensor<?xi1>
+    mpk_loop.commit %batch, %drawn, %ends
+  }
 }
 """
 SETTINGS = [

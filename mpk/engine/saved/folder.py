@@ -17,7 +17,8 @@ from typing import Any
 from mpk.common.errors import Error, is_integer
 from mpk.common.files import write_whole
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 differs only in its IR, which is upgraded as it is read."""
 MANIFEST = "mpk-program.json"
 OWN_NAME = re.compile(
     rf"({re.escape(MANIFEST)}|(fused|batch\d+)-[0-9a-f]{{16}}\.(mlir|cu|cubin)|\.mpk-[0-9a-f]{{16}})(\.partial)?"

@@ -6,23 +6,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 from xdsl.dialects import func
-from xdsl.dialects.builtin import (
-    ArrayAttr,
-    DictionaryAttr,
-    IntegerAttr,
-    ModuleOp,
-    StringAttr,
-    UnitAttr,
-    bf16,
-    f32,
-    i32,
-    i64,
-)
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp, StringAttr, bf16, f32, i32, i64
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.transforms.dead_code_elimination import region_dce
 
 from mpk.common.errors import UnsupportedError
-from mpk.dialects import program, task, tensor
+from mpk.dialects import loop, program, task, tensor
 from mpk.dialects.target import Target
 from mpk.dialects.tile import MAX_EXPERTS
 from mpk.dialects.types import DYNAMIC, FLOATS, element_of, shape_of, tensor_type
@@ -40,7 +29,7 @@ SEE_DOCS = "docs/models.md lists what it can compile"
 
 
 def import_trace(trace: StepTrace, rows: int) -> ModuleOp:
-    """A function from (tokens, positions, slots) to (logits, next tokens)."""
+    """A function from (tokens, positions, slots) to (logits, next tokens), and the loop that calls it."""
     block = Block(arg_types=[tensor_type([trace.length], i32)] * len(ARGUMENTS))
     for argument, name in zip(block.args, ARGUMENTS, strict=True):
         argument.name_hint = name
@@ -59,8 +48,8 @@ def import_trace(trace: StepTrace, rows: int) -> ModuleOp:
     except (Refusal, RowsError) as error:
         node, why = (makers[error.op], error.reason) if isinstance(error, RowsError) else (importer.node, error)
         raise UnsupportedError(f"cannot compile {op_name(node)} in {place_of(node)}: {why}; {SEE_DOCS}") from None
-    function.attributes |= {program.DECODE: UnitAttr(), task.ROWS: IntegerAttr(rows, i64)}
-    module = ModuleOp([function])
+    function.attributes[task.ROWS] = IntegerAttr(rows, i64)
+    module = ModuleOp([function, loop.plain_decoding(function)])
     program.verify(module)
     return module
 

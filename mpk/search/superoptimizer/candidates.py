@@ -19,6 +19,7 @@ from mpk import dialects, lowering, passes
 from mpk.common.errors import Error, UnsupportedError, expect_integer
 from mpk.dialects import program, tensor
 from mpk.dialects.by_trip import excepted_trips
+from mpk.dialects.loop import loop_of
 from mpk.dialects.target import Target
 from mpk.lowering.cuda import emit_cuda
 from mpk.passes import pipeline
@@ -97,7 +98,7 @@ class Superoptimize(FunctionPass):
     context: int = DEFAULT_CONTEXT
 
     def run(self, function: func.FuncOp, target: Target) -> None:
-        alone = ModuleOp([function.clone()])
+        alone = ModuleOp([op.clone() for op in (function, loop_of(function)) if op])
         target.attach(alone)
         found = program.parse(find(alone, self.budget, self.context)[0].tiled)
         Rewriter.replace_op(function, program.entry_of(found).clone())

@@ -235,8 +235,8 @@ def test_a_damaged_file_is_named(copy, pattern):
 
 
 def test_a_newer_format_is_refused(copy):
-    (copy / folder.MANIFEST).write_text('{"format": 2}')
-    with pytest.raises(mpk.Error, match="has format 2, and this release reads up to 1; upgrade mpk"):
+    (copy / folder.MANIFEST).write_text('{"format": 3}')
+    with pytest.raises(mpk.Error, match="has format 3, and this release reads up to 2; upgrade mpk"):
         mpk.LLM(copy, "cpu")
 
 

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include <mpk/core/ranks.cuh>
-#include <mpk/loop/sample.cuh>
 #include <mpk/loop/segments.cuh>
 
 namespace mpk {
@@ -23,33 +22,10 @@ MPK_DEVICE bool owns_row(const Launch& launch, int row) {
   return ptx::block_index() == (samples(launch) ? row % kWorkers : 0);
 }
 
-// Once all workers have met, puts a drawn token in place of the argmax, for this worker's rows that sample.
-template <int Vocabulary, class Logit>
-MPK_COLD void sample_own_rows(Strided<Logit> logits, Strided<int> next_tokens, uint32_t epoch, bool unfinished) {
-  const Launch& launch = control().launch;
-  const Sampling* settings = reinterpret_cast<const Sampling*>(requests_end(launch));
-  bool* wants_token = scratch<SamplerScratch>().wants_token;
-  if (const int row = ptx::thread_index(); row < kRequests) {
-    const bool drawn_here = unfinished && owns_row(launch, row) && settings[row].inverse_temperature > 0;
-    if (drawn_here) await_count(kSiteMeeting, launch.meeting, epoch * kWorkers);
-    wants_token[row] = drawn_here && !ptx::load_acquire(launch.faults);
-  }
-  sync_compute_warps();
-#pragma unroll 1
-  for (int row = ptx::block_index(); row < kRequests; row += kWorkers) {
-    if (!wants_token[row]) continue;
-    const Sampler<Vocabulary, Logit> sampler(logits(row), *next_tokens(row), settings[row]);
-    const int token = sampler.draw(control().position[row]);
-    if (ptx::thread_index() == row) *next_tokens(row) = token;
-  }
-}
-
-// Thread r looks after row r.
-template <int Vocabulary, class Logit>
+// The ops of `mpk_loop`, from which the printer makes a kernel's loop. Thread r looks after row r.
 class TokenLoop {
  public:
-  MPK_DEVICE TokenLoop(const Launch& launch, Strided<Logit> logits, Strided<int> next_tokens)
-      : launch(launch), logits(logits), next_tokens(next_tokens) {
+  MPK_DEVICE explicit TokenLoop(const Launch& launch) : launch(launch) {
     for (int own = row(); own < kRows; own += kThreads) {
       const int* request = launch.requests + own;
       control().token[own] = request[0];
@@ -57,25 +33,41 @@ class TokenLoop {
       control().slot[own] = request[2 * kRows];
     }
     if (row() < kRequests) wanted = launch.requests[3 * kRows + row()];
-    begin_step();
   }
 
-  // Ends a step. False when every row has finished, or after a fault.
-  MPK_DEVICE bool advance(Worker& worker) {
+  // Hands the loader the batch, and any segments in pieces. False when every row has finished, or after a fault.
+  template <int PieceRows = 0>
+  MPK_DEVICE bool begin_step() {
+    sync_compute_warps();
+    const bool stopped = stopping() || control().steps_granted < steps;
+    // All threads must agree: a wait in the new step could stop the block while a slow one still looks.
+    sync_compute_warps();
+    if constexpr (PieceRows > 0)
+      if (!stopped) list_pieces<PieceRows>();
+    if (ptx::thread_index() == 0) stopped ? stop_block() : ptx::store_shared_release(&control().steps_begun, steps + 1);
+    ++steps;
+    return !stopped;
+  }
+
+  // Only arrives. Those who need the step's results, the rows' owners, wait for all arrivals as they take them.
+  MPK_DEVICE void meet(Worker& worker) {
     ++worker.epoch;
     if (ptx::thread_index() == 0) ptx::increment_release(launch.meeting);
     if constexpr (kSpansRanks)
       if (ptx::block_index() == 0 && warp() == 0) tell_ranks(launch, worker.epoch);
-    if (samples(launch) && ptx::block_index() < kRequests)
-      sample_own_rows<Vocabulary>(logits, next_tokens, worker.epoch, steps <= wanted);
+  }
+
+  MPK_DEVICE bool wants_token() const { return steps <= wanted; }
+
+  template <bool EndsAtStop>
+  MPK_DEVICE void commit(const Worker& worker, Strided<int> next_tokens) {
     if (warp() * 32 < kRequests) {
       // Owners wait for each other's words, so each gives all of its own first.
       const bool owned = row() < kRequests && owns_row(launch, row());
-      const uint32_t word = owned ? decide(worker.epoch) : 0;
+      const uint32_t word = owned ? decide<EndsAtStop>(worker.epoch, next_tokens) : 0;
       ptx::sync_warp();
       if (row() < kRequests && advance_row(worker.epoch, owned, word)) control().steps_granted = steps;
     }
-    return begin_step();
   }
 
  private:
@@ -93,14 +85,16 @@ class TokenLoop {
     return true;
   }
 
-  MPK_DEVICE uint32_t decide(uint32_t epoch) {
+  template <bool EndsAtStop>
+  MPK_DEVICE uint32_t decide(uint32_t epoch, Strided<int> next_tokens) {
     const bool cancelled = kSpansRanks ? hear_ranks(launch, epoch) : ptx::load_host(launch.cancel);
     await_count(kSiteMeeting, launch.meeting, epoch * kWorkers);
     // A worker that gave up still arrives, with meaningless results.
-    const bool made = steps <= wanted && !ptx::load_acquire(launch.faults);
+    const bool made = wants_token() && !ptx::load_acquire(launch.faults);
     const int token = *next_tokens(row());
     bool ends = !made || cancelled;
-    for (int n = 0; n < launch.stop_count; ++n) ends |= token == launch.stop_tokens[n];
+    if constexpr (EndsAtStop)
+      for (int n = 0; n < launch.stop_count; ++n) ends |= token == launch.stop_tokens[n];
     if (ends) wanted = least(wanted, steps);  // for good: another owner may see a cancellation a step later
     const uint32_t word = (steps < wanted ? token | kGoesOn : 0) | epoch << 31;
     ptx::store_release(decision(), word);
@@ -109,21 +103,7 @@ class TokenLoop {
     return word;
   }
 
-  MPK_DEVICE bool begin_step() {
-    sync_compute_warps();
-    const bool stopped = stopping() || control().steps_granted < steps;
-    // All threads must agree: a wait in the new step could stop the block while a slow one still looks.
-    sync_compute_warps();
-    if constexpr (kPieceRows > 0)
-      if (!stopped) list_pieces<kPieceRows>();
-    if (ptx::thread_index() == 0) stopped ? stop_block() : ptx::store_shared_release(&control().steps_begun, steps + 1);
-    ++steps;
-    return !stopped;
-  }
-
   const Launch& launch;
-  const Strided<Logit> logits;
-  const Strided<int> next_tokens;
   int steps = 0, wanted = 0;
 };
 
@@ -156,10 +136,9 @@ MPK_DEVICE void run_once(const Launch& launch, Fetch fetch, Compute compute, Ser
   stop_block();
 }
 
-// Runs a decode step until every row has its tokens or a stop token, or the host cancels.
-template <int Vocabulary, class Logit, class Fetch, class Compute, class Serve>
-MPK_DEVICE void run_token_loop(const Launch& launch, Strided<Logit> logits, Strided<int> next_tokens, Fetch fetch,
-                               Compute compute, Serve serve) {
+// True in the compute warps, which go on to the loop. The others return from here once it has ended.
+template <class Fetch, class Serve>
+MPK_DEVICE bool start_token_loop(const Launch& launch, Fetch fetch, Serve serve) {
   const auto fetch_steps = [&](auto& fetcher) {
     // Fetching starts on a step before it is known to be needed.
     while (fetcher.await_steps(fetcher.step)) {
@@ -167,11 +146,7 @@ MPK_DEVICE void run_token_loop(const Launch& launch, Strided<Logit> logits, Stri
       fetcher.finish_step();
     }
   };
-  if (!start_roles(launch, fetch_steps, serve)) return;
-  Worker worker = {{}, uint32_t(launch.epoch)};
-  TokenLoop<Vocabulary, Logit> loop(launch, logits, next_tokens);
-  do compute(worker);
-  while (loop.advance(worker));
+  return start_roles(launch, fetch_steps, serve);
 }
 
 }  // namespace mpk

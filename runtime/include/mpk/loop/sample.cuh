@@ -2,6 +2,7 @@
 // Sums across threads are of integers or in a fixed order, so a draw always repeats.
 #pragma once
 #include <mpk/core/transfer.cuh>
+#include <mpk/loop/decode.cuh>
 
 namespace mpk {
 
@@ -189,5 +190,34 @@ class Sampler {
   float stretch;  // a low temperature spreads the tokens over the bins; a high one must not crowd them
   float largest;
 };
+
+// Once all workers have met, puts a drawn token in place of the argmax, for this worker's rows that sample.
+template <int Vocabulary, class Logit>
+MPK_COLD void sample_own_rows(Strided<Logit> logits, Strided<int> next_tokens, uint32_t epoch, bool unfinished) {
+  const Launch& launch = control().launch;
+  const Sampling* settings = reinterpret_cast<const Sampling*>(requests_end(launch));
+  bool* wants_token = scratch<SamplerScratch>().wants_token;
+  if (const int row = ptx::thread_index(); row < kRequests) {
+    const bool drawn_here = unfinished && owns_row(launch, row) && settings[row].inverse_temperature > 0;
+    if (drawn_here) await_count(kSiteMeeting, launch.meeting, epoch * kWorkers);
+    wants_token[row] = drawn_here && !ptx::load_acquire(launch.faults);
+  }
+  sync_compute_warps();
+#pragma unroll 1
+  for (int row = ptx::block_index(); row < kRequests; row += kWorkers) {
+    if (!wants_token[row]) continue;
+    const Sampler<Vocabulary, Logit> sampler(logits(row), *next_tokens(row), settings[row]);
+    const int token = sampler.draw(control().position[row]);
+    if (ptx::thread_index() == row) *next_tokens(row) = token;
+  }
+}
+
+// `mpk_loop.sample`. A greedy launch pays one comparison for it.
+template <int Vocabulary, class Logit>
+MPK_DEVICE void sample_rows(const Launch& launch, const TokenLoop& loop, const Worker& worker, Strided<Logit> logits,
+                            Strided<int> next_tokens) {
+  if (samples(launch) && ptx::block_index() < kRequests)
+    sample_own_rows<Vocabulary>(logits, next_tokens, worker.epoch, loop.wants_token());
+}
 
 }  // namespace mpk

@@ -7,7 +7,7 @@ import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
-from mpk.dialects import sched, task
+from mpk.dialects import sched, task, tile
 
 
 class Task(NamedTuple):
@@ -44,6 +44,10 @@ def _check(function, claimer):
     for op in function.walk():
         if isinstance(op, task.ResultOp) and any((op.buffer, (0, *at)) not in history for at in _elements(op.buffer)):
             raise Unsafe("unwritten")
+        if isinstance(op, task.ViewOp) and op.buffer in tagged and _ignores_tags(op):
+            raise Unsafe("tags")
+    if not tagged.issuperset(tile.choice_buffers(function)):
+        raise Unsafe("tags")
 
     # `strong` edges publish writes. `every` has the tags too, which show only that reads are over.
     strong = _worker_edges(schedule, runs, claimer, ranks) | _counter_edges(function, schedule, runs, ranks)
@@ -61,8 +65,19 @@ def _check(function, claimer):
         _check_element(touches, has_tags, published, over)
 
 
+def _ignores_tags(view):
+    return view.mode.data == "share" or any(use.operation.reads_in_place(view.view) for use in view.view.uses)
+
+
+def _conflict(first, second):
+    """Where two tasks of one grid both write, they share the region, and their op keeps them apart."""
+    return (first.writes or second.writes) and not (
+        first.writes and second.writes and first.task[:2] == second.task[:2]
+    )
+
+
 def _check_element(touches, has_tags, published, over):
-    pairs = [pair for pair in itertools.combinations(range(len(touches)), 2) if any(touches[n].writes for n in pair)]
+    pairs = [(a, b) for a, b in itertools.combinations(range(len(touches)), 2) if _conflict(touches[a], touches[b])]
     ordered = set()
     for pair in pairs:
         first, second = (touches[n] for n in pair)
@@ -134,11 +149,16 @@ def _history(runs, tagged, ranks):
             if element not in history:
                 raise Unsafe("unwritten")
             history[element] += [Touch(reader, False) for reader in sorted(tasks)]
-        for element, (writer, *others) in writers.items():
+        for element, tasks in writers.items():
             updated_before = isinstance(element[0].owner, task.CacheOp) and element in history
-            if others or readers[element] - {writer} or updated_before:
+            ways = [view.mode.data for view in views if view.buffer is element[0] and view.mode.data != "read"]
+            if (
+                (len(tasks) > 1 and ways != ["share"])
+                or any(readers[element] - {one} for one in tasks)
+                or updated_before
+            ):
                 raise Unsafe("race")
-            history[element].append(Touch(writer, True))
+            history[element] += [Touch(writer, True) for writer in tasks]
         stored = [view for view in views if view.mode.data in ("write", "put")]
         for buffer in {view.buffer for view in stored if view.buffer in tagged or view.mode.data == "put"}:
             stores = sum(view.buffer is buffer for view in stored)

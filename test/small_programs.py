@@ -19,6 +19,7 @@ from mpk.runtime.state.storage import State, dtype_of, is_cache, layer_shape, sy
 
 FOLDER = Path(__file__).parent / "programs"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.mlir"))
+EXPERTS, CHOSEN = 6, 3
 STEPS = 18
 """Calls of a lone attention: enough to reach the second stripe of its cache."""
 TOLERANCE = 0.02
@@ -41,6 +42,27 @@ def stack_of_mlps(layers, rows, width, inner, last=None):
         %x{n + 1} = mpk.linear %wide{n}, %down{n} : {row}"""
     end = f"%y = mpk.map {last} %x{layers} : {row}\nfunc.return %y" if last else f"func.return %x{layers}"
     return program.parse(f"{text}\n{end} : {row}\n}}")
+
+
+def routed_mlp(rows, width, inner, gated):
+    """Routed by its first argument. Without a gate, the activation uses the products twice."""
+    hidden, wide = f"tensor<?x{CHOSEN * inner}xbf16>", f"tensor<?x{(1 + gated) * CHOSEN * inner}xbf16>"
+    x, y = f"tensor<?x{width}xbf16>", f"tensor<?x{width}xf32>"
+    halves = f"%a = mpk.slice %wide start(0) : {hidden}\n%b = mpk.slice %wide start({CHOSEN * inner}) : {hidden}"
+    return f"""
+    func.func @main(%scores: tensor<?x{EXPERTS}xf32>, %x: {x}) -> {y} attributes {{mpk.rows = {rows}}} {{
+      %up = mpk.weight ["up"] : tensor<{EXPERTS}x{(1 + gated) * inner}x{width}xbf16>
+      %down = mpk.weight ["down"] : tensor<{EXPERTS}x{width}x{inner}xbf16>
+      %choices = mpk.top_k %scores columns : tensor<?x{CHOSEN}xbf16>
+      %shares = mpk.top_k %scores : tensor<?x{CHOSEN}xf32>
+      %wide = mpk.experts %x, %up, %choices : {wide}
+      {halves if gated else ""}
+      %gate = mpk.map silu {"%a" if gated else "%wide"} : {hidden}
+      %hidden = mpk.map mul %gate, {"%b" if gated else "%gate"} : {hidden}
+      %sum = mpk.experts %hidden, %down, %choices, %shares : {y}
+      %y = mpk.map add %x, %sum : {y}
+      func.return %y : {y}
+    }}"""
 
 
 def passes(*options, stage="sched"):

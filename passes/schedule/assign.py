@@ -121,7 +121,9 @@ class Schedule(FunctionPass):
             for family in task.events_in(function)
         ]
 
-    def runs(self, function: func.FuncOp, workers: int, dynamic: set[str], paired: set[str], by_order: list[Ends]) -> list[Operation]:
+    def runs(
+        self, function: func.FuncOp, workers: int, dynamic: set[str], paired: set[str], by_order: list[Ends]
+    ) -> list[Operation]:
         dealt, firsts = 0, dict[str, int]()
 
         def pin(label: str, first: int) -> None:

@@ -12,6 +12,8 @@ from mpk.engine.batching.request import Request
 from mpk.engine.batching.scheduler import Scheduler
 from mpk.engine.building.kernels import BATCH_SIZES, batch_sizes
 from mpk.engine.engine import Engine, EngineOptions
+from mpk.passes.tensor.encode_weights import EncodeWeights
+from mpk.runtime.interpret.decoding import Row, Segment
 from support import engine_for, published_config, random_model, random_tokens, tiny_config
 
 pytestmark = pytest.mark.gpu
@@ -41,7 +43,7 @@ def test_requests_that_join_and_leave_a_batch_of_32_get_the_same_tokens_as_alone
 
 def test_a_reused_prefix_gives_the_same_tokens(model):
     single = engine_for(model, "cuda", context=CONTEXT)
-    common = random_tokens(model, 2 * single.prefiller.chunk)
+    common = random_tokens(model, 2048)
     prompts = [common + random_tokens(model, more, seed=more) for more in (100, 100, 1, 2, 700)]
     requests = requests_for(prompts, [64] * len(prompts))
     with closing(Scheduler(engine_for(model, "cuda", context=CONTEXT, rows=2, batching=True))) as scheduler:
@@ -49,13 +51,11 @@ def test_a_reused_prefix_gives_the_same_tokens(model):
     assert [request.reused for request in requests] == [0, *[len(common)] * 4]
 
 
-@pytest.mark.parametrize("host_pages", [10**6, 0], ids=["copied", "repeated"])
-def test_requests_that_are_set_aside_get_the_same_tokens_as_alone(model, host_pages):
+def test_requests_that_are_set_aside_get_the_same_tokens_as_alone(model):
     prompts = [random_tokens(model, length, seed=length) for length in (5, 1500, 17, 300, 1100, 64, 700, 2)]
     requests = requests_for(prompts, [2000] * len(prompts))
     expected = alone(engine_for(model, "cuda", context=CONTEXT), requests)
     engine = engine_for(model, "cuda", context=CONTEXT, rows=8, batching=True, cache_tokens=6000)
-    engine.host_pages = host_pages
     with closing(Scheduler(engine)) as scheduler:
         assert run(scheduler, requests) == expected
         assert scheduler.set_asides and scheduler.pool.available == scheduler.pool.size
@@ -101,7 +101,36 @@ def test_a_real_shape_has_the_same_bits_in_every_size_of_batch():
     results = []
     for size in BATCH_SIZES:
         tokens = engine.decode(rows[:size], (), None)
-        results.append((tokens[:size], engine._smallest(size)[1]._results()[0]))
+        results.append((tokens[:size], engine._decoder_of(size)._results()[0]))
     all_tokens, all_logits = results[-1]
     for size, (tokens, logits) in zip(BATCH_SIZES, results, strict=True):
         assert tokens == all_tokens[:size] and torch.equal(logits, all_logits[:size])
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"), [("qwen3-0.6b", "bf16"), ("gemma-3-1b", "bf16"), ("llama-3.2-1b", "int4")]
+)
+def test_a_real_shape_has_the_same_bits_token_by_token_and_as_a_prompt_in_pieces_of_any_size(name, weights):
+    config, chance = published_config(name), random.Random(0)
+    options = EngineOptions(context=2560, passes=[EncodeWeights(weights)], tuned=False)
+    engine = Engine(config, random_weights(config, torch.device("cuda")), "cuda", options)
+    if not engine.segment_sizes:
+        pytest.skip("torch prefills on this GPU")
+    engine.load_kernels()
+    *prompt, last = chance.choices(range(config.vocab_size), k=2500)
+
+    def last_logits():
+        engine.decode([Row(last, len(prompt), 0, 1)], ())
+        return engine.decoder._results()[0].clone()
+
+    for position, token in enumerate(prompt):
+        engine.decode([Row(token, position, 0, 1)], ())
+    expected = last_logits()
+    for size in engine.segment_sizes:
+        for layer in engine.state.cache_layers():
+            layer.fill_(torch.nan)
+        start = 0
+        while piece := prompt[start : start + chance.randint(size // 2 + 1, size)]:
+            engine.decode([], (), None, [Segment(0, start, piece)])
+            start += len(piece)
+        assert torch.equal(last_logits(), expected), size

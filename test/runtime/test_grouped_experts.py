@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from small_programs import EXPERTS, routed_mlp
 
 import mpk
 from mpk.common.errors import ScheduleError
@@ -13,29 +14,7 @@ from mpk.passes.schedule.verify import VerifySchedule
 from mpk.passes.tiling.tile import Tile
 from support import FEW_SMS, relative_error
 
-EXPERTS, CHOSEN = 6, 3
 DEVICES = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def mlp(rows, width, inner, gated):
-    """Routed by its first argument. Without a gate, the activation uses the products twice."""
-    hidden, wide = f"tensor<?x{CHOSEN * inner}xbf16>", f"tensor<?x{(1 + gated) * CHOSEN * inner}xbf16>"
-    x, y = f"tensor<?x{width}xbf16>", f"tensor<?x{width}xf32>"
-    halves = f"%a = mpk.slice %wide start(0) : {hidden}\n%b = mpk.slice %wide start({CHOSEN * inner}) : {hidden}"
-    return f"""
-    func.func @main(%scores: tensor<?x{EXPERTS}xf32>, %x: {x}) -> {y} attributes {{mpk.rows = {rows}}} {{
-      %up = mpk.weight ["up"] : tensor<{EXPERTS}x{(1 + gated) * inner}x{width}xbf16>
-      %down = mpk.weight ["down"] : tensor<{EXPERTS}x{width}x{inner}xbf16>
-      %choices = mpk.top_k %scores columns : tensor<?x{CHOSEN}xbf16>
-      %shares = mpk.top_k %scores : tensor<?x{CHOSEN}xf32>
-      %wide = mpk.experts %x, %up, %choices : {wide}
-      {halves if gated else ""}
-      %gate = mpk.map silu {"%a" if gated else "%wide"} : {hidden}
-      %hidden = mpk.map mul %gate, {"%b" if gated else "%gate"} : {hidden}
-      %sum = mpk.experts %hidden, %down, %choices, %shares : {y}
-      %y = mpk.map add %x, %sum : {y}
-      func.return %y : {y}
-    }}"""
 
 
 def scheduled(text, device, wide):
@@ -66,7 +45,7 @@ def test_a_row_has_the_same_bits_alone_and_in_a_group(case, device):
     scores[2] = x[2] = torch.nan  # which must not spread to other rows
 
     def run(count, wide, device, *arguments):
-        module = scheduled(mlp(count, width, inner, gated), device, wide)
+        module = scheduled(routed_mlp(count, width, inner, gated), device, wide)
         assert ("grouped_experts" in str(module)) == wide
         kernel = mpk.load(program.parse(str(module)), weights, device)
         return torch.cat([kernel(*own).cpu() for own in zip(*(x.split(count) for x in arguments), strict=True)])
@@ -75,7 +54,7 @@ def test_a_row_has_the_same_bits_alone_and_in_a_group(case, device):
     some = [0, 1, 3, rows // 2, rows - 1]
     assert torch.equal(run(1, False, device, scores[some], x[some]), y[some])
     assert relative_error(y[finite], run(rows, True, "cpu", scores, x)[finite]) < 1e-3
-    meaning = mpk.load(program.parse(mlp(rows, width, inner, gated)), weights, "cpu")(scores, x)
+    meaning = mpk.load(program.parse(routed_mlp(rows, width, inner, gated)), weights, "cpu")(scores, x)
     assert relative_error(y[finite], meaning[finite]) < 0.01
 
 
@@ -93,6 +72,6 @@ def test_a_row_has_the_same_bits_alone_and_in_a_group(case, device):
     ids=["untagged summaries", "a tagged shared region", "a wait for one of the sharers"],
 )
 def test_the_verifier_refuses(old, new, message):
-    text = str(scheduled(mlp(*CASES["gated"]), "emulator", wide=True))
+    text = str(scheduled(routed_mlp(*CASES["gated"]), "emulator", wide=True))
     with pytest.raises(ScheduleError, match=message):
         pipeline.run_passes(program.parse(re.sub(old, new, text)), [VerifySchedule()])

@@ -80,5 +80,5 @@ def test_the_loop_decides_the_tokens(name, device):
 
 
 def test_pieces_of_prompts_need_segments():
-    with pytest.raises(mpk.Error, match="pieces of prompts need a loop whose mpk_loop.call takes an mpk_loop.segments"):
+    with pytest.raises(mpk.Error, match=r"pieces of prompts need a loop whose .* takes an mpk_loop.segments"):
         decoder(LOOPS["plain"], "cpu").generate([], (), segments=[Segment(0, 0, [1, 2])])

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 from brute_force import fault_in
-from small_programs import compiled, stack_of_mlps
+from small_programs import compiled, load, passes, routed_mlp, stack_of_mlps
 from xdsl.dialects.builtin import AffineMapAttr, IntegerAttr, StringAttr, UnitAttr, i64
 from xdsl.ir import Block, Region
 from xdsl.ir.affine import AffineMap
@@ -14,6 +14,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mpk.common.errors import Error, ScheduleError
 from mpk.dialects import program, sched, task
+from mpk.engine.building.kernels import with_rows
 from mpk.passes.pipeline import passes_up_to, run_passes, with_options
 from mpk.passes.schedule.assign import Schedule
 from mpk.passes.schedule.events import Events
@@ -220,6 +221,48 @@ def test_an_accepted_dynamic_schedule_is_safe_whoever_claims_its_tasks(schedules
         for spread in (1, 2, 7, 7) if accepted else ():
             assert fault_in(function, partial(rng.randrange, spread)) is None, f"seed {seed}, {mutations}\n{mutant}"
     assert verdicts[True, True] >= 50 and verdicts[True, False] >= 5, verdicts
+
+
+LONG_DECODER = """
+func.func @main(%tokens: tensor<?xi32>, %positions: tensor<?xi32>, %slots: tensor<?xi32>)
+    -> (tensor<?x16xf32>, tensor<?xi32>) {
+  %embeddings = mpk.weight ["embed.weight"] : tensor<16x2048xbf16>
+  %x = mpk.gather %embeddings, %tokens : tensor<?x2048xbf16>
+  %w_down = mpk.weight ["down.weight"] : tensor<64x2048xbf16>
+  %down = mpk.linear %x, %w_down : tensor<?x64xbf16>
+  %w_head = mpk.weight ["head.weight"] : tensor<16x64xbf16>
+  %logits = mpk.linear %down, %w_head : tensor<?x16xf32>
+  %chosen = mpk.argmax %logits : tensor<?xi32>
+  func.return %logits, %chosen : tensor<?x16xf32>, tensor<?xi32>
+}
+mpk_loop.serve {
+  mpk_loop.phase {
+    %batch = mpk_loop.batch : !mpk_loop.batch
+    %logits, %likeliest = mpk_loop.call @main %batch : tensor<?x16xf32>, tensor<?xi32>
+    mpk_loop.meet
+    mpk_loop.commit %batch, %likeliest
+  }
+}"""
+WIDE_PROGRAMS = {
+    "segment_attention": lambda: with_rows(load("decoder"), 4, requests=2),
+    "split_sums": lambda: with_rows(program.parse(LONG_DECODER), 2),
+    "grouped_experts": lambda: program.parse(routed_mlp(2, 64, 64, gated=True)),
+}
+
+
+@pytest.mark.parametrize("feature", WIDE_PROGRAMS)
+def test_the_verdict_on_wide_steps_is_that_of_brute_force(feature):
+    module, faults = (
+        run_passes(WIDE_PROGRAMS[feature](), passes(Tile(workers=4, stripes=2, wide=True), Schedule(workers=3))),
+        Counter(),
+    )
+    assert feature in str(module) and fault_in(program.entry_of(module)) is None
+    for seed in range(48):
+        mutant, mutations = mutant_of(module, random.Random(seed))
+        fault, message = fault_in(program.entry_of(mutant)), verifier_error(mutant)
+        assert (fault is None) == (message is None), f"seed {seed}, {mutations}: {fault}; {message}\n{mutant}"
+        faults[fault] += 1
+    assert min(faults[None], faults["race"], faults["tags"]) >= 3, faults
 
 
 def sharded_mlps(ranks, *options):

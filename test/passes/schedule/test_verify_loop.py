@@ -25,7 +25,7 @@ def edited(text, old, new):
 def test_the_meeting_comes_between_the_step_and_the_sampler(schedule, before):
     text = edited(schedule, MEET, "")
     text = edited(text, before, MEET + before) if before else text
-    with pytest.raises(ScheduleError, match="race on %head_out: @head writes it and mpk_loop.sample reads it, but no"):
+    with pytest.raises(ScheduleError, match=r"race on %head_out: @head writes it and mpk_loop.sample reads it, but no"):
         emit_cuda(program.parse(text))
 
 
@@ -38,7 +38,7 @@ def test_a_later_phase_needs_a_meeting_of_its_own(schedule):
         mpk_loop.meet
         mpk_loop.commit %rows, %next"""
     emit_cuda(program.parse(edited(schedule, commit, commit + greedy)))
-    with pytest.raises(ScheduleError, match="race on %argmax_out: @argmax writes it and mpk_loop.commit reads it"):
+    with pytest.raises(ScheduleError, match=r"race on %argmax_out: @argmax writes it and mpk_loop.commit reads it"):
         emit_cuda(program.parse(edited(schedule, commit, commit + edited(greedy, MEET, ""))))
 
 

@@ -82,4 +82,6 @@ def test_the_reference_is_that_of_the_code():
 def test_each_op_has_a_summary_and_an_example():
     for op in (op for dialect in DIALECTS for op in dialect.operations):
         summary, *others = inspect.cleandoc(op.__doc__).split("\n\n")
-        assert summary.endswith(".") and others and re.match(rf"(%.* = )?{re.escape(op.name)} ", others[-1]), op.name
+        assert summary.endswith(".") and others and re.match(rf"(%.* = )?{re.escape(op.name)}( |$)", others[-1]), (
+            op.name
+        )

@@ -10,7 +10,6 @@ from mpk.common.errors import Error
 from mpk.dialects import loop, program
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.target import Target
-from mpk.dialects.worker import BLOCK_POSITIONS
 from mpk.engine.building import cached_ir
 from mpk.layers.graph import Graph
 from mpk.runtime.distributed.ranks import Ranks
@@ -18,6 +17,7 @@ from mpk.runtime.interpret.decoding import InterpretedDecoder, Row
 from mpk.runtime.launch import devices
 from mpk.runtime.launch.kernel import Kernel
 from mpk.runtime.launch.token_loop import DecodeKernel
+from mpk.runtime.state import paged_cache
 from mpk.runtime.state.storage import State, is_cache, symbols_in
 
 DIFFERENT_LAYERS = "have different layers, sizes or options; build the same kernel in every rank"
@@ -36,8 +36,8 @@ class Caches:
         self.page_table = state.page_table.long()
         self.blocks = [
             (
-                # [page, position in it, layer, key or value, head, size / 8, 8]
-                state[op].permute(1, 5, 0, 3, 2, 4, 6),
+                # [page, half, position % 8, layer, key or value, head, size / 8, 8]
+                state[op].permute(1, 4, 6, 0, 3, 2, 5, 7),
                 [tensor for (name,) in op.recipe.sources_by_layer() for tensor in attached[name]],
             )
             for op in symbols_in(function)
@@ -48,7 +48,7 @@ class Caches:
         for chunk, places in self._chunks(row, 0, stop):
             for paged, attached in self.blocks:
                 entries = torch.stack([tensor[row, chunk] for tensor in attached], dim=1)
-                paged[places] = entries.to(paged).view(-1, *paged.shape[2:])
+                paged[places] = entries.to(paged).view(-1, *paged.shape[3:])
 
     def copy_out(self, row: int, start: int, stop: int) -> None:
         for chunk, places in self._chunks(row, start, stop):
@@ -56,11 +56,11 @@ class Caches:
                 entries = paged[places].flatten(4).flatten(1, 2).transpose(0, 1).contiguous()
                 torch._foreach_copy_([tensor[row, chunk] for tensor in attached], entries.unbind())
 
-    def _chunks(self, row: int, start: int, stop: int) -> Iterator[tuple[slice, tuple[torch.Tensor, torch.Tensor]]]:
+    def _chunks(self, row: int, start: int, stop: int) -> Iterator[tuple[slice, tuple[torch.Tensor, ...]]]:
         for first in range(start, stop, CHUNK_POSITIONS):
             last = min(first + CHUNK_POSITIONS, stop)
             positions = torch.arange(first, last, device=self.page_table.device)
-            yield slice(first, last), (self.page_table[row, positions // BLOCK_POSITIONS], positions % BLOCK_POSITIONS)
+            yield slice(first, last), paged_cache.places(self.page_table[row], positions)
 
 
 class Loaded:

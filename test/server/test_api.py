@@ -72,7 +72,7 @@ def test_a_conversation_fills_the_context_and_reuses_its_prefix(server, llm):
     first = create(model="tiny", messages=messages, temperature=0, max_tokens=4)
     plain = [{"role": "system", "content": "Be brief, and always be kind."}, *HELLO]
     assert first.choices[0].message.content == llm.chat(plain, max_new_tokens=4).text
-    second = create(model="tiny", messages=[*messages, first.choices[0].message, *HELLO])
+    second = create(model="tiny", messages=[*messages, first.choices[0].message, *HELLO], temperature=0)
     assert [each.usage.prompt_tokens_details.cached_tokens for each in (first, second)] == [0, 32]
     assert (second.usage.total_tokens, second.choices[0].finish_reason) == (128, "length")
 

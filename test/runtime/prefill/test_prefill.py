@@ -30,20 +30,16 @@ def loaded(family, device):
     return model, engine_for(model, device, chunk=CHUNK)
 
 
-def caches(engine):
-    return [memory for memory in engine.state.tensors.values() if memory.ndim == 7]
-
-
 def deal_afresh(engine, seed):
     table = engine.state.page_table
     table[0] = torch.randperm(table.shape[1], generator=torch.Generator().manual_seed(seed))
-    for cache in caches(engine):
+    for cache in engine.state.cache_layers():
         cache.fill_(torch.nan)
 
 
 def cached(engine, length):
     pages = engine.state.page_table[0].long()
-    layers = [layer for cache in caches(engine) for layer in cache]
+    layers = engine.state.cache_layers()
     return torch.stack([torch.stack(paged_cache.read(layer, pages, length)) for layer in layers])
 
 
@@ -68,7 +64,7 @@ def test_a_full_chunks_bits_depend_only_on_the_tokens_up_to_its_end(device):
         deal_afresh(engine, seed)
         engine.prefiller.run(prompt, 0)
         runs.append(cached(engine, 64))
-        written = sum(int(cache.isfinite().sum()) for cache in caches(engine))
+        written = sum(int(cache.isfinite().sum()) for cache in engine.state.cache_layers())
         assert written == runs[0].numel() // 64 * len(prompt)
     assert torch.equal(runs[0], runs[1]) and torch.equal(runs[0], runs[2])
 

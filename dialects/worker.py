@@ -50,6 +50,11 @@ def stage_bytes(slices: int = WARPS) -> int:
     return STAGE_ROWS * (2 * 128 * slices + 64)
 
 
+def span_positions(size: int) -> int:
+    """The neighbouring positions that attention weighs at a time, for heads of this size."""
+    return BLOCK_POSITIONS * (4 if size <= 128 else 2)
+
+
 def wide_outputs(tall: bool, arch: int) -> int:
     """The most outputs of a wide matmul's task. Two sets of sums must fit the registers, of which Hopper has more."""
     return 192 if tall and arch == 90 else 128

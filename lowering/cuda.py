@@ -149,8 +149,8 @@ class KernelPrinter:
         if lines and self.layout.schedule.wait_to_fetch:
             lines.insert(0, "fetcher.await_inputs();")
         head = f"MPK_DEVICE void fetch_{self.names[run.label]}(Fetcher& fetcher, {SHARED_PARAMETERS}, int layer)"
-        claims = f"launch.counters + (layer + {self.layout.first_claims.get(run.label)}) * kCounterPitch"
-        claim = f"fetcher.claim({claims}, {self.layout.grids[run.label].count})"
+        grid = self.layout.grids[run.label]
+        claim = f"fetcher.claim({self.layout.claims_of(grid)}, {grid.count})"
         return ["template <class Fetcher>", *block(head, self.own_tasks(run, claim, lines))]
 
     def compute(self, run: sched.RunOp) -> list[str]:
@@ -238,13 +238,14 @@ class KernelPrinter:
         layer = "layer" if isinstance(run.parent_op(), sched.RepeatOp) else "0"
         return f"{verb}_{self.names[run.label]}({role}, launch, buffers, {layer});"
 
-    def step(self, work: Callable[[sched.RunOp], list[str]]) -> list[str]:
+    def step(self, work: Callable[[sched.RunOp], list[str]], condition: str = "") -> list[str]:
         """One role's `work` for each run of a step."""
         lines = []
         for op in self.layout.schedule.body.ops:
             own = [line for run in op.walk() if isinstance(run, sched.RunOp) for line in work(run)]
             if isinstance(op, sched.RepeatOp):
-                own = ["#pragma unroll 1", *block(f"for (int layer = 0; layer < {op.trips.value.data}; ++layer)", own)]
+                head = f"for (int layer = 0; layer < {op.trips.value.data}{condition}; ++layer)"
+                own = ["#pragma unroll 1", *block(head, own)]
             lines += own
         return lines
 
@@ -265,7 +266,10 @@ class KernelPrinter:
             f'extern "C" __global__ {clusters}__launch_bounds__(kBlockThreads, 1) void {abi.KERNEL_NAME}(\n'
             f"    {', '.join(f'const __grid_constant__ {parameter}' for parameter in parameters)})"
         )
-        fetched = self.step(lambda run: [self.call("fetch", "fetcher", run)] if self.fetch(run) else [])
+        # A launch ends only when its fetchers have left the step that they had begun.
+        fetched = self.step(
+            lambda run: [self.call("fetch", "fetcher", run)] if self.fetch(run) else [], " && fetcher.goes_on()"
+        )
         computed = self.step(lambda run: [self.call("run", "worker", run)])
         served = self.step(self.passed_on) if layout.remote_schedulers else []
         fetch = block("const auto fetch = [&](auto& fetcher)", fetched, "};")

@@ -142,8 +142,9 @@ class KernelLayout:
         """Each trip of the producer has counters of its own, so that trips cannot be mistaken for each other."""
         self.first_line, self.lines = _places({f: count for f, count in events.items() if f.remote}, MEETING_LINES)
         """Each counter of a remote event has a line of arrivals, in which the ranks say that theirs is full."""
-        self.first_claims, self.counters = _places({r.label: r.trips for r in schedule.runs if r.dynamic}, counted)
-        """Each trip of a dynamic grid counts its claims."""
+        claiming = {r.label: r.trips for r in schedule.runs if r.dynamic or _claims_jobs(self.grids[r.label])}
+        self.first_claims, self.counters = _places(claiming, counted)
+        """Each trip of such a grid counts its claims."""
         self.first_time, self.times = _places({g: g.trips * g.count * len(TIMES) for g in self.grids.values()})
         """The timeline is [grid][trip][task][time], and holds the latest step."""
 
@@ -178,6 +179,9 @@ class KernelLayout:
             raise UnsupportedError("a wide matmul cannot read an argument or a result, which moves from call to call")
         return list(dict.fromkeys(maps))
 
+    def claims_of(self, grid: task.GridOp) -> str:
+        return f"launch.counters + (layer + {self.first_claims.get(grid.label)}) * kCounterPitch"
+
     def result_buffers(self) -> list[SSAValue]:
         owners = [value.owner for value in program.returned_by(self.function)]
         return [owner.buffer for owner in owners if isinstance(owner, task.ResultOp)]
@@ -208,3 +212,7 @@ class KernelLayout:
         if isinstance(waited, task.EventsOp):
             return self.grids[waited.ends[1]]
         return waited if isinstance(waited, task.GridOp) else None
+
+
+def _claims_jobs(grid: task.GridOp) -> bool:
+    return any(isinstance(op, tile.SegmentAttentionOp) for op in grid.body.ops)

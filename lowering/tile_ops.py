@@ -63,7 +63,9 @@ class TaskPrinter:
                 rows, tasks = task.view_of(op.weights[0]).extents[-2], summaries.view.grid.count
                 lines.append(f"{self.grouped(op)}::fetch(fetcher, {chosen}, {rows}, task, {tasks});")
             elif isinstance(op, tile.CacheAccessOp) and has(op, Streams):
-                lines.append(f"if (fetcher.await_cache()) {self.stripe(op)}.fetch(fetcher);")
+                grid = task.view_of(op.stripe).grid
+                claims = f", {self.layout.claims_of(grid)}" * isinstance(op, tile.SegmentAttentionOp)
+                lines.append(f"if (fetcher.await_cache()) {self.stripe(op)}.fetch(fetcher{claims});")
         return lines
 
     def stream(self, op: tile.ProductOp) -> str:

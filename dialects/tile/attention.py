@@ -97,7 +97,9 @@ class AttentionOp(CacheAccessOp, AttendingOp):
     def evaluate(self, run: Evaluator, queries: Value, key: Value, value: Value, *regions: Value) -> list[Value]:
         view, cache, position, slot = view_of(self.stripe), regions[0], regions[1].item(), regions[2].item()
         (_, _, head, first), count = view.start(run), shape_of(view.buffer)[3]
-        owners, own = np.arange(position + 1) // worker.BLOCK_POSITIONS % count, range(first, count)[: self.stripes]
+        turns = np.argsort(np.arange(count) % WARPS, kind="stable")
+        owners = turns[np.arange(position + 1) // worker.span_positions(self.size) % count]
+        own = range(first, count)[: self.stripes]
         if owners[-1] in own:
             run.append(cache, slot, head, position, key[0], value[0])
         parts = [self.attend(run, queries, cache, slot, head, owners == stripe) for stripe in own]
@@ -173,7 +175,7 @@ class SegmentAttentionOp(CacheAccessOp, AttendingOp):
     def scratch_bytes(self) -> int:
         """Between steps, the token loop lists the pieces there."""
         _, rows, _, stripes = shape_of(self.stripe)
-        return max(_row_bytes(min(stripes, WARPS), self.heads, self.size), 12 * rows + 4)
+        return max(_row_bytes(min(stripes, WARPS), self.heads, self.size), _prompt_bytes(self.size), 12 * rows + 4)
 
     def alignment(self, region: SSAValue) -> int:
         return QUAD if region in (self.queries, self.output) else 1
@@ -245,3 +247,9 @@ def _row_bytes(stripes: int, heads: int, size: int) -> int:
     """RowAttention's scratch space: the queries, the key and value, the stripes' results, and a lone one's scores."""
     dots = 4096 * ceil_div(heads, 8) if stripes == 1 else 16
     return 2 * (1 + stripes) * heads * (size + 8) + 4 * size + 4 * round_up(stripes * heads, QUAD) + dots
+
+
+def _prompt_bytes(size: int) -> int:
+    """PromptAttention's scratch space: a matrix of ones, and those of each thread's quads that no registers hold."""
+    quads = 2 * ceil_div(size // 16, ceil_div(size, 128))
+    return 128 + 16 * 32 * WARPS * max(quads - 8, 1)

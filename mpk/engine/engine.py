@@ -40,8 +40,6 @@ from mpk.runtime.state.page_table import PageTable
 from mpk.runtime.state.storage import State, cache_bytes_per_position, weight_bytes
 from mpk.runtime.weights.stacked import Stacked
 
-MOST_NEW_TOKENS = math.inf
-"""Where the kernel takes prompts, torch still prefills one that has more tokens than this beyond a reused prefix."""
 EARLY_SIZES = 3
 """For a batch of one, so many of the kernels for prompts are built at the start, if there are cores to spare."""
 
@@ -118,7 +116,7 @@ class Engine:
         if options.batching:
             self._page_table = PageTable(self.state.page_table, self.rows)
             Engine.set_page_table(self, [self.pool[: self.state.page_table.shape[1]]])
-            if self.leaves_to_torch(self.context):
+            if not self.segment_sizes:
                 self.prefiller.warm_up(0)
 
     def _first_sizes(self, batching: bool, all_now: bool) -> list[int]:
@@ -197,9 +195,6 @@ class Engine:
     def prefiller(self) -> Prefiller:
         return Prefiller(self.function, self.state, self._chunk)
 
-    def leaves_to_torch(self, new_tokens: int) -> bool:
-        return not self.segment_sizes or new_tokens > MOST_NEW_TOKENS
-
     def size_for(self, rows: int) -> int:
         """The smallest kernel for prompts with so many rows. If it must be built, spare cores build smaller ones."""
         size = next(size for size in self.segment_sizes if size >= rows)
@@ -237,13 +232,13 @@ class Engine:
         for layer, saved in zip(self.state.cache_layers(), copy, strict=True):
             layer[index] = saved[first : first + len(pages)].to(layer.device)
 
-    def prefill(self, piece: Segment, length: int, by_torch: bool) -> None:
+    def prefill(self, piece: Segment, length: int) -> None:
         """A piece of a prompt of `length` on its own, so that RoPE's tables can be that prompt's meanwhile."""
         with self.rope_rows.in_one_pass(self.state, piece.position, piece.position + len(piece.tokens), length):
-            if by_torch:
-                self.prefiller.run_chunk(piece.tokens, piece.position, piece.slot)
-            else:
+            if self.segment_sizes:
                 self._decoder_of(self.size_for(len(piece.tokens))).generate([], (), None, [piece])
+            else:
+                self.prefiller.run_chunk(piece.tokens, piece.position, piece.slot)
 
     def decode(
         self,
@@ -277,12 +272,12 @@ class Engine:
         self, tokens: Sequence[int], slot: int, length: int, goes_on: Callable[[], bool] = lambda: True
     ) -> bool:
         """False if it was told to stop."""
-        start, by_torch = 0, self.leaves_to_torch(len(tokens) + 1)
+        start, sizes = 0, self.segment_sizes
         while start < len(tokens):
             if not goes_on():
                 return False
-            count = self.prefiller.chunk if by_torch else step_rows(self.segment_sizes, 0, len(tokens) - start)
-            Engine.prefill(self, Segment(slot, start, tokens[start : start + count]), length, by_torch)
+            count = step_rows(sizes, 0, len(tokens) - start) if sizes else self.prefiller.chunk
+            Engine.prefill(self, Segment(slot, start, tokens[start : start + count]), length)
             start += count
         return True
 

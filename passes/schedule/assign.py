@@ -19,7 +19,7 @@ from mpk.passes.base import FunctionPass
 
 Ends = tuple[str, str]
 
-SHORT_TASK_BYTES = 4 * worker.stage_bytes()
+SHORT_TASK_BYTES = 5 * worker.stage_bytes()
 FULL_ENOUGH = 0.85
 """Stages of the default size serve if weights fill this much of them."""
 SCOUT_STAGES = 6

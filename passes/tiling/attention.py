@@ -63,7 +63,7 @@ def lower_attention(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.Atte
 def _append(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.AttentionOp, cache: SSAValue) -> SSAValue:
     """A grid that caches each row's keys and values. Gives the buffer that it leaves the queries in."""
     (rows, heads, size), (*_, kv_heads, stripes) = builder.static_shape(op.query), shape_of(cache)
-    # A tile holds several heads only if they lie side by side, and not where each has its query, key and value together.
+    # Heads share a tile only if they lie side by side, and not where each has its query, key and value together.
     apart = any(isinstance(each, tensor.SliceOp) and len(shape_of(each.result)) == 3 for each in fused.body.ops)
     fitting = (n for n in range(1, kv_heads) if kv_heads % n == 0 and heads * size <= n * APPENDED_COLUMNS)
     parts = kv_heads if apart else next(fitting, kv_heads)

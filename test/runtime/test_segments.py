@@ -6,8 +6,9 @@ import pytest
 import torch
 from batches import Batches
 
-from mpk.common.errors import Error
+from mpk.common.errors import Error, KernelError
 from mpk.dialects import program
+from mpk.lowering.layout import COUNTER_PITCH
 from mpk.passes.tiling.tile import Tile
 from mpk.runtime.interpret.decoding import IDLE, InterpretedDecoder, Row, Segment
 from mpk.runtime.interpret.task_interpreter import TaskInterpreter
@@ -87,6 +88,19 @@ def test_a_prompt_may_be_cut_anywhere_and_decoding_goes_on_in_the_same_kernel(ba
     assert kernel.generate([Row(prompt[-1], 19, 1, 3)], (), segments=[Segment(1, 7, prompt[7:-1])]) == expected
     on_cpu = InterpretedDecoder(program.entry_of(batches.imported), batches.state)
     assert on_cpu.generate([Row(prompt[-1], 19, 2, 3)], (), segments=[Segment(2, 0, prompt[:-1])]) == expected
+
+
+def test_a_lost_signal_ends_a_kernel_with_pairs_and_claims_and_the_next_launch_works():
+    batches = Batches(tiny_config("llama", intermediate_size=256, num_hidden_layers=1), 3)
+    kernel = DecodeKernel(batches.module(40, requests=2), batches.state)
+    step = [Row(5, 100, 0, 1), Row(6, 70, 1, 1)], (), None, [Segment(2, 0, range(35))]
+    expected = kernel.generate(*step), kernel._results()[0]
+    assert kernel.layout.paired
+    for counter in range(0, min(kernel.layout.first_claims.values()), 2):
+        kernel.counters[counter * COUNTER_PITCH] -= 1
+        with pytest.raises(KernelError, match="waited for"):
+            kernel.generate(*step)
+        assert kernel.generate(*step) == expected[0] and torch.equal(kernel._results()[0], expected[1])
 
 
 def test_rows_may_share_a_slot_but_no_position_in_it(batches):

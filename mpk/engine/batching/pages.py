@@ -75,10 +75,6 @@ class PagePool:
         """How many of the available pages a lease that has none would take, with `reuse` and then `resize`."""
         return pages_for(positions) - sum(key not in self._unused for key in self._found(lease))
 
-    def reusable(self, lease: Lease) -> int:
-        """The positions that `reuse` would add."""
-        return len(self._found(lease)) * BLOCK_POSITIONS
-
     def resize(self, lease: Lease, positions: int) -> None:
         """Enough pages must be available."""
         count = pages_for(positions)

@@ -47,8 +47,6 @@ class Request:
     """How many of the tokens `tell` has seen."""
     known: Sequence[int] = field(init=False)
     """What it brings to prefill: the prompt, and any tokens that it made before it had to start over."""
-    by_torch: bool = field(default=False, init=False)
-    """Whether torch prefills it, with other bits than the kernel's."""
     pass_length: int = field(init=False)
     """So many of its first tokens have the RoPE of one forward pass over them, and the others that of decode steps."""
     written: int = field(default=0, init=False)

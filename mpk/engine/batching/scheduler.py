@@ -53,6 +53,7 @@ class Scheduler:
         """Those that have given up their pages, oldest first."""
         self.launches = self.set_asides = self.host_pages = 0
         self.closed = False
+        self._by_torch = not engine.segment_sizes
         self._decoding: list[Request] = []
         self._riding = Prompts(engine.segment_sizes)
         self._apart = RoundRobin()
@@ -82,7 +83,6 @@ class Scheduler:
                 f"the request needs {request.positions} tokens of KV cache, but there are only "
                 f"{self.pool.size * BLOCK_POSITIONS}; shorten it"
             )
-        request.by_torch = self.engine.leaves_to_torch(0)
         self._start_over(request)
         self._inbox.put(request)
         if self.closed:  # only now: the thread may have emptied its inbox for the last time
@@ -152,10 +152,9 @@ class Scheduler:
         request.known, request.written = [*request.prompt, *request.tokens], 0
         request.pass_length = request.length
         shared = [] if isinstance(request, Turn) else request.known[:-1]
-        rope, unit = self.engine.rope, self.engine.prefiller.chunk if request.by_torch else BLOCK_POSITIONS
-        # torch's bits are not the kernel's, and depend on where its chunks end.
-        scope = f"{request.by_torch} {rope.regime(request.length)} {request.scope}"
-        request.lease = self.pool.lease(shared, scope, unit)
+        # torch's bits depend on where its chunks end.
+        rope, unit = self.engine.rope, self.engine.prefiller.chunk if self._by_torch else BLOCK_POSITIONS
+        request.lease = self.pool.lease(shared, f"{rope.regime(request.length)} {request.scope}", unit)
         request.reach = int(min(request.positions, rope.switch if request.length <= rope.switch else math.inf))
 
     def _headroom(self, request: Request) -> int:
@@ -166,20 +165,11 @@ class Scheduler:
     def _entering(self) -> Iterator[Request]:
         """Those that there is room for, if each is admitted in turn. Nothing passes one that waits for pages."""
         while self._free_slots and (request := next(iter(self.aside or self.waiting), None)):
-            self._choose_prefill(request)
             spare = self.pool.available - self.pool.cost(request.lease, request.length)
             plenty = spare >= (len(self.active) + 1) * (pages_for(HEADROOM) + 1)
             if not plenty and spare < sum(map(self._headroom, (*self.active, request))):
                 return
             yield request
-
-    def _choose_prefill(self, request: Request) -> None:
-        """For good, and for the whole prompt: its bits are then all the kernel's, or all torch's."""
-        if request.by_torch or request.interrupted or not self.engine.leaves_to_torch(len(request.prompt)):
-            return
-        if self.engine.leaves_to_torch(len(request.prompt) - self.pool.reusable(request.lease)):
-            request.by_torch = True
-            self._start_over(request)
 
     def _admit(self, request: Request) -> None:
         if self.aside:
@@ -201,7 +191,7 @@ class Scheduler:
     def _enqueue(self, request: Request) -> None:
         if request.unwritten <= 1:
             self._decoding.append(request)
-        elif request.by_torch or request.written < self.engine.rope_rows.own_positions(request.pass_length):
+        elif self._by_torch or request.written < self.engine.rope_rows.own_positions(request.pass_length):
             self._apart.add(request)
         else:
             self._riding.add(request)
@@ -228,16 +218,16 @@ class Scheduler:
         """One piece in a launch of its own. Prompts take turns, and the others make a token in between."""
         self._reuse(request)
         start = request.written
-        if request.by_torch:
+        if self._by_torch:
             stop = min(start + self.engine.prefiller.chunk, len(request.known) - 1)
         else:
             own = self.engine.rope_rows.own_positions(request.pass_length)
             stop = min(start + self._riding.rows_for(0, own - start), own)
         if start < stop:
             self.engine.set_page_table(self._pages_by_slot)
-            size = 0 if request.by_torch else self.engine.size_for(stop - start)
+            size = 0 if self._by_torch else self.engine.size_for(stop - start)
             piece, began = Segment(request.slot, start, request.known[start:stop]), perf_counter()
-            self.engine.prefill(piece, request.pass_length, request.by_torch)
+            self.engine.prefill(piece, request.pass_length)
             if size:
                 self._riding.note_time(size, (perf_counter() - began) / LAUNCH_SECONDS)
             request.written = stop
@@ -278,7 +268,7 @@ class Scheduler:
         """
         request = self.active[-1]
         pages = request.lease.pages[: pages_for(request.written)]
-        if not request.by_torch:
+        if not self._by_torch:
             request.known, request.written = [*request.prompt, *request.tokens], 0
         elif pages and self.host_pages + len(pages) <= self.engine.host_pages:
             self.engine.save_pages(request.number, pages)
@@ -361,7 +351,7 @@ class Scheduler:
         behind, self._behind, self._cut = self._behind, {}, []
         for request, written in behind.items():
             request.tell()
-            if not request.by_torch and request.lease.pages:
+            if not self._by_torch and request.lease.pages:
                 self._share(request, min(written, request.length - 1))
         holders = len(self.active)
         for request in [request for request in self.active if request.over]:

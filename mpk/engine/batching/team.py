@@ -96,9 +96,9 @@ class LeadingEngine(Engine):
         with self._with_all("restore_pages", name, first, pages):
             super().restore_pages(name, first, pages)
 
-    def prefill(self, piece: Segment, length: int, by_torch: bool) -> None:
-        with self._with_all("prefill", piece, length, by_torch):
-            super().prefill(piece, length, by_torch)
+    def prefill(self, piece: Segment, length: int) -> None:
+        with self._with_all("prefill", piece, length):
+            super().prefill(piece, length)
 
     def decode(
         self,

@@ -9,12 +9,12 @@ import numpy as np
 from xdsl.dialects import func
 from xdsl.dialects.builtin import i1
 
-from mpk.dialects import program, task, tensor
+from mpk.dialects import program, task, tensor, tile
 from mpk.dialects.attention import AttendingOp
 from mpk.dialects.ranks import spans_ranks
 from mpk.dialects.symbols import SymbolOp
 from mpk.dialects.types import INDICES, Shape, element_of, shape_of, with_rows
-from mpk.dialects.worker import BLOCK_POSITIONS
+from mpk.dialects.worker import BLOCK_POSITIONS, span_positions
 from mpk.search.checker.algebra import Array, Numbers, Undecidable
 from mpk.search.checker.floats import Floats, round_to
 
@@ -31,10 +31,11 @@ class InputSizes:
         if any(map(spans_ranks, functions)):
             raise Undecidable("a program is split between ranks")
         ops = [op for function in functions for op in function.walk()]
-        stripes = [shape_of(op.buffer)[3] for op in ops if isinstance(op, task.CacheOp)]
+        striped = [op for op in ops if isinstance(op, tile.AttentionOp)]
+        rounds = [shape_of(task.view_of(op.stripe).buffer)[3] * span_positions(op.size) for op in striped]
         attentions = [op for op in ops if isinstance(op, AttendingOp)]
         windows = [op.window.value.data for op in attentions if op.window is not None]
-        self.context = max([BLOCK_POSITIONS * max(stripes, default=1), *windows]) + 3 * BLOCK_POSITIONS // 2
+        self.context = max([BLOCK_POSITIONS, *rounds, *windows]) + 3 * BLOCK_POSITIONS // 2
         """Enough positions to reach into every stripe and past every window."""
         self.rows = program.rows_of(functions[0])
         self.arguments = [(with_rows(shape_of(value), self.rows), element_of(value)) for value in functions[0].args]

@@ -16,8 +16,8 @@ from mpk.engine.building.kernels import SEGMENT_SIZES
 from mpk.engine.step_rows import step_rows
 
 CHUNK = 32
-TORCH, KERNEL = -1, math.inf
-"""As the most new tokens that the kernel takes."""
+TORCH, KERNEL = (), SEGMENT_SIZES
+"""The sizes of the kernels that take prompts, by who prefills."""
 
 
 class FakeEngine:
@@ -25,10 +25,9 @@ class FakeEngine:
 
     device = "cuda"
 
-    def __init__(self, pages, rows, most_new=TORCH, host_pages=1000, switch=math.inf, step_seconds=0.004):
+    def __init__(self, pages, rows, sizes=TORCH, host_pages=1000, switch=math.inf, step_seconds=0.004):
         self.pool, self.rows, self.host_pages, self.step_seconds = range(pages), rows, host_pages, step_seconds
-        self.segment_sizes = SEGMENT_SIZES if most_new >= 0 else ()
-        self.leaves_to_torch = lambda new_tokens: new_tokens > most_new
+        self.segment_sizes = sizes
         self.prefiller = SimpleNamespace(chunk=CHUNK)
         self.rope = SimpleNamespace(switch=switch, regime=lambda length: int(length > switch))
         self.rope_rows = SimpleNamespace(own_positions=lambda length: switch if length > switch else 0)
@@ -67,10 +66,12 @@ class FakeEngine:
     def size_for(self, rows):
         return next(size for size in self.segment_sizes if size >= rows)
 
-    def prefill(self, piece, length, by_torch):
+    def prefill(self, piece, length):
         self.prefills.append(piece.tokens)
         for position, token in enumerate(piece.tokens, piece.position):
-            self.write(piece.slot, position, token, self.rope.regime(length), *(piece.tokens if by_torch else ()))
+            self.write(
+                piece.slot, position, token, self.rope.regime(length), *(() if self.segment_sizes else piece.tokens)
+            )
 
     def decode(self, rows, stop_tokens, listener, segments):
         made, width = [[] for _ in rows], len(rows) + sum(len(segment.tokens) for segment in segments)
@@ -135,14 +136,11 @@ def crowd(seed, count=80):
 
 
 @pytest.mark.parametrize("switch", [math.inf, 80])
-@pytest.mark.parametrize(("most_new", "host_pages"), [(TORCH, 0), (TORCH, 8), (TORCH, 1000), (KERNEL, 0), (45, 8)])
-def test_requests_that_are_set_aside_get_the_same_tokens(serve, most_new, switch, host_pages):
-    requests, engine = crowd(host_pages), FakeEngine(20, 8, most_new, host_pages, switch)
+@pytest.mark.parametrize(("sizes", "host_pages"), [(TORCH, 0), (TORCH, 8), (TORCH, 1000), (KERNEL, 0)])
+def test_requests_that_are_set_aside_get_the_same_tokens(serve, sizes, switch, host_pages):
+    requests, engine = crowd(host_pages), FakeEngine(20, 8, sizes, host_pages, switch)
     scheduler, _ = serve(engine, requests)
-    assert [each.tokens for each in requests] == [
-        alone(serve, each, most_new=TORCH if each.by_torch else KERNEL, switch=switch) for each in requests
-    ]
-    assert {each.by_torch for each in requests} == {most_new != KERNEL, most_new == TORCH}
+    assert [each.tokens for each in requests] == [alone(serve, each, sizes=sizes, switch=switch) for each in requests]
     assert scheduler.set_asides > 5 and any(request.reused for request in requests)
     assert all(request.reused < len(request.prompt) for request in requests)
     assert engine.copies == {0: 0, 1000: scheduler.set_asides}.get(host_pages, engine.copies)
@@ -177,20 +175,14 @@ def test_requests_with_no_limit_take_only_the_pages_that_they_reach(serve):
     assert len(engine.launches[0].rows) == engine.launches[0].pages == 20 and not scheduler.set_asides
 
 
-@pytest.mark.parametrize(("most_new", "reused"), [(TORCH, 32), (KERNEL, 96), (50, 96)])
-def test_a_next_turn_reuses_what_the_engine_allows(serve, most_new, reused):
+@pytest.mark.parametrize(("sizes", "reused"), [(TORCH, 32), (KERNEL, 96)])
+def test_a_next_turn_reuses_what_the_engine_allows(serve, sizes, reused):
     prompt = list(range(50))
     first = Request(prompt, 60)
-    second = Request([*prompt, *alone(serve, first, most_new=most_new), 7], 9)
-    serve(FakeEngine(20, 1, most_new), [first, second])
+    second = Request([*prompt, *alone(serve, first, sizes=sizes), 7], 9)
+    serve(FakeEngine(20, 1, sizes), [first, second])
     assert second.reused == reused
-    assert second.tokens == alone(serve, second, most_new=TORCH if most_new == TORCH else KERNEL)
-
-
-def test_pages_that_torch_wrote_are_never_taken_for_the_kernels(serve):
-    long, short = Request(list(range(100)), 20), Request(list(range(40)), 20)
-    serve(FakeEngine(20, 1, most_new=50), [long, short])
-    assert long.by_torch and not short.reused and short.tokens == alone(serve, short, most_new=KERNEL)
+    assert second.tokens == alone(serve, second, sizes=sizes)
 
 
 def test_prompts_ride_on_steps_and_a_short_one_passes_a_long_one(serve):
@@ -224,7 +216,7 @@ def test_slow_steps_get_fewer_rows(serve):
 
 @pytest.mark.parametrize(
     ("decoding", "waiting", "rows"),
-    [(0, 2, 32), (0, 129, 256), (0, 600, 512), (0, 1000, 1024), (31, 40, 128), (31, 1500, 256), (127, 9000, 1024)],
+    [(0, 2, 32), (0, 129, 256), (0, 600, 512), (0, 1000, 1024), (31, 40, 128), (31, 1500, 512), (127, 9000, 1024)],
 )
 def test_the_rows_of_a_step(decoding, waiting, rows):
     assert step_rows(SEGMENT_SIZES, decoding, waiting) == rows
@@ -247,7 +239,7 @@ def test_a_failed_step_shares_none_of_its_pages(serve):
         for request in (failed, again):
             scheduler.submit(request, outcomes.put)
         assert isinstance(outcomes.get(timeout=60), RuntimeError)
-        assert outcomes.get(timeout=60).token_ids == alone(serve, again, most_new=KERNEL)
+        assert outcomes.get(timeout=60).token_ids == alone(serve, again, sizes=KERNEL)
     assert again.reused == 1024
 
 

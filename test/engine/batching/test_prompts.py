@@ -4,10 +4,9 @@ from contextlib import closing
 
 import pytest
 import torch
-from traffic import alone, assert_bits_of_single_steps, logits_of, requests_for, run
+from traffic import assert_bits_of_single_steps, logits_of, requests_for, run
 
 from mpk.dialects.target import Target
-from mpk.engine import engine as engines
 from mpk.engine.batching.request import Request
 from mpk.engine.batching.scheduler import Scheduler
 from mpk.engine.building import kernels
@@ -96,19 +95,6 @@ def test_a_long_prompts_rope_leaves_the_rows_beside_it_alone(device, kind):
         assert torch.equal(scheduler.engine.logits([prompts[1]])[0, -1], each[apart[1], 43])
     for (request, position), logits in beside.items():
         assert torch.equal(logits, each[apart[together.index(request)], position])
-
-
-def test_torch_takes_a_prompt_with_too_many_new_tokens(model, device, single, monkeypatch):
-    long = random_tokens(model, 40)
-    requests = requests_for([long, long[:20]], [3, 3])
-    monkeypatch.setattr(engines, "MOST_NEW_TOKENS", 32)
-    engine = engine_on(device, model, batching=True, chunk=16)
-    with closing(Scheduler(engine)) as scheduler:
-        assert run(scheduler, requests[:1]) == alone(engine_on(device, model, chunk=16), requests[:1])
-        with logits_of(scheduler) as seen:
-            run(scheduler, requests[1:])
-    assert [(request.by_torch, request.reused) for request in requests] == [(True, 0), (False, 0)]
-    assert_bits_of_single_steps(single, seen)
 
 
 def test_other_targets_prefill_with_torch(model):

@@ -91,6 +91,7 @@ inline uint32_t multiply_add_bf16_pairs(uint32_t a, uint32_t b, uint32_t c) {
 
 inline uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) { return multiply_add_bf16_pairs(a, b, 0x80008000u); }
 
+inline uint32_t blend(uint32_t mask, uint32_t set, uint32_t clear) { return (mask & set) | (~mask & clear); }
 inline uint32_t and_or(uint32_t value, uint32_t mask, uint32_t other) { return (value & mask) | other; }
 
 inline int own_lane() { return thread_index() % 32; }
@@ -172,8 +173,8 @@ void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[Steps], const char* b, 
   }
 }
 
-template <int Pending = 0, int Count>
-void finish_warpgroup_mma(float (&)[Count]) {
+template <int Pending = 0, class... Sums>
+void finish_warpgroup_mma(Sums&...) {
   sync_warp();
   machine::finish_mmas(Pending);
 }
@@ -222,6 +223,7 @@ inline uint32_t load_acquire_system(const uint32_t* address) { return *address; 
 inline void store_release_system(uint32_t* address, uint32_t value) { store_release(address, value); }
 inline uint32_t increment(uint32_t* address, uint32_t amount = 1) { return (*address += amount) - amount; }
 inline uint32_t increment_ordered(uint32_t* address, uint32_t amount) { return increment(address, amount); }
+inline uint32_t increment_wrapping(uint32_t* address, uint32_t last) { return increment(address, *address >= last ? -*address : 1); }
 inline uint32_t add_shared(uint32_t* address, uint32_t amount) { return (*address += amount) - amount; }
 inline void increment_release(uint32_t* address, uint32_t amount = 1) { store_release(address, *address + amount); }
 

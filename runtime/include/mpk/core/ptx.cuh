@@ -23,8 +23,7 @@ MPK_DEVICE int thread_index() {
 
 MPK_DEVICE int block_index() {
   int index = blockIdx.x;
-  // Only these kernels spill what is worked out from it.
-  if constexpr (!kBulkCopy || kRows > 4) asm volatile("" : "+r"(index));
+  asm volatile("" : "+r"(index));
   return index;
 }
 
@@ -129,6 +128,12 @@ MPK_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) { return multipl
 MPK_DEVICE uint32_t and_or(uint32_t value, uint32_t mask, uint32_t other) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(other));
   return value;
+}
+
+// `set` where the mask is, and `clear` elsewhere. Unlike a select, ptxas keeps it from sharing a register with either.
+MPK_DEVICE uint32_t blend(uint32_t mask, uint32_t set, uint32_t clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xca;" : "+r"(mask) : "r"(set), "r"(clear));
+  return mask;
 }
 
 // Tensor cores
@@ -258,7 +263,7 @@ MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const ch
 template <int AlongK, int AlongN, bool Transposed, int Count, int Steps, class Offset>
 MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[Steps], const char* b, Offset offset, bool adds) {
   const uint32_t first = __reduce_max_sync(~0u, (shared_address(b) & 0xfffff) / 16 + (AlongK / 16 << 16));  // uniform, to ptxas
-  if (adds) pin(sum);
+  pin(sum);
 #pragma unroll
   for (uint4& each : a) asm volatile("" : "+r"(each.x), "+r"(each.y), "+r"(each.z), "+r"(each.w));
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -267,10 +272,10 @@ MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[Steps], cons
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-template <int Pending = 0, int Count>
-MPK_DEVICE void finish_warpgroup_mma(float (&sum)[Count]) {
+template <int Pending = 0, class... Sums>
+MPK_DEVICE void finish_warpgroup_mma(Sums&... finished) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
-  if constexpr (Pending == 0) pin(sum);
+  (pin(finished), ...);
 }
 
 MPK_DEVICE void fence_after_warpgroup_mma() {}
@@ -321,8 +326,8 @@ MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[Steps], cons
   }
 }
 
-template <int Pending = 0, int Count>
-MPK_DEVICE void finish_warpgroup_mma(float (&)[Count]) {}
+template <int Pending = 0, class... Sums>
+MPK_DEVICE void finish_warpgroup_mma(Sums&...) {}
 
 // Orders the reads of the factors, which here are ordinary ones, before later bulk copies.
 MPK_DEVICE void fence_after_warpgroup_mma() {
@@ -386,6 +391,7 @@ MPK_DEVICE uint32_t increment_ordered(uint32_t* address, uint32_t amount) {
 
 // Both return the value from before, and order nothing.
 MPK_DEVICE uint32_t increment(uint32_t* address, uint32_t amount = 1) { return atomicAdd(address, amount); }
+MPK_DEVICE uint32_t increment_wrapping(uint32_t* address, uint32_t last) { return atomicInc(address, last); }
 MPK_DEVICE uint32_t add_shared(uint32_t* address, uint32_t amount) { return atomicAdd(address, amount); }
 
 MPK_DEVICE int load_shared_acquire(const int* address) {

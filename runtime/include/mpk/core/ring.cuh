@@ -76,6 +76,11 @@ class RingReader {
     return pair;
   }
 
+  MPK_DEVICE void release(StagePair pair) {
+    if constexpr (kBulkCopy) ptx::fence_shared_before_bulk();
+    release_after(0, pair);
+  }
+
   MPK_DEVICE void release_after(uint32_t word, StagePair pair) {
     ptx::sync_warp();
     if (const int own = lane(); own == 0 || (own == 1 && pair.second != pair.first))
@@ -99,6 +104,8 @@ class StoppableWaits {
     if constexpr (kLoaderIsWarp) stopped = ptx::any(stopped);
     return !stopped;
   }
+
+  MPK_DEVICE bool goes_on() const { return !stopped; }
 
  protected:
   bool stopped = false;
@@ -143,7 +150,7 @@ class Loader : public StoppableWaits {
   // Waits for the next stage to be free, or else for the memory to have time for so many more bytes. True for the latter.
   MPK_DEVICE bool may_prefetch(uint32_t bytes) {
     const auto is_free = [&] { return ptx::barrier_passed_now(&control().released[next.index], next.parity ^ 1); };
-    if (is_free()) return false;
+    if (stopped || is_free()) return false;
     drain_to(1);
     const uint32_t pause = bytes * 1000 / kScoutBytesPerMicrosecond;
     while (uint32_t(ptx::nanoseconds()) - last_prefetch < pause)
@@ -180,12 +187,17 @@ class Loader : public StoppableWaits {
   // The loader is also its worker's local scheduler, since it knows when there is room for more work.
   // Claims the next of a grid's `count` tasks for the compute warps; `count` or more if none is left.
   MPK_DEVICE int claim(uint32_t* counter, int count) {
+    // In every step, every worker also makes one claim that fails.
+    return claim_by([&] { return ptx::increment(counter) - epoch * (count + kWorkers); }, count);
+  }
+
+  template <class Draw>
+  MPK_DEVICE int claim_by(Draw draw, int count) {
     Control& shared = control();
     const int made = shared.claims_made;
     if (!await_cache() || !wait([&] { return made - ptx::load_shared_acquire(&shared.claims_taken) < kClaims; })) return count;
     if (!kLoaderIsWarp || lane() == 0) {
-      // In every step, every worker also makes one claim that fails.
-      shared.claims[made & (kClaims - 1)] = ptx::increment(counter) - epoch * (count + kWorkers);
+      shared.claims[made & (kClaims - 1)] = draw();
       ptx::store_shared_release(&shared.claims_made, made + 1);
     }
     if constexpr (kLoaderIsWarp) ptx::sync_warp();

@@ -41,6 +41,7 @@ class Scout {
     return !stopped;
   }
 
+  MPK_DEVICE bool goes_on() const { return !stopped; }
   MPK_DEVICE bool await_cache() { return await_steps(step + 1); }
   MPK_DEVICE int claim(uint32_t*, int count) { return count; }
   template <class Fetch>

@@ -4,10 +4,16 @@
 
 namespace mpk {
 
-// Cuts them into pieces at every PieceRows-th row, and lists those in the control block, the longest context first.
+// Cuts them into pieces at every PieceRows-th row, and lists those in the control block, the slowest first.
 template <int PieceRows>
 MPK_DEVICE void list_pieces() {
-  struct Found { int16_t first, rows; int slot, end; };
+  struct Found {
+    int16_t first, rows;
+    int slot, end;
+
+    // Several rows are bound by arithmetic, and take about twice as long as one.
+    MPK_DEVICE int time() const { return rows > 1 ? 2 * end : end; }
+  };
   struct Unsorted { Found pieces[kRows]; uint32_t count; };
   Control& shared = control();
   auto& unsorted = scratch<Unsorted>();
@@ -31,7 +37,7 @@ MPK_DEVICE void list_pieces() {
     int rank = 0, first_fresh = own.end - own.rows;
     for (int m = 0; m < count; ++m) {
       const Found other = unsorted.pieces[m];
-      rank += other.end > own.end || (other.end == own.end && other.first < own.first);
+      rank += other.time() > own.time() || (other.time() == own.time() && other.first < own.first);
       if (other.slot == own.slot) first_fresh = least(first_fresh, other.end - other.rows);
     }
     shared.pieces[rank] = {uint32_t(own.first), uint32_t(own.rows), uint32_t(least(own.end - own.rows - first_fresh, Piece::kFar))};

@@ -33,17 +33,22 @@ class RowAttention {
 
   // Leaves the averages and log weights of the stripes from `first` on in the scratch space, which holds the queries.
   // `score` turns a dot product into the logarithm of a weight. With Appends, the row's own key and value are in the
-  // scratch space too, and go into the fetched copy of their block and into the block itself, which is `stored`.
+  // scratch space too, and go into the fetched copy of their block. True if that belongs to these stripes.
   template <bool Appends, class Score>
-  MPK_DEVICE static void run(RingReader& ring, const Cached& cached, int first, Score score, char* stored = nullptr) {
+  MPK_DEVICE static bool run(RingReader& ring, const Cached& cached, int first, Score score) {
     Softmax running[kHeadTiles];
     int parity = 0;
+    bool appended = false;
     cached.template each_span<Count>(first, [&](int n, Span span) {
-      if (kTeam == 1 && n != warp()) return span.skip(ring);
       const int last = span.count - 1;
       const bool appends = Appends && span.position(last) + kBlockPositions > cached.newest;
-      char* keys = span.take_keys(ring);
-      if (appends && (kTeam == 1 || warp() == last)) append(0, cached.newest, keys + last * span.pitch(), stored);
+      appended |= appends;
+      if (kTeam == 1 && n != warp()) return span.skip(ring);
+      // A team saves a fence by holding both stages. Lone warps have several spans at a time, and need the room.
+      const StagePair both = kTeam > 1 ? ring.take_pair(!span.fits()) : StagePair{};
+      char* keys = kTeam > 1 ? ring_stage(both.first) : ring.take();
+      ptx::sync_warp();
+      if (appends && (kTeam == 1 || warp() == last)) append(0, cached.newest, keys + last * span.pitch());
       float4* dots = scratch<Scratch>().dots + (parity ^= 1) * kHeadTiles * kSpanBlocks * 32 + lane();
       if constexpr (kTeam > 1) {
 #pragma unroll
@@ -56,21 +61,33 @@ class RowAttention {
         running[tile].weigh(cached, span, score, [&](int block) {
           return kTeam > 1 ? dots[(tile * kSpanBlocks + block) * 32] : dot(keys + block * span.pitch(), tile);
         });
-      char* values = span.take_values(ring, keys);
-      if (appends) append(1, cached.newest, values + last * span.pitch(), stored + Cached::kHalfBytes);
+      char* values = span.fits() ? keys + Cached::kHalfBytes : kTeam > 1 ? ring_stage(both.second) : next_stage(ring);
+      if (appends) append(1, cached.newest, values + last * span.pitch());
 #pragma unroll
       for (int block = 0; block < kSpanBlocks; ++block)
         if (block <= last) add_block(running, block, values + block * span.pitch(), cached.newest - span.position(block));
-      ring.release();
+      kTeam > 1 ? ring.release(both) : ring.release();
     });
     if (kTeam > 1 || warp() < Count) {
 #pragma unroll
       for (int tile = 0; tile < kHeadTiles; ++tile) running[tile].publish(tile * 8);
     }
     sync_compute_warps();
+    return appended;
+  }
+
+  MPK_DEVICE static void append_to_cache(int position, char* block) {
+    if (warp() >= kWarps - 2 && lane() < Size / 8) copy_fresh(warp() % 2, position, block + warp() % 2 * Cached::kHalfBytes);
   }
 
  private:
+  MPK_DEVICE static char* next_stage(RingReader& ring) {
+    ring.release();
+    char* stage = ring.take();
+    ptx::sync_warp();
+    return stage;
+  }
+
   // The number of this warp's n-th 16 columns.
   MPK_DEVICE static int own_tile(int n) { return n * kTeam + warp() % kTeam; }
   MPK_DEVICE static bool has_tile(int n) { return Size / 16 % kTeam == 0 || own_tile(n) < Size / 16; }
@@ -157,13 +174,13 @@ class RowAttention {
   }
 
   // The key, or for a `half` of 1 this warp's columns of the value.
-  MPK_DEVICE static void append(int half, int position, char* fetched, char* stored) {
-    if (lane() < Size / 8 && (half == 0 || lane() / 2 % kTeam == warp() % kTeam)) {
-      const uint4 eight = *reinterpret_cast<const uint4*>(&scratch<Scratch>().fresh[half][lane() * 8]);
-      *reinterpret_cast<uint4*>(fetched + Cached::offset(position, lane())) = eight;
-      *reinterpret_cast<uint4*>(stored + Cached::offset(position, lane())) = eight;
-    }
+  MPK_DEVICE static void append(int half, int position, char* fetched) {
+    if (lane() < Size / 8 && (half == 0 || lane() / 2 % kTeam == warp() % kTeam)) copy_fresh(half, position, fetched);
     ptx::sync_warp();
+  }
+
+  MPK_DEVICE static void copy_fresh(int half, int position, char* to) {
+    *reinterpret_cast<uint4*>(to + Cached::offset(position, lane())) = *reinterpret_cast<const uint4*>(&scratch<Scratch>().fresh[half][lane() * 8]);
   }
 };
 
@@ -191,7 +208,8 @@ class CacheStripes {
     auto& shared = scratch<typename Row::Scratch>();
     Row::to_scratch(queries, shared.queries), Row::to_scratch(key, shared.fresh), Row::to_scratch(value, shared.fresh + 1);
     sync_compute_warps();
-    Row::template run<true>(ring, cached, first, score, newest_block);
+    // Only afterwards, or the fences would wait for these stores.
+    if (Row::template run<true>(ring, cached, first, score)) Row::append_to_cache(cached.newest, newest_block);
 
     Pair<Tile<Heads, Count * Size>, Tile<Heads, Count>> result = {};
     auto& averages = result.first;

@@ -2,8 +2,8 @@
 //
 // A block holds 16 positions' keys and then their values, each as [2][Size / 8] matrices of 8 positions by 8 elements.
 // ldmatrix reads those without bank conflicts, and to wgmma the keys of blocks that lie side by side are one factor.
-// Block b belongs to stripe b % Stripes, and a stripe's blocks go in spans of four, or of two for large heads. Both go
-// by absolute position, so a row meets the same spans in whatever step it runs.
+// A span is four neighbouring blocks, or two of a large head, and the stripes take the spans in turn. Both go by absolute
+// position, so a row meets the same spans in whatever step it runs.
 #pragma once
 #include <mpk/core/ring.cuh>
 #include <mpk/core/tile.cuh>
@@ -76,19 +76,10 @@ class Context : public CachePages<KvHeads, Size> {
     int first, count;
     bool apart;
 
-    MPK_DEVICE int block(int n) const { return first + n * Stripes; }
+    MPK_DEVICE int block(int n) const { return first + n; }
     MPK_DEVICE int position(int n) const { return block(n) * kBlockPositions; }
     MPK_DEVICE bool fits() const { return !apart && (kSpanBlocks * kBlockBytes <= kStageBytes || count * kBlockBytes <= kStageBytes); }
     MPK_DEVICE int pitch() const { return fits() ? kBlockBytes : kHalfBytes; }
-
-    MPK_DEVICE char* take_keys(RingReader& ring) const { return take(ring); }
-
-    // The caller releases their stage.
-    MPK_DEVICE char* take_values(RingReader& ring, char* keys) const {
-      if (fits()) return keys + kHalfBytes;
-      ring.release();
-      return take(ring);
-    }
 
     MPK_DEVICE void skip(RingReader& ring) const {
       for (int stage = fits(); stage < 2; ++stage) ring.take(), ring.release_after(0);
@@ -103,6 +94,14 @@ class Context : public CachePages<KvHeads, Size> {
   // Whether a row sees the position that lies `age` before its own.
   MPK_DEVICE bool sees(int age) const { return age >= 0 && (Window == 0 || age < window); }
 
+  // Stripes that a worker reads together, one for each warp, have their turns far apart. So workers get equal shares.
+  MPK_DEVICE static int first_block(int stripe) {
+    constexpr int kGroups = ceil_div(Stripes, kWarps), kInLastGroup = Stripes - (kGroups - 1) * kWarps;
+    return (stripe % kWarps * (kGroups - 1) + least(stripe % kWarps, kInLastGroup) + stripe / kWarps) * kSpanBlocks;
+  }
+
+  MPK_DEVICE bool reaches(int stripe) const { return first_block(stripe) * kBlockPositions <= newest; }
+
   // Calls `visit(n, span)` for the spans of stripes first + n, which take turns.
   template <int Count, bool Apart = false, class Visit>
   MPK_DEVICE void each_span(int first, Visit visit) const {
@@ -110,12 +109,11 @@ class Context : public CachePages<KvHeads, Size> {
     const int begin = Window > 0 && oldest >= window ? (oldest - window + 1) / kBlockPositions : 0;
     const int end = (newest + kBlockPositions) / kBlockPositions;
 #pragma unroll 1
-    for (int round = begin / kRound * kRound + first; round < end; round += kRound)
+    for (int round = begin / kRound * kRound; round < end; round += kRound)
 #pragma unroll 1
-      for (int n = 0; n < Count && round + n < end && (Stripes % Count == 0 || first + n < Stripes); ++n) {
-        const int unseen = Window > 0 && begin > round + n ? ceil_div(begin - round - n, Stripes) : 0;
-        const int count = least(kSpanBlocks, ceil_div(end - round - n, Stripes)) - unseen;
-        if (Window == 0 || count > 0) visit(n, Span{round + n + unseen * Stripes, count, Apart});
+      for (int n = 0; n < Count && (Stripes % Count == 0 || first + n < Stripes); ++n) {
+        const int start = round + first_block(first + n), from = Window > 0 && begin > start ? begin : start;
+        if (const int count = least(start + kSpanBlocks, end) - from; count > 0) visit(n, Span{from, count, Apart});
       }
   }
 
@@ -129,13 +127,6 @@ class Context : public CachePages<KvHeads, Size> {
 #pragma unroll 1
     for (int at = 0; at < kBlockBytes; at += bytes)
       fetcher.template fetch<kSpanBlocks>(span.count, bytes, bytes, in_flight, [&](int n) { return blocks[n] + at; });
-  }
-
- private:
-  MPK_DEVICE static char* take(RingReader& ring) {
-    char* stage = ring.take();
-    ptx::sync_warp();
-    return stage;
   }
 };
 

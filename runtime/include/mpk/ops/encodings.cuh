@@ -41,7 +41,8 @@ struct Plain {
 
   MPK_DEVICE uint4 plane(const Slice<4>& slice, int j) const {
     const uint4 words = slice.planes[j];
-    return word_for(0, lane() / 4) ? uint4{words.y, words.x, words.w, words.z} : words;
+    const uint32_t swaps = -word_for(0, lane() / 4);
+    return each_word([&](uint32_t own, uint32_t other) { return ptx::blend(swaps, other, own); }, words, uint4{words.y, words.x, words.w, words.z});
   }
 };
 

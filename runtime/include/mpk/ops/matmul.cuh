@@ -43,15 +43,15 @@ class Matmul {
   static constexpr int kGroup = least(round_up(Columns, 8), kGroupColumns);
 
   // A short task takes all of its weights into registers while it waits for x. Then only the MMAs follow the hand-off.
-  static constexpr int kEights = ceil_div(Columns, 8), kPairs = ceil_div(kEights, 2);
-  static constexpr bool kShort = Encoding::kHeaderBytes == 0 && Count * kEights * kPieces * kOwn <= kHeldSlices;
-  // A lone half would take a whole pair's registers once it is decoded, and its one chain of MMAs leaves time for that.
-  static constexpr bool kHoldsDecoded = kEights > 1;
+  static constexpr int kEights = ceil_div(Columns, 8), kHalves = Count * kEights, kPairs = ceil_div(kHalves, 2);
+  static constexpr bool kShort = Encoding::kHeaderBytes == 0 && kHalves * kPieces * kOwn <= kHeldSlices;
+  // A lone half would take a whole pair's registers once it is decoded. So a pair may also have halves of two weights.
+  static constexpr bool kHoldsDecoded = kHalves % 2 == 0;
 
  public:
   template <int Rows>
   struct Products { Tile<Rows, Columns> of[Count]; };
-  struct Held { typename Weights::Own of[kShort ? Count * kPairs : 1][kShort ? kPieces : 1][2]; };
+  struct Held { typename Weights::Own of[kShort ? kPairs : 1][kShort ? kPieces : 1][2]; };
 
   template <class Fetcher>
   MPK_DEVICE static void fetch(Fetcher& fetcher, const Weight (&weights)[Count], int pitch_bytes, int width) {
@@ -72,13 +72,14 @@ class Matmul {
     if constexpr (kShort) {
       const Weights weights;
 #pragma unroll
-      for (int pair = 0; pair < Count * kPairs; ++pair)
+      for (int upper = 0; upper < Count * round_up(kEights, 2); upper += 2)
 #pragma unroll
         for (int piece = 0; piece < kPieces; ++piece)
 #pragma unroll
-          for (int half = 0; half < 2; ++half) {
-            if (const int first = pair % kPairs * 16 + half * 8; first >= Columns || first >= width) continue;
-            auto& own = held.of[pair][piece][half] = weights.take_half(ring, piece);
+          for (int fetched = upper; fetched < upper + 2; ++fetched) {
+            const int eight = fetched % round_up(kEights, 2), half = fetched / round_up(kEights, 2) * kEights + eight;
+            if (eight >= kEights || eight * 8 >= width) continue;
+            auto& own = held.of[half / 2][piece][half % 2] = weights.take_half(ring, piece);
 #pragma unroll
             for (int j = 0; j < 4 * kOwn * kHoldsDecoded; ++j) own.of[j / 4].planes[j % 4] = Plain().plane(own.of[j / 4], j % 4);
           }
@@ -95,7 +96,7 @@ class Matmul {
       const Weights weights;
       auto& shared = scratch<Scratch<Rows>>();
       to_scratch(x, shared);
-      float sums[Count * kPairs][4] = {};
+      float sums[kPairs][4] = {};
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece)
 #pragma unroll
@@ -105,14 +106,14 @@ class Matmul {
 #pragma unroll
           for (int step = 0; step < 8; ++step)
 #pragma unroll
-            for (int pair = 0; pair < Count * kPairs; ++pair) {
+            for (int pair = 0; pair < kPairs; ++pair) {
               const auto& [upper, lower] = held.of[pair][piece];
               const Operands<8> a = kHoldsDecoded ? operands_of(upper.of[n].planes, lower.of[n].planes) : decode(Plain(), upper.of[n], lower.of[n]);
               ptx::mma(sums[pair], a.of[step], operand_of(b, step));
             }
         }
 #pragma unroll
-      for (int pair = 0; pair < Count * kPairs; ++pair) publish(sums[pair], shared, pair / kPairs, pair % kPairs * 16);
+      for (int half = 0; half < kHalves; ++half) publish(sums[half / 2] + half % 2 * 2, shared, half / kEights, half % kEights * 8);
       sync_compute_warps();
       Products<Rows> products = {};
       add_warps(shared, products, 0, width);
@@ -155,7 +156,7 @@ class Matmul {
               for (int step = 0; step < 8; ++step) ptx::mma(sums, a.of[step], operand_of(b, step));
             }
           }
-          publish(sums, shared, weight, first);
+          publish(sums, shared, weight, first), publish(sums + 2, shared, weight, first + 8);
         }
       }
       sync_compute_warps();
@@ -202,11 +203,12 @@ class Matmul {
     else ptx::sync_warp();
   }
 
+  // One half's sums.
   template <int Rows>
-  MPK_DEVICE static void publish(const float (&sums)[4], Scratch<Rows>& shared, int weight, int first) {
+  MPK_DEVICE static void publish(const float* sums, Scratch<Rows>& shared, int weight, int first) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t row = lane() % 4 * 2 + i % 2, column = first + i / 2 * 8 + lane() / 4;
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t row = lane() % 4 * 2 + i, column = first + lane() / 4;
       if (row < Rows && column < kGroup) shared.sums[weight][row][warp()][column] = sums[i];
     }
   }

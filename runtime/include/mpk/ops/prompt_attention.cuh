@@ -1,6 +1,6 @@
 // RowAttention's result, bit for bit, for several rows of one slot, which share each block as it passes. A line is one
 // query head of one row. Lines are the MMAs' rows, 64 for each warpgroup, which goes through all stripes in order.
-// While one warpgroup weighs its scores, the tensor cores work for the other.
+// While it weighs a span's scores, the tensor cores add the values of the span before.
 #pragma once
 #include <mpk/ops/cache.cuh>
 #include <mpk/ops/softmax.cuh>
@@ -14,8 +14,8 @@ class PromptAttention {
   static constexpr int kSpanBlocks = Cached::kSpanBlocks, kTiles = Size / 16;
   // The sums of a large head would not fit the registers, so the warpgroups take half of its columns each.
   static constexpr bool kHalved = Size > 128;
-  static constexpr int kOwnTiles = kHalved ? ceil_div(kTiles, 2) : kTiles, kHeldTiles = least(kTiles, 8);
-  static constexpr int kScores = 8 * kSpanBlocks, kSums = 8 * kOwnTiles;
+  static constexpr int kScores = 8 * kSpanBlocks, kQuads = 2 * (kHalved ? ceil_div(kTiles, 2) : kTiles);
+  static constexpr int kHeldQuads = least(kQuads, 8);  // of the merged stripes; the rest are in the scratch space
 
  public:
   static constexpr int kMostRows = (kHalved ? 64 : 128) / Heads;
@@ -24,113 +24,131 @@ class PromptAttention {
   template <class Score>
   MPK_DEVICE static void run(RingReader& ring, const Cached& cached, Strided<const bf16> queries, Strided<bf16> results, Score score) {
     const int lines = (cached.newest - cached.oldest + 1) * Heads;
+    sync_compute_warps();  // the scratch space changes hands
     if (!kHalved && warpgroup() * 64 >= lines) {
-#pragma unroll 1
-      for (int stripe = 0; stripe < Stripes; ++stripe)
-        cached.template each_span<1, true>(stripe, [&](int, Span span) { span.skip(ring); });
-      return;
-    }
-    Lines own(queries, cached.oldest, lines);
-    Merge merges[2];
-    float merged[kSums] = {};
-#pragma unroll 1
-    for (int stripe = 0; stripe < Stripes && stripe * kBlockPositions <= cached.newest; ++stripe) {
+      each_span(cached, [&](Span span, bool) { span.skip(ring); });
+    } else {
+      Lines own(queries, cached.oldest, lines);
       Softmax running;
-      cached.template each_span<1, true>(stripe, [&](int, Span span) { running.add(ring, cached, span, own, score); });
-      running.merge_into(merges, merged);
+      each_span(cached, [&](Span span, bool begins) { running.take(ring, cached, span, begins, own, score); });
+      running.finish(ring, cached, results, lines);
     }
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      if (line(h) >= lines) continue;
-      uint32_t* pairs = reinterpret_cast<uint32_t*>(results(line(h) / Heads) + line(h) % Heads * Size) + lane() % 4;
-#pragma unroll
-      for (int i = 2 * h; i < kSums; i += 4)
-        if (!kHalved || first_tile() + i / 8 < kTiles)
-          pairs[first_tile() * 8 + i / 4 * 4] = ptx::pack_bf16(merges[h].finish(merged[i]), merges[h].finish(merged[i + 1]));
-    }
+    sync_compute_warps();
   }
 
  private:
+  struct Scratch {
+    uint32_t ones[32];
+    float4 merged[kQuads > kHeldQuads ? kQuads - kHeldQuads : 1][kThreads];
+  };
+
   MPK_DEVICE static int warpgroup() { return ptx::warp_max(warp() / 4); }  // so ptxas knows that the lanes agree
-  MPK_DEVICE static int first_tile() { return kHalved ? warp() / 4 * kOwnTiles : 0; }
+  MPK_DEVICE static int first_tile() { return kHalved ? warp() / 4 * kQuads / 2 : 0; }
+  MPK_DEVICE static int tile_at(int tile) { return Cached::offset(0, 2 * tile); }
 
   // A thread has a part in two lines. Of the scores or sums that it holds, number i belongs to line(i / 2 % 2).
   MPK_DEVICE static int line(int h) { return (kHalved ? warp() % 4 : warp()) * 16 + h * 8 + lane() / 4; }
 
+  // `visit` also learns whether the span begins its stripe.
+  template <class Visit>
+  MPK_DEVICE static void each_span(const Cached& cached, Visit visit) {
+#pragma unroll 1
+    for (int stripe = 0; stripe < Stripes; ++stripe) {
+      bool begins = true;
+      cached.template each_span<1, true>(stripe, [&](int, Span span) { visit(span, begins), begins = false; });
+    }
+  }
+
   struct Lines {
-    const uint32_t* pairs[2];
     int position[2];
     uint4 tiles[kTiles];
 
     MPK_DEVICE Lines(Strided<const bf16> queries, int oldest, int lines) {
+      const uint32_t* pairs[2];
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const int own = least(line(h), lines - 1);
         pairs[h] = reinterpret_cast<const uint32_t*>(queries(own / Heads) + own % Heads * Size) + lane() % 4;
         position[h] = oldest + own / Heads;
       }
-      load<0, kHeldTiles>();
-    }
-
-    template <int From, int To>
-    MPK_DEVICE void load() {
 #pragma unroll
-      for (int s = From; s < To; ++s) tiles[s] = {pairs[0][8 * s], pairs[1][8 * s], pairs[0][8 * s + 4], pairs[1][8 * s + 4]};
+      for (int s = 0; s < kTiles; ++s) tiles[s] = {pairs[0][8 * s], pairs[1][8 * s], pairs[0][8 * s + 4], pairs[1][8 * s + 4]};
     }
   };
 
-  struct Softmax {
-    float weighted[kSums] = {}, total[4] = {}, peak[2] = {kNoPeak, kNoPeak};
+  class Softmax {
+   public:
+    MPK_DEVICE Softmax() {
+#pragma unroll
+      for (int quad = 0; quad < kQuads; ++quad) merged(quad) = {};
+      scratch<Scratch>().ones[lane()] = kOnes;
+      ptx::fence_before_warpgroup_mma();
+    }
 
-    // Blocks that the span lacks get weights of 0, since a branch would keep the MMAs from following one another.
+    // Blocks that the span lacks get weights of 0, since a branch would keep the MMAs from following one another. For
+    // that reason too the first span has one before it, whose sums nobody uses.
     template <class Score>
-    MPK_DEVICE void add(RingReader& ring, const Cached& cached, Span span, Lines& own, Score score) {
-      const int last = ptx::warp_max(span.count - 1);
-      float scores[kScores];
-      own.template load<kHeldTiles, kTiles>();
+    MPK_DEVICE void take(RingReader& ring, const Cached& cached, Span span, bool begins, Lines& own, Score score) {
+      const bool first = owed.count == 0;
+      Lease values;
+      if (!first) values = lease_values(ring, cached);
       const Lease keys = lease(ring);
-      const auto tile_at = [](int tile) { return Cached::offset(0, 2 * tile); };
+      float scores[kScores];
       ptx::start_warpgroup_mma<128, 16 * Size, false>(scores, own.tiles, keys.bytes(), tile_at, false);
-      ptx::finish_warpgroup_mma(scores);
+      start_adding(first ? ring_stage(0) : values.bytes());
+      ptx::finish_warpgroup_mma<2>(scores);
       release_after_mma(keys);
 
 #pragma unroll
       for (float& each : scores) each = score(each);
       // Most spans of a long context are whole and seen by all lines.
-      if (span.count < kSpanBlocks || !cached.sees(cached.oldest - span.position(last) - kBlockPositions + 1) ||
+      if (span.count < kSpanBlocks || !cached.sees(cached.oldest - span.position(kSpanBlocks - 1) - kBlockPositions + 1) ||
           !cached.sees(cached.newest - span.position(0)))
         mask(scores, cached, span, own);
-      rise(scores);
-      uint4 weights[kSpanBlocks];
+      float top[2] = {begins ? kNoPeak : peak[0], begins ? kNoPeak : peak[1]};
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) top[i / 2 % 2] = fmaxf(top[i / 2 % 2], scores[i]);
+#pragma unroll
+      for (int mask = 1; mask <= 2; ++mask)
+#pragma unroll
+        for (float& each : top) each = fmaxf(each, ptx::shuffle_xor(each, mask));
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) scores[i] = ptx::exp2(scores[i] - top[i / 2 % 2]);
+
+      // Each branch has its own wait, or ptxas would move that before the work above.
+      if (begins) {
+        ptx::finish_warpgroup_mma(weighted, total);
+        if (!first) release_after_mma(values), merge();
+      } else {
+        const float fade[2] = {ptx::exp2(peak[0] - top[0]), ptx::exp2(peak[1] - top[1])};
+        const bool fades = ptx::any(fade[0] != 1 || fade[1] != 1);
+        ptx::finish_warpgroup_mma(weighted, total);
+        release_after_mma(values);
+        if (fades) fade_by(fade);
+      }
 #pragma unroll
       for (int block = 0; block < kSpanBlocks; ++block) {
-        const auto pair = [&](int n) {
-          const float* two = scores + 8 * block + 2 * n;
-          return ptx::pack_bf16(ptx::exp2(two[0] - peak[n % 2]), ptx::exp2(two[1] - peak[n % 2]));
-        };
+        const auto pair = [&](int n) { return ptx::pack_bf16(scores[8 * block + 2 * n], scores[8 * block + 2 * n + 1]); };
         weights[block] = {pair(0), pair(1), pair(2), pair(3)};
-        ptx::mma(total, weights[block], {kOnes, kOnes});
       }
-
-      const Lease values = lease(ring);
-      const auto block_at = [&](int block) { return least(block, last) * Cached::kHalfBytes; };
-      if (const int known = cached.newest + 1 - span.position(last); known < kBlockPositions) clear_from(known, values.bytes() + block_at(last));
-      ptx::start_warpgroup_mma<16 * Size, 128, true>(weighted, weights, values.bytes() + tile_at(first_tile()), block_at, true);
-      ptx::finish_warpgroup_mma(weighted);
-      release_after_mma(values);
+      peak[0] = top[0], peak[1] = top[1], owed = span, owed_begins = begins;
     }
 
-    MPK_DEVICE void merge_into(Merge (&merges)[2], float (&merged)[kSums]) const {
+    MPK_DEVICE void finish(RingReader& ring, const Cached& cached, Strided<bf16> results, int lines) {
+      const Lease values = lease_values(ring, cached);
+      start_adding(values.bytes());
+      ptx::finish_warpgroup_mma(weighted, total);
+      release_after_mma(values);
+      merge();
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        merges[h].weigh(peak[h] + ptx::log2(total[2 * h]));
-        const float scale = inverse_or_zero(total[2 * h]);
+        if (line(h) >= lines) continue;
+        uint32_t* pairs = reinterpret_cast<uint32_t*>(results(line(h) / Heads) + line(h) % Heads * Size) + lane() % 4;
+        const float scale = inverse_or_zero(merges[h].total);
 #pragma unroll
-        for (int i = 2 * h; i < kSums; i += 4) {
-          const uint32_t pair = ptx::pack_bf16(weighted[i] * scale, weighted[i + 1] * scale);
-          merged[i] = merges[h].add(merged[i], ptx::as_float(pair << 16));
-          merged[i + 1] = merges[h].add(merged[i + 1], ptx::as_float(pair & kPayload));
-        }
+        for (int quad = 0; quad < kQuads; ++quad)
+          if (const float4 sums = merged(quad); !kHalved || first_tile() + quad / 2 < kTiles)
+            pairs[first_tile() * 8 + quad * 4] = ptx::pack_bf16((h ? sums.z : sums.x) * scale, (h ? sums.w : sums.y) * scale);
       }
     }
 
@@ -143,13 +161,27 @@ class PromptAttention {
     }
 
     // A weight of zero would not hide a NaN that an earlier request left. Each warp clears all, and so awaits no other.
-    MPK_DEVICE static void clear_from(int position, char* values) {
-      if (lane() % kBlockPositions >= position) {
+    MPK_DEVICE Lease lease_values(RingReader& ring, const Cached& cached) const {
+      const Lease values = lease(ring);
+      if (const int last = owed.count - 1, known = cached.newest + 1 - owed.position(last); known < kBlockPositions) {
+        if (lane() % kBlockPositions >= known) {
 #pragma unroll
-        for (int tile = 0; tile < kTiles; ++tile) *reinterpret_cast<uint4*>(values + Cached::tile_offset(tile)) = {};
+          for (int tile = 0; tile < kTiles; ++tile)
+            *reinterpret_cast<uint4*>(values.bytes() + last * Cached::kHalfBytes + Cached::tile_offset(tile)) = {};
+        }
+        ptx::fence_before_warpgroup_mma();
+        ptx::sync_warp();
       }
-      ptx::fence_before_warpgroup_mma();
-      ptx::sync_warp();
+      return values;
+    }
+
+    // Makes two starts.
+    MPK_DEVICE void start_adding(const char* values) {
+      const int last = ptx::warp_max(owed.count - (owed.count > 0));
+      const auto block_at = [&](int block) { return least(block, last) * Cached::kHalfBytes; };
+      ptx::start_warpgroup_mma<16 * Size, 128, true>(weighted, weights, values + tile_at(first_tile()), block_at, !owed_begins);
+      const char* ones = reinterpret_cast<const char*>(scratch<Scratch>().ones);
+      ptx::start_warpgroup_mma<0, 0, false>(total, weights, ones, [](int) { return 0; }, !owed_begins);
     }
 
     MPK_DEVICE static void mask(float (&scores)[kScores], const Cached& cached, Span span, const Lines& own) {
@@ -161,23 +193,40 @@ class PromptAttention {
       }
     }
 
-    // Moves to the new peaks.
-    MPK_DEVICE void rise(const float (&scores)[kScores]) {
-      float top[2] = {peak[0], peak[1]};
+    MPK_DEVICE void fade_by(const float (&fade)[2]) {
+      total[0] *= fade[0], total[2] *= fade[1];
 #pragma unroll
-      for (int i = 0; i < kScores; ++i) top[i / 2 % 2] = fmaxf(top[i / 2 % 2], scores[i]);
-#pragma unroll
-      for (float& own : top) own = fmaxf(own, ptx::shuffle_xor(own, 1)), own = fmaxf(own, ptx::shuffle_xor(own, 2));
-      // A fade of 1 changes nothing, and neither does any fade before the first weight.
-      const auto fades = [&](int h) { return top[h] != peak[h] && peak[h] != kNoPeak; };
-      if (ptx::any(fades(0) || fades(1))) {
-        const float fade[2] = {ptx::exp2(peak[0] - top[0]), ptx::exp2(peak[1] - top[1])};
-        total[0] *= fade[0], total[2] *= fade[1];
-#pragma unroll
-        for (int i = 0; i < kSums; ++i) weighted[i] *= fade[i / 2 % 2];
-      }
-      peak[0] = top[0], peak[1] = top[1];
+      for (int i = 0; i < 4 * kQuads; ++i) weighted[i] *= fade[i / 2 % 2];
     }
+
+    // Ends a stripe.
+    MPK_DEVICE void merge() {
+      float scales[2];
+#pragma unroll
+      for (int h = 0; h < 2; ++h) merges[h].weigh(peak[h] + ptx::log2(total[2 * h])), scales[h] = inverse_or_zero(total[2 * h]);
+#pragma unroll
+      for (int quad = 0; quad < kQuads; ++quad) {
+        const auto add = [&](int h, float& low, float& high) {
+          const float* sums = weighted + 4 * quad + 2 * h;
+          const uint32_t pair = ptx::pack_bf16(sums[0] * scales[h], sums[1] * scales[h]);
+          low = merges[h].add(low, ptx::as_float(pair << 16)), high = merges[h].add(high, ptx::as_float(pair & kPayload));
+        };
+        float4 sums = merged(quad);
+        add(0, sums.x, sums.y), add(1, sums.z, sums.w);
+        merged(quad) = sums;
+      }
+    }
+
+    MPK_DEVICE float4& merged(int quad) {
+      return quad < kHeldQuads ? held[quad] : scratch<Scratch>().merged[quad - kHeldQuads][ptx::thread_index()];
+    }
+
+    float weighted[4 * kQuads] = {}, total[8] = {}, peak[2] = {};
+    uint4 weights[kSpanBlocks] = {};
+    Span owed = {};  // the span that those weights belong to
+    bool owed_begins = true;
+    Merge merges[2];
+    float4 held[kHeldQuads];
   };
 };
 

@@ -1,5 +1,5 @@
 // Attention in a step of segments, once all rows' keys and values are in the cache. Each piece of a segment is a job for
-// each KV head, and the jobs are dealt to the grid's tasks, the longest first.
+// each KV head. The slowest come first: each task has one, and then its local scheduler claims more.
 #pragma once
 #include <mpk/core/worker.cuh>
 #include <mpk/ops/attention.cuh>
@@ -19,10 +19,29 @@ class SegmentAttention {
       : launch(launch), cache(cache), layer(layer), task(task), window(window) {}
 
   // Runs ahead of the task's events only as far as the first block that this step writes.
-  template <class Fetcher>
-  MPK_DEVICE void fetch(Fetcher& fetcher) const {
+  MPK_DEVICE void fetch(Scout&, uint32_t*) const {}
+  MPK_DEVICE void fetch(Loader& loader, uint32_t* claims) const {
+    loader.unforeseen([&](Loader&) { fetch_jobs(loader, claims); });
+  }
+
+  template <class Score>
+  MPK_DEVICE void attend(RingReader& ring, Strided<const bf16> queries, Strided<bf16> results, Score score) const {
+    announce_inputs();
+    each_job([](int) { return take_claim(); }, [&](Piece piece, int head, const Cached& cached) {
+      const auto from = strided(queries(piece.first) + head * Heads * Size, queries.pitch);
+      const auto to = strided(results(piece.first) + head * Heads * Size, results.pitch);
+      if (control().slot[piece.first] < 0) clear(to, piece.rows);
+      else if (kPieceRows == 1 || piece.rows == 1) attend_alone(ring, cached, from.first, to.first, score);
+      else Prompt::run(ring, cached, from, to, score);
+    });
+  }
+
+ private:
+  MPK_DEVICE void fetch_jobs(Loader& fetcher, uint32_t* claims) const {
+    // One claim follows each job, so the last leaves the counter at 0.
+    const auto claim = [&](int jobs) { return fetcher.claim_by([&] { return Tasks + ptx::increment_wrapping(claims, jobs - 1); }, jobs); };
     bool appended = false;
-    each_job([&](Piece piece, int, const Cached& cached) {
+    each_job(claim, [&](Piece piece, int, const Cached& cached) {
       const int first_fresh = piece.first_fresh(cached.oldest) / kBlockPositions;
       const auto fetch_span = [&](int, typename Cached::Span span) {
         if (!appended && span.block(span.count - 1) >= first_fresh) {
@@ -39,25 +58,12 @@ class SegmentAttention {
     if (!appended) fetcher.await_inputs();
   }
 
-  template <class Score>
-  MPK_DEVICE void attend(RingReader& ring, Strided<const bf16> queries, Strided<bf16> results, Score score) const {
-    announce_inputs();
-    each_job([&](Piece piece, int head, const Cached& cached) {
-      const auto from = strided(queries(piece.first) + head * Heads * Size, queries.pitch);
-      const auto to = strided(results(piece.first) + head * Heads * Size, results.pitch);
-      if (control().slot[piece.first] < 0) clear(to, piece.rows);
-      else if (kPieceRows == 1 || piece.rows == 1) attend_alone(ring, cached, from.first, to.first, score);
-      else Prompt::run(ring, cached, from, to, score);
-    });
-  }
-
- private:
-  // Every other round goes backwards, so that a task with a long job gets a short one next.
-  template <class Visit>
-  MPK_DEVICE void each_job(Visit visit) const {
+  template <class Claim, class Visit>
+  MPK_DEVICE void each_job(Claim claim, Visit visit) const {
     const Control& shared = control();
+    const int jobs = shared.piece_count * KvHeads;
 #pragma unroll 1
-    for (int round = 0, job; (job = round * Tasks + (round % 2 ? Tasks - 1 - task : task)) < shared.piece_count * KvHeads; ++round) {
+    for (int job = task; job < jobs; job = jobs > Tasks ? claim(jobs) : jobs) {
       const Piece piece = shared.pieces[job / KvHeads];
       const int slot = shared.slot[piece.first], oldest = shared.position[piece.first];
       const int newest = slot < 0 ? -1 : shared.position[piece.first + piece.rows - 1];
@@ -77,7 +83,7 @@ class SegmentAttention {
     Row::to_scratch(Load<Heads, Size, bf16>(strided(queries, Size), Size).tile(), shared.queries);
     MergedHeads<Heads, Size> merged;
 #pragma unroll 1
-    for (int first = 0; first < Stripes && first * kBlockPositions <= cached.newest; first += kAtOnce) {
+    for (int first = 0; first < Stripes && cached.reaches(first); first += kAtOnce) {
       sync_compute_warps();  // the queries are there, and the last averages have been read
       Row::template run<false>(ring, cached, first, score);
 #pragma unroll

@@ -24,7 +24,7 @@ struct Merge {
   MPK_DEVICE void weigh(float log_weight) {
     const float lesser = ptx::exp2(-fabsf(log_weight - peak));
     const bool rises = log_weight > peak;
-    old_share = rises ? lesser : 1, new_share = rises ? 1 : lesser, peak = rises ? log_weight : peak;
+    old_share = rises ? lesser : 1, new_share = rises ? 1 : lesser, peak = fmaxf(peak, log_weight);
     total = add(total, 1);
   }
 

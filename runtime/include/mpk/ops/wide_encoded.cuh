@@ -70,7 +70,7 @@ class WideEncoded : public WideMatmul<Rows, Columns, K, Count, Splits, Parts, In
           const Lease x = input.lease();
           ptx::sync_warp();
           ptx::start_warpgroup_mma(chain.of, weights.of, x.bytes(), box > 0);
-          ptx::finish_warpgroup_mma<1>(chain.of);
+          ptx::finish_warpgroup_mma<1>();
           if (unit + side > 0) release_after_mma(last_x);
           last_x = x;
         }

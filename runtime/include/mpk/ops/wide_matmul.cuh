@@ -128,10 +128,9 @@ class WideMatmul {
     return total;
   }
 
-  // One box's MMAs run while the next box's are started.
+  // While one warpgroup waits for its MMAs and frees their stages, the tensor cores work for the other.
   MPK_DEVICE static void sum_chain(RingReader& ring, Input& input, int length, Sums& chain) {
     const int half = ptx::warp_max(warp() / 4) * 64 * kLineBytes;  // so ptxas knows that the lanes agree
-    Lease last_weights = {}, last_x = {};
 #pragma unroll 1
     for (int box = 0; box < length; ++box) {
       const Lease weights = ring.lease(), x = input.lease();
@@ -140,12 +139,9 @@ class WideMatmul {
       ptx::sync_warp();
       // Lines that no copy filled give sums that nobody reads. A branch would cost more.
       ptx::start_warpgroup_mma(chain.of, (kTall ? x.bytes() : outputs) + half, kTall ? outputs : x.bytes(), box > 0);
-      ptx::finish_warpgroup_mma<1>(chain.of);
-      if (box > 0) release_after_mma(last_weights, last_x);
-      last_weights = weights, last_x = x;
+      ptx::finish_warpgroup_mma(chain.of);
+      release_after_mma(weights, x);
     }
-    ptx::finish_warpgroup_mma(chain.of);
-    release_after_mma(last_weights, last_x);
   }
 
   MPK_DEVICE static void publish(const Sums& sums, int pass) {

@@ -28,4 +28,6 @@ def test_is_correct_and_repeatable_in_one_launch(name):
     print(f"{name}: our error is {ours:.3g}; transformers' in bfloat16 is {theirs:.3g}")
     assert sequences == sequences_again and torch.equal(logits, logits_again)
     assert made == made_again and len(made[0]) == 128
-    assert sum(KERNEL_NAME in event.name for event in profiler.events()) == 1
+    assert sum(KERNEL_NAME in event.name for event in profiler.events()) == 1 + bool(engine.segment_sizes), (
+        "and one for the prompt"
+    )

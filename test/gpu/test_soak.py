@@ -24,12 +24,20 @@ while True:
 SMALL_RUN = """
 import sys
 sys.path[:0] = [".", "test"]
+from mpk.passes.tensor.encode_weights import EncodeWeights
+from mpk.runtime.interpret.decoding import Row, Segment
 from mpk.runtime.launch import kernel
-from support import assert_correct, engine_for, random_model, tiny_config
+from support import engine_for, random_model, random_tokens, tiny_config
 
 kernel.PATIENCE_MS = 120_000  # the sanitizer slows the kernel many times over
-model = random_model(tiny_config("qwen3"))
-assert_correct(engine_for(model, "cuda", rows=2), model, steps=4)
+family, weights = sys.argv[1:]
+model = random_model(tiny_config(family, intermediate_size=128, max_position_embeddings=512))
+engine = engine_for(model, "cuda", rows=2, context=512, passes=[EncodeWeights(weights)])
+prompt = random_tokens(model, 250)
+first, second = engine.generate([prompt, prompt], [4, 4])
+assert first == second
+if engine.segment_sizes:  # a prompt beside a decoding row
+    assert engine.decode([Row(prompt[-1], 249, 0, 1)], (), None, [Segment(1, 0, prompt)]) == [first[:1]]
 """
 
 
@@ -68,9 +76,12 @@ def test_100_000_tokens_give_the_same_bits():
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on the PATH")
-def test_memcheck_is_clean(monkeypatch):
+@pytest.mark.parametrize("case", [("qwen3", "bf16"), ("llama", "int4"), ("mixtral", "bf16")], ids="-".join)
+def test_memcheck_is_clean(case, monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # in torch's pool, an overrun would land in a neighbour
     sanitizer = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "1", "--report-api-errors", "no"]
-    result = subprocess.run([*sanitizer, sys.executable, "-c", SMALL_RUN], cwd=ROOT, capture_output=True, text=True)
+    result = subprocess.run(
+        [*sanitizer, sys.executable, "-c", SMALL_RUN, *case], cwd=ROOT, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     assert "ERROR SUMMARY: 0 errors" in result.stdout

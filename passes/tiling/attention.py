@@ -9,7 +9,7 @@ from mpk.common.errors import UnsupportedError
 from mpk.dialects import program, tensor, tile
 from mpk.dialects.types import ceil_div, element_of, shape_of
 from mpk.dialects.worker import NARROW_COLUMNS, WARPS
-from mpk.passes.tiling.grid_builder import GridBuilder
+from mpk.passes.tiling.grid_builder import GridBuilder, cuts_heads
 from mpk.passes.tiling.task_builder import Span, TaskBuilder, Window
 
 ROW = Span.part(0, 1)
@@ -63,10 +63,8 @@ def lower_attention(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.Atte
 def _append(builder: GridBuilder, fused: tensor.FusedOp, op: tensor.AttentionOp, cache: SSAValue) -> SSAValue:
     """A grid that caches each row's keys and values. Gives the buffer that it leaves the queries in."""
     (rows, heads, size), (*_, kv_heads, stripes) = builder.static_shape(op.query), shape_of(cache)
-    # Heads share a tile only if they lie side by side, and not where each has its query, key and value together.
-    apart = any(isinstance(each, tensor.SliceOp) and len(shape_of(each.result)) == 3 for each in fused.body.ops)
     fitting = (n for n in range(1, kv_heads) if kv_heads % n == 0 and heads * size <= n * APPENDED_COLUMNS)
-    parts = kv_heads if apart else next(fitting, kv_heads)
+    parts = kv_heads if cuts_heads(fused) else next(fitting, kv_heads)
     own, columns = Span.part(1, kv_heads // parts), Span.whole(size)
     height = math.gcd(rows, builder.row_height(rows, (heads + 2 * kv_heads) // parts * size))
     queries = builder.allocate((rows, heads * size), bf16, "queries")

@@ -49,7 +49,8 @@ class GridBuilder:
         width = shape_of(reduction.input)[1] if reduction else shape[-1]
         needs_whole_rows = fused and holds(fused, WholeRows)
         if len(shape) == 3:
-            parts, columns, heads = shape[1], Span.whole(width), Span.part(1, 1)
+            count = self._heads_in_a_task(value, fused)
+            parts, columns, heads = shape[1] // count, Span.whole(width), Span.part(1, count)
         elif needs_whole_rows or width <= ELEMENTWISE_COLUMNS:
             parts, columns, heads = 1, Span.whole(width), None
         else:
@@ -63,8 +64,15 @@ class GridBuilder:
         for count, rows in row_groups(shape[0], height, parts):
             body = TaskBuilder((count, parts), self.buffer_of, fused)
             made = body.tile_of(value, Window(rows, columns, heads))
-            body.store(made, buffer, rows, ONE if reduction else Span.part(1, columns.size))
+            body.store(made, buffer, rows, ONE if reduction else Span.part(1, columns.size * (heads or ONE).size))
             self.add_grid(body, name)
+
+    def _heads_in_a_task(self, value: SSAValue, fused: Operation | None) -> int:
+        """One for each warp in a step of segments, which would otherwise have too many tasks."""
+        _, heads, size = shape_of(value)
+        if not program.has_segments(self.function) or size % 16 or size > NARROW_COLUMNS or cuts_heads(fused):
+            return 1
+        return math.gcd(heads, WARPS)
 
     def row_height(self, rows: int, columns: int) -> int:
         """The tokens in a task of a row-wise grid. Only a wide step can have more of them than there are workers."""
@@ -159,6 +167,12 @@ class GridBuilder:
             name = program.identifier("_".join(path_of(op.names[0])[-2:]))
             self.buffers[op.recipe, stored] = self.declare(kind.like(op, [stored]), name)
         return self.buffers[op.recipe, stored]
+
+
+def cuts_heads(fused: Operation | None) -> bool:
+    """If so no tile holds several, as when each head has its query, key and value together."""
+    ops = fused.walk() if fused else ()
+    return any(isinstance(op, tensor.SliceOp) and len(shape_of(op.result)) == 3 for op in ops)
 
 
 def row_groups(rows: int, height: int, parts: int) -> Iterator[tuple[int, Span]]:

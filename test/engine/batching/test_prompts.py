@@ -10,6 +10,7 @@ from mpk.dialects.target import Target
 from mpk.engine.batching.request import Request
 from mpk.engine.batching.scheduler import Scheduler
 from mpk.engine.building import kernels
+from mpk.passes.tensor.fuse import Fuse
 from mpk.runtime.interpret.decoding import Row, Segment
 from support import FEW_SMS, assert_correct, engine_for, random_model, random_tokens, tiny_config
 
@@ -95,6 +96,12 @@ def test_a_long_prompts_rope_leaves_the_rows_beside_it_alone(device, kind):
         assert torch.equal(scheduler.engine.logits([prompts[1]])[0, -1], each[apart[1], 43])
     for (request, position), logits in beside.items():
         assert torch.equal(logits, each[apart[together.index(request)], position])
+
+
+def test_an_unfused_model_takes_prompts_with_several_heads_in_a_task(model):
+    engine, tokens = engine_on("emulator", model, passes=[Fuse(neighbours=False)]), [random_tokens(model, 20)]
+    assert torch.equal(engine.logits(tokens, prefilled=18), engine.logits(tokens)[:, 18:])
+    assert max(grid.count for grid in engine._decoder_of(32).layout.grids.values()) == 32
 
 
 def test_other_targets_prefill_with_torch(model):

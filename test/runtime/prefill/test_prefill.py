@@ -27,7 +27,9 @@ def device(request):
 
 def loaded(family, device):
     model = random_model(tiny_config(family, **FAMILIES[family]), eager=True)
-    return model, engine_for(model, device, chunk=CHUNK)
+    engine = engine_for(model, device, chunk=CHUNK)
+    engine.segment_sizes = []  # as on a GPU other than Hopper
+    return model, engine
 
 
 def deal_afresh(engine, seed):

@@ -17,7 +17,8 @@ from mpk.passes.schedule.assign import Schedule
 from mpk.runtime.launch import devices
 
 TOKENS = 32
-RAGGED = [4096, 2048, 1024, 1024, *[512] * 4, *[256] * 8, *[128] * 8, *[32] * 8]
+RAGGED = [4096, 2048, *[512] * 2, *[256] * 4, *[128] * 4, *[32] * 4]
+"""With more rows, Hopper's attention is always claimed."""
 
 
 def main() -> None:

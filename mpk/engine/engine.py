@@ -1,6 +1,7 @@
 """A model compiled and loaded on one device, in terms of token ids."""
 
 import math
+import threading
 import time
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
@@ -109,6 +110,7 @@ class Engine:
         slots = self.rows * (2 if options.batching else 1)
         self.state, self.loading_seconds = self._load_weights(weights, slots, ranks)
         self._decoders = self._load(pending)
+        self._loaders: dict[int, threading.Thread] = {}
         self.decoder: Decoder = self._decoders.pop(self.rows, None) or InterpretedDecoder(self.function, self.state)
         self.host_pages = host_pages(self.function, len(self.state.ranks.own))
         """The most that `save_pages` may hold."""
@@ -205,7 +207,14 @@ class Engine:
 
     def load_kernels(self, sizes: Sequence[int] | None = None) -> None:
         """By default all that are missing."""
-        self._decoders |= self._load(self._start_building(self._missing() if sizes is None else sizes))
+        loaded = self._load(self._start_building(self._missing() if sizes is None else sizes))
+        self._decoders |= loaded
+        self._loaders |= dict.fromkeys(loaded, threading.current_thread())
+
+    def unload_own_kernels(self) -> None:
+        """For a thread that ends. PyCUDA can unload a kernel only on the thread that loaded it."""
+        for size in [size for size, thread in self._loaders.items() if thread is threading.current_thread()]:
+            del self._loaders[size], self._decoders[size]
 
     def compile(self, options: Sequence[ModulePass] = ()) -> Decoder:
         """Another decoder on the same weights and cache."""
@@ -313,7 +322,9 @@ class Engine:
         """Drops the weights and the cache now, though a traceback may keep this object for long."""
         for name in ("decoder", "_decoders", "prefiller", "_saved"):
             vars(self).pop(name, None)
+        self._loaders.clear()
         self.state.tensors.clear()
+        self.state.workspaces.clear()
 
     def _batch_for(self, rows: int) -> int:
         return next(size for size in self._batch_sizes if size >= rows)

@@ -58,7 +58,7 @@ class Kernel:
         owned = [
             value for value in layout.buffers if value not in lent and not isinstance(value.owner, task.ArgumentOp)
         ]
-        self.memories = [{value: self._memory_for(value, own) for value in owned} for own in state.of_each_rank()]
+        self.memories = [self._memories_for(owned, own) for own in state.of_each_rank()]
         """For each of this process's ranks. Each also has an equal part of the words below."""
         addresses = [tensor.data_ptr() for memory in self.memories for tensor in memory.values()]
         self.addresses = self._for_all_ranks(struct.pack(f"{len(addresses)}Q", *addresses))
@@ -186,6 +186,17 @@ class Kernel:
     def _host_words(self, count: int) -> torch.Tensor:
         """The kernel and the host both reach them while it runs."""
         return torch.zeros(count, dtype=torch.int32, device="cpu", pin_memory=self.state.device.type == "cuda")
+
+    def _memories_for(self, buffers: Sequence[SSAValue], state: State) -> dict[SSAValue, torch.Tensor]:
+        """A model's kernels run one at a time, so they share what a step writes before it reads. Tags last longer."""
+        lent = {
+            buffer: (shape_of(buffer), dtype)
+            for buffer in buffers
+            if self.layout.decodes and isinstance(buffer.owner, task.AllocOp) and not task.is_symmetric(buffer)
+            if not self.layout.buffers[buffer].tagged and (dtype := dtype_of(element_of(buffer))).is_floating_point
+        }
+        shared = dict(zip(lent, state.lend(list(lent.values())), strict=True))
+        return {buffer: shared[buffer] if buffer in shared else self._memory_for(buffer, state) for buffer in buffers}
 
     def _memory_for(self, buffer: SSAValue, state: State) -> torch.Tensor:
         if isinstance(buffer.owner, SymbolOp):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 
 import torch
 from xdsl.dialects import func
@@ -15,7 +16,7 @@ from mpk.common.errors import UnsupportedError
 from mpk.dialects import task, tensor
 from mpk.dialects.encodings import ENCODINGS
 from mpk.dialects.symbols import Recipe, SymbolOp
-from mpk.dialects.types import DYNAMIC, Shape, ceil_div, element_of, shape_of
+from mpk.dialects.types import DYNAMIC, Shape, ceil_div, element_of, round_up, shape_of
 from mpk.dialects.worker import BLOCK_POSITIONS
 from mpk.lowering.layout import Buffer, padded
 from mpk.runtime.distributed.ranks import Ranks
@@ -23,6 +24,7 @@ from mpk.runtime.weights.encoded import EncodedWeight
 from mpk.runtime.weights.reader import Reader
 from mpk.runtime.weights.stacked import Stacked
 
+BUFFER_ALIGNMENT = 512
 SMALL_POOL_BYTES = 2**22
 """A larger pool of pages on the host is left untouched, so that it takes memory only as it is used."""
 DTYPES: dict[Attribute, torch.dtype] = {
@@ -126,6 +128,20 @@ class State:
         self.page_table = torch.arange(entries, dtype=torch.int32, device=device).view(slots, -1) % self.pages
         """[slot, position // 16]: the page that holds a position."""
         self.tensors: dict[tuple[Recipe, Shape, object, int | None], torch.Tensor] = {}
+        self.workspaces: dict[int, torch.Tensor] = {}
+        """By rank, bytes that hold nothing between launches."""
+
+    def lend(self, kinds: Sequence[tuple[Shape, torch.dtype]]) -> list[torch.Tensor]:
+        """As `allocate`, but from memory that other kernels use too. The one that needs most should ask first."""
+        sizes = [math.prod(padded(shape)) * dtype.itemsize for shape, dtype in kinds]
+        *starts, total = accumulate((round_up(size, BUFFER_ALIGNMENT) for size in sizes), initial=0)
+        workspace = self.workspaces.get(self.rank)
+        if workspace is None or len(workspace) < total:
+            workspace = self.workspaces[self.rank] = torch.zeros(total, dtype=torch.uint8, device=self.device)
+        return [
+            workspace[start : start + size].view(dtype).view(padded(shape))[..., : shape[-1]]
+            for start, size, (shape, dtype) in zip(starts, sizes, kinds, strict=True)
+        ]
 
     def of_each_rank(self) -> list[State]:
         """For this process's ranks. They share the page table, and the weights that are whole."""

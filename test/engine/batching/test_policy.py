@@ -44,6 +44,8 @@ class FakeEngine:
     def release(self):
         pass
 
+    unload_own_kernels = release
+
     def set_page_table(self, pages):
         self.table = [list(own) for own in pages]
 

@@ -8,7 +8,7 @@ from collections import Counter
 from typing import TypeVar
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import FunctionType, ModuleOp, SymbolRefAttr, TensorType, i1, i32
+from xdsl.dialects.builtin import FunctionType, IntegerAttr, ModuleOp, SymbolRefAttr, TensorType, i1, i32
 from xdsl.ir import Block, Dialect, Operation, ParametrizedAttribute, Region, SSAValue, TypeAttribute
 from xdsl.irdl import irdl_attr_definition, operand_def, opt_operand_def, prop_def, region_def, result_def
 from xdsl.traits import HasParent, IsolatedFromAbove, NoTerminator, Pure
@@ -24,6 +24,9 @@ STEP_TYPE = (
     "take tokens, positions and slots as tensor<?xi32> and return logits and next tokens as "
     "(tensor<?xNxf32>, tensor<?xi32>)"
 )
+LONGEST_MATCH = 16
+MAX_HISTORY = 2**16
+"""Drafts are looked up in so many of the tokens that a request brings to a launch, and in those that it makes there."""
 
 Kind = TypeVar("Kind", bound=Operation)
 
@@ -121,6 +124,40 @@ class BatchOp(Op):
     """
 
     batch = result_def(BatchType)
+
+
+@define("mpk_loop.look_up", HasParent(PhaseOp))
+class LookUpOp(Op):
+    """Follows each request's row with rows for its drafts, at the next positions. Those that have none are idle.
+
+    It finds where the request's latest tokens came before: the longest match, up to `longest`, and of those the
+    earliest. The drafts are what followed, repeated if that is too short. None lies beyond the tokens that are wanted.
+
+    %drafted = mpk_loop.look_up %batch drafts(7) longest(4) : !mpk_loop.batch
+    """
+
+    drafts = prop_def(IntegerAttr)
+    longest = prop_def(IntegerAttr)
+    batch = operand_def(BatchType)
+    drafted = result_def(BatchType)
+
+    def verify_(self) -> None:
+        self.require_positive("drafts", "longest")
+        self.require(self.longest.value.data <= LONGEST_MATCH, f"longest may be at most {LONGEST_MATCH}")
+        self.require(self.batch.has_one_use(), "the rest of the phase must take its rows, and not the batch's")
+        phase = self.parent_op()
+        assert isinstance(phase, PhaseOp)
+        serve, commit = phase.parent_op(), phase.body.block.last_op
+        self.require(isinstance(serve, ServeOp) and serve.phases == [phase], "its phase must be the only one")
+        accepts = isinstance(commit, CommitOp) and isinstance(commit.tokens.owner, AcceptOp)
+        self.require(accepts, "its phase must commit the tokens of an mpk_loop.accept")
+        for step in (op.step for op in phase.body.ops if isinstance(op, CallOp) and op.step):
+            rows, width = step.attributes.get(task.ROWS), self.drafts.value.data + 1
+            fits = isinstance(rows, IntegerAttr) and rows.value.data % width == 0
+            self.require(
+                fits and step.attributes.get(task.REQUESTS) == rows,
+                f"the step's {task.ROWS} and {task.REQUESTS} must be one multiple of {width}",
+            )
 
 
 @define("mpk_loop.segments", Pure(), HasParent(PhaseOp))
@@ -226,11 +263,32 @@ class IsStopOp(Op):
         self.require(self.ends.type == TRUTHS, f"the result must be {TRUTHS}, not {self.ends.type}")
 
 
+@define("mpk_loop.accept", Pure(), HasParent(PhaseOp))
+class AcceptOp(Op):
+    """Keeps each request's first token, and each further one for as long as its row's draft is the token before.
+
+    Those are the very tokens of plain decoding, at any temperature. The other rows' keys and values stay in the cache,
+    but past the request's position, so nothing sees them before they are written again.
+
+    %kept = mpk_loop.accept %drafted, %drawn : tensor<?xi32>
+    """
+
+    drafted = operand_def(BatchType)
+    tokens = operand_def(TensorType)
+    kept = result_def(TensorType)
+
+    def verify_(self) -> None:
+        self.require(isinstance(self.drafted.owner, LookUpOp), "needs the rows of an mpk_loop.look_up")
+        for tokens in (self.tokens, self.kept):
+            _expect_tokens(self, tokens)
+
+
 @define("mpk_loop.commit", HasParent(PhaseOp))
 class CommitOp(Op):
     """Gives the host each running request's token, and makes it that row's token at the next position.
 
-    A request ends once it has all that it wanted, if the host has cancelled the launch, or if `ends` says so.
+    A request ends once it has all that it wanted, if the host has cancelled the launch, or if `ends` says so. After
+    `mpk_loop.accept` it may have several tokens, which are committed in turn until it ends.
 
     mpk_loop.commit %batch, %drawn, %ends
     """
@@ -262,6 +320,12 @@ def has_cache(step: func.FuncOp) -> bool:
 def samples(function: func.FuncOp) -> bool:
     serve = loop_of(function)
     return bool(serve and serve.each(SampleOp))
+
+
+def rows_of_each(function: func.FuncOp) -> int:
+    """How many a request has: more than 1 if it has drafts."""
+    serve = loop_of(function)
+    return 1 + sum(op.drafts.value.data for op in (serve.each(LookUpOp) if serve else ()))
 
 
 def loop_of(function: func.FuncOp) -> ServeOp | None:

@@ -12,7 +12,8 @@ class LoopPrinter:
         self.lists_pieces = any(isinstance(op, tile.SegmentAttentionOp) for op in layout.function.walk())
 
     def headers(self) -> set[str]:
-        return {"loop/sample"} if self.serve.each(loop.SampleOp) else set()
+        headers = {"loop/sample": loop.SampleOp, "loop/drafts": loop.LookUpOp}
+        return {header for header, kind in headers.items() if self.serve.each(kind)}
 
     def lines(self) -> list[str]:
         """Whether a phase runs is known only as it begins, so the first one's beginning also closes the loop."""
@@ -27,12 +28,18 @@ class LoopPrinter:
                 f"const auto {name} = strided(buffers.{buffer.name}, {buffer.strides[0]});"
                 for name, buffer in zip(("logits", "tokens"), self.results, strict=True)
             ),
-            "TokenLoop loop(launch);",
+            f"{self.kind()} loop(launch);",
             f"{self.beginning(first)};",
             "do {",
             *(f"  {line}" for line in body),
             f"}} while ({self.beginning(first)});",
         ]
+
+    def kind(self) -> str:
+        """Drafts are looked up as a step begins, and accepted as it is committed."""
+        for op in self.serve.each(loop.LookUpOp):
+            return f"DraftLoop<{op.drafts.value.data + 1}, {op.longest.value.data}>"
+        return "TokenLoop"
 
     def beginning(self, phase: loop.PhaseOp) -> str:
         """The batch and its segments. With those and the launch's page table, the loader can start on the caches."""

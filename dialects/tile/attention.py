@@ -18,6 +18,9 @@ from mpk.dialects.traits import Picks, Stateful
 from mpk.dialects.types import Shape, ceil_div, element_of, round_up, shape_of, shape_text
 from mpk.dialects.worker import NARROW_COLUMNS, WARPS
 
+MOST_LONE_ROWS = 16
+"""In so small a step each row attends alone, since pieces would leave most workers idle."""
+
 
 class CacheAccessOp(TileOp):
     """Its operands include `stripe`, a region of a cache, and the `position` and `slot` of each of that one's rows."""
@@ -159,6 +162,8 @@ class SegmentAttentionOp(CacheAccessOp, AttendingOp):
     @property
     def piece_rows(self) -> int:
         """The most rows that read the cache together. Each warp, or two for a large head, takes 16 query heads."""
+        if shape_of(self.stripe)[1] <= MOST_LONE_ROWS:
+            return 1
         return max(1, 16 * WARPS // ceil_div(self.size, 128) // self.heads)
 
     def verify_(self) -> None:

@@ -138,6 +138,8 @@ def add_model_options(parser: argparse.ArgumentParser, max_batch: int = 1) -> No
     add_count(parser, "--max-context", meaning)
     add_max_batch(parser, max_batch, "a saved program's own")
     add_gpu_memory(parser)
+    parser.add_argument("--draft", metavar="KIND", help="ngram: guess tokens from the text so far; changes no token")
+    add_count(parser, "--draft-tokens", "the guesses that a step checks (default: 7)")
 
 
 def add_gpu_memory(parser: argparse.ArgumentParser) -> None:

@@ -19,4 +19,5 @@ def lead_or_follow(command: Callable[[Namespace, Team | None], None], options: N
 def loading_for(options: Namespace) -> Loading:
     sizes = options.max_context, options.max_batch, options.gpu_memory
     rest = options.weights, options.checkpoint, options.default_batch
-    return Loading(options.model, options.device, *sizes, *rest, tokenizer=options.tokenizer, revision=options.revision)
+    named = {name: getattr(options, name) for name in ("tokenizer", "revision", "draft", "draft_tokens")}
+    return Loading(options.model, options.device, *sizes, *rest, **named)

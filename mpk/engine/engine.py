@@ -30,11 +30,13 @@ from mpk.engine.saved.program import SavedProgram
 from mpk.engine.step_rows import step_rows
 from mpk.frontend.causal_lm.rope import RopeTables, context_limit
 from mpk.frontend.causal_lm.skeleton import Architecture, config_of, skeleton_of
+from mpk.passes.tensor.draft_ngrams import DraftNgrams
 from mpk.passes.tensor.shard import Shard
 from mpk.passes.tiling.grid_builder import path_of
 from mpk.runtime.distributed.ranks import Ranks
 from mpk.runtime.interpret.decoding import InterpretedDecoder, Listener, Row, Segment
 from mpk.runtime.launch import devices, gpu
+from mpk.runtime.launch.draft_loop import DraftKernel
 from mpk.runtime.launch.token_loop import DecodeKernel, Decoder
 from mpk.runtime.prefill.prefiller import Prefiller
 from mpk.runtime.state.page_table import PageTable
@@ -63,6 +65,7 @@ class EngineOptions:
     """What that pool holds; by default as many as fit."""
     chunk: int | None = None
     """The tokens in one pass of torch's prefill."""
+    draft: DraftNgrams | None = None
 
     def check(self, device: str, context_limit: int) -> None:
         if self.context is not None:
@@ -106,12 +109,16 @@ class Engine:
         self.segment_sizes = (saved.segment_sizes if saved else kernels.segment_sizes)(self.fused, device)
         """The rows of the kernels that take prompts. If there are none, torch prefills."""
         pending = self._start_building(self._first_sizes(options.batching, bool(ranks or saved)))
+        self.draft_width = options.draft.width if options.draft else 1
+        drafters = self._start_drafting(options.draft)
         # A kernel that is not wide cannot leave a row out. Such a row gets a slot that no request has.
         slots = self.rows * (2 if options.batching else 1)
         self.state, self.loading_seconds = self._load_weights(weights, slots, ranks)
         self._decoders = self._load(pending)
+        self._drafters = drafters()
         self._loaders: dict[int, threading.Thread] = {}
         self.decoder: Decoder = self._decoders.pop(self.rows, None) or InterpretedDecoder(self.function, self.state)
+        self._latest = self.decoder
         self.host_pages = host_pages(self.function, len(self.state.ranks.own))
         """The most that `save_pages` may hold."""
         self._saved: dict[int, list[torch.Tensor]] = {}
@@ -215,6 +222,7 @@ class Engine:
         """For a thread that ends. PyCUDA can unload a kernel only on the thread that loaded it."""
         for size in [size for size, thread in self._loaders.items() if thread is threading.current_thread()]:
             del self._loaders[size], self._decoders[size]
+            self._latest = self.decoder
 
     def compile(self, options: Sequence[ModulePass] = ()) -> Decoder:
         """Another decoder on the same weights and cache."""
@@ -256,15 +264,29 @@ class Engine:
         listener: Listener | None = None,
         segments: Sequence[Segment] = (),
     ) -> list[list[int]]:
-        """One launch of the smallest kernel that holds them. With `segments`, that is one step."""
+        """One launch of the smallest kernel that holds them. With `segments`, that is one step.
+
+        Rows that bring their histories get drafts, for which `drafting_batch` must have room.
+        """
         spans = ((segment.position, len(segment.tokens)) for segment in segments)
         self.rope_rows.prepare(self.state, chain(((row.position, row.wanted) for row in rows), spans))
         if segments:
-            size = self.size_for(len(rows) + sum(len(segment.tokens) for segment in segments))
-            return self._decoder_of(size).generate(rows, stop_tokens, listener, segments)
-        size, spare = self._batch_for(len(rows)), self.state.slots - self.rows
-        idle = range(spare + len(rows), spare + (0 if size in self.segment_sizes else size))
-        return self._decoder_of(size).generate([*rows, *(Row(0, 0, slot, 0) for slot in idle)], stop_tokens, listener)
+            self._latest = self._decoder_of(self.size_for(len(rows) + sum(len(each.tokens) for each in segments)))
+        elif any(row.history is not None for row in rows):
+            self._latest = self._drafters[self.drafting_batch(len(rows))]
+        else:
+            size, spare = self._batch_for(len(rows)), self.state.slots - self.rows
+            idle = range(spare + len(rows), spare + (0 if size in self.segment_sizes else size))
+            self._latest, rows = self._decoder_of(size), [*rows, *(Row(0, 0, slot, 0) for slot in idle)]
+        return self._latest.generate(rows, stop_tokens, listener, segments)
+
+    def drafting_batch(self, rows: int) -> int:
+        """The smallest batch with drafts that holds so many requests, or 0."""
+        return min((batch for batch in self._drafters if batch >= rows), default=0)
+
+    def steps_so_far(self, made: list[list[int]]) -> list[int]:
+        """How many the latest `decode` has taken to make each row's tokens."""
+        return self._latest.steps_so_far(made)
 
     def start(
         self, prompts: Sequence[Sequence[int]], wanted: Sequence[int], goes_on: Callable[[], bool] = lambda: True
@@ -320,7 +342,7 @@ class Engine:
 
     def release(self) -> None:
         """Drops the weights and the cache now, though a traceback may keep this object for long."""
-        for name in ("decoder", "_decoders", "prefiller", "_saved"):
+        for name in ("decoder", "_decoders", "_drafters", "_latest", "prefiller", "_saved"):
             vars(self).pop(name, None)
         self._loaders.clear()
         self.state.tensors.clear()
@@ -339,6 +361,17 @@ class Engine:
         if self._program and sizes:
             return self._program.start_building(sizes, self.device)
         return kernels.start_building(self.fused, sizes, self.passes, self.device)
+
+    def _start_drafting(self, draft: DraftNgrams | None) -> Callable[[], dict[int, Decoder]]:
+        """Only for batches whose drafts all get logits in one step."""
+        if not draft:
+            return dict
+        sizes = [size for size in kernels.batch_sizes(self.rows) if size * draft.width <= MAX_BATCH]
+        modules = {size: kernels.with_drafts(self.fused, size, draft) for size in sizes}
+        if self.device == "cpu":
+            return lambda: {sizes[-1]: InterpretedDecoder(program.entry_of(modules[sizes[-1]]), self.state)}
+        pending = kernels.start_drafting(modules, self.passes, self.device)
+        return lambda: {size: DraftKernel(made.schedule, self.state, *made[1:]) for size, made in pending().items()}
 
     def _load(self, pending: kernels.Pending) -> dict[int, Decoder]:
         return {rows: DecodeKernel(made.schedule, self.state, *made[1:]) for rows, made in pending().items()}

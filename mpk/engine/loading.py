@@ -14,6 +14,7 @@ from mpk.engine.engine import Engine, EngineOptions
 from mpk.engine.saved import folder
 from mpk.engine.saved.program import SavedProgram
 from mpk.engine.service import Service
+from mpk.passes.tensor.draft_ngrams import DraftNgrams
 from mpk.passes.tensor.encode_weights import EncodeWeights
 from mpk.runtime.launch import devices, gpu
 
@@ -34,7 +35,10 @@ class Loading:
         *,
         tokenizer: Tokenizer | None = None,
         revision: str | None = None,
+        draft: object = None,
+        draft_tokens: int | None = None,
     ) -> None:
+        self.draft = _drafter(draft, draft_tokens)
         self.device, self.max_context, self.gpu_memory = device, max_context, gpu_memory
         path = Path(os.path.expanduser(model)) if isinstance(model, str | os.PathLike) else None
         self.saved = saved = SavedProgram(path) if path and folder.holds_program(path) else None
@@ -61,7 +65,7 @@ class Loading:
         checkpoint, saved = self.checkpoint, self.saved
         if saved and team:
             raise Error(f"{saved.title} is for one GPU; start it without torchrun, or give torchrun the model itself")
-        device = devices.choose(self.device, compiles=saved is None)
+        device = devices.choose(self.device, compiles=saved is None or self.draft is not None)
         if saved and device == "cuda":
             saved.check_card(gpu.target_of(devices.memory_of(device)))
         checkpoint.stop_tokens()  # a broken file is reported before the slow part
@@ -69,8 +73,21 @@ class Loading:
         if saved:
             saved.check_ties(checkpoint)
             notice("starting %s, with the weights of %s", saved.title, checkpoint.title)
-        options = EngineOptions(self.max_context, self.rows, self.gpu_memory, passes=[self.encoding], batching=True)
+        options = EngineOptions(
+            self.max_context, self.rows, self.gpu_memory, passes=[self.encoding], batching=True, draft=self.draft
+        )
         kind = LeadingEngine if team and team.rank == 0 else Engine
         # Inference mode is the caller's thread's alone, and no other could write tensors that were made in it.
         with devices.out_of_memory_as_error(), torch.inference_mode(False):
             return kind(checkpoint.architecture, sources, device, options, team, saved)
+
+
+def _drafter(draft: object, tokens: int | None) -> DraftNgrams | None:
+    if draft is None and tokens is not None:
+        raise Error("draft_tokens needs a drafter; give draft='ngram' too, or --draft ngram")
+    if draft is None:
+        return None
+    if draft != "ngram":
+        given = repr(draft) if isinstance(draft, str) else f"a {type(draft).__name__}"
+        raise Error(f"the one drafter is 'ngram', not {given:.80}; mpk cannot draft with a model")
+    return DraftNgrams() if tokens is None else DraftNgrams(tokens)

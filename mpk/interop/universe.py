@@ -29,6 +29,7 @@ PASSES = {
     "mpk-encode-weights": "passes.tensor.encode_weights:EncodeWeights",
     "mpk-fuse": "passes.tensor.fuse:Fuse",
     "mpk-roll": "passes.tensor.roll:Roll",
+    "mpk-draft-ngrams": "passes.tensor.draft_ngrams:DraftNgrams",
     "mpk-tile": "passes.tiling.tile:Tile",
     "mpk-plan-buffers": "passes.schedule.plan_buffers:PlanBuffers",
     "mpk-events": "passes.schedule.events:Events",

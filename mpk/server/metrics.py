@@ -30,6 +30,7 @@ class Metrics:
         self.prompt_tokens = Counter("mpk_prompt_tokens", "Tokens in accepted prompts", registry=registry)
         self.cached_tokens = Counter("mpk_cached_tokens", "Prompt tokens that needed no prefill", registry=registry)
         self.new_tokens = Counter("mpk_generated_tokens", "New tokens", registry=registry)
+        self.steps = Counter("mpk_decode_steps", "Steps that made them, for each request", registry=registry)
         self.first_text = Histogram(
             "mpk_first_text_seconds", "From acceptance to the first text", registry=registry, buckets=SECONDS
         )
@@ -42,3 +43,4 @@ class Metrics:
             self.prompt_tokens.inc(len(request.prompt))
             self.cached_tokens.inc(request.reused)
             self.new_tokens.inc(len(request.tokens))
+            self.steps.inc(min(request.steps, len(request.tokens)))

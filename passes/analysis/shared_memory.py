@@ -10,7 +10,8 @@ from mpk.dialects.worker import INPUT_CONTROL_BYTES, MAX_ROWS, MAX_TILE_ROWS, SA
 
 def scratch_bytes(function: func.FuncOp) -> int:
     needs = [op.scratch_bytes for grid in task.grids_in(function) for op in tile.ops_in(grid)]
-    return round_up(max([*needs, SAMPLER_BYTES * loop.samples(function)]), 16)
+    between_steps = SAMPLER_BYTES * (loop.samples(function) or loop.rows_of_each(function) > 1)
+    return round_up(max([*needs, between_steps]), 16)
 
 
 def shared_bytes(function: func.FuncOp, stages: int, slices: int) -> int:

@@ -57,12 +57,12 @@ def fits_registers(function: func.FuncOp, most_rows: int = MAX_TILE_ROWS) -> boo
 
 
 def is_best_batched(function: func.FuncOp) -> bool:
-    """Handing many rows on with tags is slower than reading them in place."""
+    """Handing many rows on with tags is slower than reading them in place, and segments have no tags."""
     hands_on = any(
         isinstance(op, tensor.FusedOp) and not all(isinstance(user, func.ReturnOp) for user in users_of(op))
         for op in function.walk()
     )
-    return not fits_registers(function, MAX_TILE_ROWS // (2 if hands_on else 1))
+    return program.has_segments(function) or not fits_registers(function, MAX_TILE_ROWS // (2 if hands_on else 1))
 
 
 class ColumnCut:

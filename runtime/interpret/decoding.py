@@ -1,8 +1,10 @@
 """What every executor's token loop has in common, and the CPU executor's reading of `mpk_loop`."""
 
 from collections.abc import Callable, Container, Sequence
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from xdsl.dialects import func
 from xdsl.ir import Operation
@@ -25,6 +27,8 @@ class Row(NamedTuple):
     slot: int
     wanted: int
     sampling: Sampling = GREEDY
+    history: Sequence[int] | None = None
+    """The tokens before `token`, if drafts are to be looked up in them."""
 
 
 class Segment(NamedTuple):
@@ -48,6 +52,7 @@ class InterpretedDecoder(TensorInterpreter):
     def __init__(self, function: func.FuncOp, state: State) -> None:
         super().__init__(function, state)
         self.loop = loop.loop_of(function)
+        self._steps: list[int] = []
 
     def generate(
         self,
@@ -60,8 +65,26 @@ class InterpretedDecoder(TensorInterpreter):
         self.state.ranks.agree((rows, stop_tokens, segments), DIFFERENT_REQUESTS)
         assert self.loop is not None
         launch = _Launch(self, rows, stop_tokens, listener, segments)
+        self._steps = launch.steps
         launch.step(self.loop)
         return launch.made
+
+    def steps_so_far(self, made: list[list[int]]) -> list[int]:
+        return self._steps.copy()
+
+
+def look_up(tokens: Sequence[int], count: int, longest: int) -> list[int]:
+    """The drafts of `mpk_loop.look_up`."""
+    history = np.array(tokens)
+    places = np.arange(1, len(history))
+    for back in range(1, min(longest, len(history) - 1) + 1):
+        longer = places[(places >= back) & (history[places - back] == history[-back])]
+        if not len(longer):
+            break
+        places = longer
+    if not len(places) or history[places[0] - 1] != history[-1]:
+        return []
+    return list(islice(cycle(tokens[places[0] :]), count))
 
 
 class _Entry(NamedTuple):
@@ -73,8 +96,11 @@ class _Entry(NamedTuple):
     request: int | None
 
 
+_Tokens = dict[_Entry, int]
+
+
 class _Launch(Evaluator):
-    """The meaning of the `mpk_loop` ops. Logits and tokens are kept by request."""
+    """The meaning of the `mpk_loop` ops. Logits and tokens are kept by row."""
 
     def __init__(
         self,
@@ -87,6 +113,8 @@ class _Launch(Evaluator):
         super().__init__(decoder.algebra)
         self.decoder, self.stop_tokens, self.listener = decoder, stop_tokens, listener
         self.made: list[list[int]] = [[] for _ in rows]
+        self.steps = [0] * len(rows)
+        self.histories = [[*(row.history or ()), row.token][-loop.MAX_HISTORY :] for row in rows]
         self.running = {request: row for request, row in enumerate(rows) if row.wanted}
         self.prompts = [
             _Entry(token, position, slot, None)
@@ -105,6 +133,8 @@ class _Launch(Evaluator):
                 return [self.decoder.state.page_table]
             case loop.BatchOp():
                 return [[*(_Entry(*row[:3], request) for request, row in self.running.items()), *self.prompts]]
+            case loop.LookUpOp():
+                return [[each for entry in inputs[0] for each in (entry, *self.drafts_after(entry, op))]]
             case loop.SegmentsOp():  # each row then comes after those whose keys it needs
                 return [sorted(inputs[0], key=lambda entry: (entry.slot, entry.position))]
             case loop.CallOp():
@@ -112,28 +142,49 @@ class _Launch(Evaluator):
                     raise Error(f"pieces of prompts need a loop whose {op.name} takes an mpk_loop.segments")
                 return self.call(*inputs)
             case loop.SampleOp():
-                (_, logits, likeliest), rows = inputs, self.running.items()
-                return [{n: sample(logits[n], likeliest[n], row.sampling, row.position) for n, row in rows}]
+                _, logits, likeliest = inputs
+                settings = {row: self.running[row.request].sampling for row in logits}
+                return [{row: sample(logits[row], likeliest[row], settings[row], row.position) for row in logits}]
+            case loop.AcceptOp():
+                return [self.accept(*inputs)]
             case loop.IsStopOp():
-                return [{request for request, token in inputs[0].items() if token in self.stop_tokens}]
+                return [{row for row, token in inputs[0].items() if token in self.stop_tokens}]
             case loop.CommitOp():
                 self.commit(*inputs[1:])
         return []
 
-    def call(self, rows: list[_Entry], *pages: torch.Tensor) -> tuple[dict[int, torch.Tensor], dict[int, int]]:
+    def drafts_after(self, entry: _Entry, op: loop.LookUpOp) -> list[_Entry]:
+        if entry.request is None:
+            raise Error(f"pieces of prompts need a loop without {op.name}")
+        count = min(op.drafts.value.data, self.running[entry.request].wanted - 1)
+        drafts = look_up(self.histories[entry.request] + self.made[entry.request], count, op.longest.value.data)
+        return [entry._replace(token=token, position=at) for at, token in enumerate(drafts, entry.position + 1)]
+
+    def call(self, rows: list[_Entry], *pages: torch.Tensor) -> tuple[dict[_Entry, torch.Tensor], _Tokens]:
         logits, tokens = {}, {}
-        for *arguments, request in rows:  # one by one, since torch's rounding depends on the batch
-            scores, likeliest = self.decoder(*torch.tensor([arguments], dtype=torch.int32).T, *pages)
-            if request is not None:
-                logits[request], tokens[request] = scores[0], int(likeliest)
+        for row in rows:  # one by one, since torch's rounding depends on the batch
+            scores, likeliest = self.decoder(*torch.tensor([row[:3]], dtype=torch.int32).T, *pages)
+            if row.request is not None:
+                logits[row], tokens[row] = scores[0], int(likeliest)
         return logits, tokens
 
-    def commit(self, tokens: dict[int, int], ends: Container[int] = ()) -> None:
-        for request, row in list(self.running.items()):
-            self.made[request].append(token := tokens[request])
-            self.running[request] = row._replace(token=token, position=row.position + 1, wanted=row.wanted - 1)
-            if row.wanted == 1 or request in ends:
-                del self.running[request]
+    def accept(self, rows: list[_Entry], tokens: _Tokens) -> _Tokens:
+        kept: _Tokens = {}
+        for before, row in zip([None, *rows], rows, strict=False):
+            if not before or before.request != row.request or kept.get(before) == row.token:
+                kept[row] = tokens[row]
+        return kept
+
+    def commit(self, tokens: _Tokens, ends: Container[_Entry] = ()) -> None:
+        for request in self.running:
+            self.steps[request] += 1
+        for entry, token in tokens.items():
+            if (owner := entry.request) is not None and owner in self.running:
+                row = self.running[owner]
+                self.made[owner].append(token)
+                self.running[owner] = row._replace(token=token, position=row.position + 1, wanted=row.wanted - 1)
+                if row.wanted == 1 or entry in ends:
+                    del self.running[owner]
         self.prompts = []  # a kernel repeats them, which writes the same keys and values again
         if any(self.decoder.state.ranks.numbers(self.listener is not None and not self.listener(self.made))):
             self.running.clear()

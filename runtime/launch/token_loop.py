@@ -36,7 +36,7 @@ class DecodeKernel(Kernel):
 
     def __call__(self, *arguments: torch.Tensor) -> list[torch.Tensor]:
         self._arguments[:] = torch.stack(arguments).cpu().numpy()
-        self._generate([1] * self._width, (), (), None)
+        self._generate([1] * self._width, (), (), None, self._width)
         return self._results()
 
     def _results(self) -> list[torch.Tensor]:
@@ -51,14 +51,18 @@ class DecodeKernel(Kernel):
         segments: Sequence[Segment] = (),
     ) -> list[list[int]]:
         """Every row's new tokens, from one launch. Only a step of segments takes `segments`, or leaves rows idle."""
-        *given, wanted, samplings = zip(*rows, strict=True) if rows else [()] * len(Row._fields)
+        *given, wanted, samplings, _ = zip(*rows, strict=True) if rows else [()] * len(Row._fields)
         arguments, first = self._arguments, len(rows)
         arguments[:, :first] = given
         for slot, position, tokens in segments:
             own, first = arguments[:, first : first + len(tokens)], first + len(tokens)
             own[0], own[1], own[2] = tokens, self._counting[: len(tokens)] + position, slot
         arguments[:2, first:], arguments[2, first:] = 0, IDLE
-        return self._generate(wanted, samplings, stop_tokens, listener)
+        return self._generate(wanted, samplings, stop_tokens, listener, len(rows))
+
+    def steps_so_far(self, made: list[list[int]]) -> list[int]:
+        """How many the latest launch has taken to make each row's tokens."""
+        return list(map(len, made))
 
     def _generate(
         self,
@@ -66,6 +70,8 @@ class DecodeKernel(Kernel):
         samplings: Sequence[Sampling],
         stop_tokens: Sequence[int],
         listener: Listener | None,
+        requests: int,
+        appendix: bytes = b"",
     ) -> list[list[int]]:
         steps, idle = max(wanted, default=0), self._width - len(wanted)
         if (steps + 1) * self._width > len(self._new_tokens):
@@ -74,7 +80,7 @@ class DecodeKernel(Kernel):
         parts = [self._arguments.tobytes(), array("i", wanted).tobytes(), bytes(WORD_BYTES * idle)]
         if not all(map(attrgetter("greedy"), compress(samplings, wanted))):
             parts += [*map(attrgetter("packed"), samplings), GREEDY.packed * idle]
-        words = b"".join([*parts, array("i", stop_tokens).tobytes()])
+        words = b"".join([*parts, array("i", stop_tokens).tobytes(), appendix])
         if len(words) > len(self._staged_bytes):
             self._make_room_for_words(len(words) // WORD_BYTES)
         # The last launch has ended, so its copy has too.
@@ -82,12 +88,12 @@ class DecodeKernel(Kernel):
         self._requests.copy_(self._staged, non_blocking=True)
         fields = {
             "requests": (address := self._requests.data_ptr()),
-            "stop_tokens": address + len(words) - WORD_BYTES * len(stop_tokens),
+            "stop_tokens": address + len(words) - len(appendix) - WORD_BYTES * len(stop_tokens),
             "stop_count": len(stop_tokens),
             "new_tokens": self._new_tokens.ctypes.data,
         }
         made: list[list[int]] = []
-        self._run(fields, partial(self._follow, made, len(wanted), steps, listener), words)
+        self._run(fields, partial(self._follow, made, requests, steps, listener), words)
         return made
 
     def _follow(self, made: list[list[int]], rows: int, steps: int, listener: Listener | None) -> tuple[int, bool]:

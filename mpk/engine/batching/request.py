@@ -7,6 +7,7 @@ from typing import Literal
 
 from mpk.engine.batching.pages import Lease
 from mpk.generation.transcript import Transcript
+from mpk.runtime.interpret.decoding import Row
 from mpk.runtime.interpret.sampling import GREEDY, Sampling
 
 FinishReason = Literal["stop", "length", "context"]
@@ -20,6 +21,8 @@ class Completion:
     """The new tokens, with the stop token if there was one."""
     finish_reason: FinishReason
     """What ended it: a stop token or string, `max_new_tokens`, or a full context."""
+    tokens_per_step: float = field(default=1.0, compare=False, repr=False)
+    """More than 1 if drafts were accepted."""
 
 
 Update = str | Completion | BaseException
@@ -43,6 +46,8 @@ class Request:
     tokens: list[int] = field(default_factory=list, init=False)
     finish_reason: FinishReason | None = field(default=None, init=False)
     cancelled: bool = field(default=False, init=False)
+    steps: int = field(default=0, init=False)
+    """Those that have made its tokens."""
     told: int = field(default=0, init=False)
     """How many of the tokens `tell` has seen."""
     known: Sequence[int] = field(init=False)
@@ -87,6 +92,10 @@ class Request:
     def token_at(self, position: int) -> int:
         return self.prompt[position] if position < len(self.prompt) else self.tokens[position - len(self.prompt)]
 
+    def row(self, wanted: int, drafts: bool) -> Row:
+        history = [*self.prompt, *self.tokens][: self.written] if drafts else None
+        return Row(self.token_at(self.written), self.written, self.slot, wanted, self.sampling, history)
+
     def add(self, tokens: Iterable[int]) -> None:
         """One for each step from `written` on. Those of repeated steps are dropped, as are those after the end."""
         for token in tokens:
@@ -117,7 +126,9 @@ class Request:
 
     def completion(self) -> Completion:
         text = self.transcript.text if self.transcript else None
-        return Completion(text, self.tokens, self.finish_reason or self.at_limit)
+        return Completion(
+            text, self.tokens, self.finish_reason or self.at_limit, max(len(self.tokens) / max(self.steps, 1), 1)
+        )
 
 
 def together(requests: list[Request]) -> list[Request]:

@@ -15,13 +15,14 @@ from time import perf_counter
 
 from mpk.common.errors import Error
 from mpk.dialects.worker import BLOCK_POSITIONS
+from mpk.engine.batching.backoff import Backoff
 from mpk.engine.batching.launch import Launch
 from mpk.engine.batching.pages import PagePool, pages_for
 from mpk.engine.batching.prompts import Piece, Prompts
 from mpk.engine.batching.request import Request, Turn, Update
 from mpk.engine.batching.round_robin import RoundRobin
 from mpk.engine.engine import Engine
-from mpk.runtime.interpret.decoding import Row, Segment
+from mpk.runtime.interpret.decoding import Segment
 from mpk.runtime.launch import devices
 
 CLOSED = "this LLM is closed; make a new one"
@@ -64,6 +65,7 @@ class Scheduler:
         """Those among them that have written pieces of prompts."""
         self._free_slots = list(reversed(range(engine.rows)))
         self._pages_by_slot: list[list[int]] = [[] for _ in self._free_slots]
+        self._backoff = Backoff(engine.draft_width)
         self._numbers = itertools.count()
         self._steps = 1
         """How many fit into a launch, by the time that the last one took."""
@@ -248,9 +250,8 @@ class Scheduler:
             self.pool.resize(request.lease, request.written + 1)
         return running
 
-    def _reserve_steps(self, running: list[Request]) -> list[int]:
+    def _reserve_steps(self, running: list[Request], steps: int) -> list[int]:
         """How many each gets in one launch, which are fewer if pages are short."""
-        steps = self._steps
         while True:
             ends = {request: min(request.written + steps, request.reach) for request in running}
             growing = {request.lease: end for request, end in ends.items() if end > request.lease.positions}
@@ -305,20 +306,22 @@ class Scheduler:
             if request.unwritten == 1:
                 self._decoding.append(request)
         loops = not (pieces or self._apart or self._riding)
-        steps = self._reserve_steps(running) if loops else itertools.repeat(1)
-        rows = [
-            Row(each.token_at(each.written), each.written, each.slot, count, each.sampling)
-            for each, count in zip(running, steps, strict=False)
-        ]
+        batch = self.engine.drafting_batch(len(running)) if loops else 0
+        most = max(self._steps, self.engine.draft_width if batch else 1)
+        drafted = batch and self._backoff.draft_for(batch, most)
+        steps = self._reserve_steps(running, drafted or most) if loops else itertools.repeat(1)
+        rows = [each.row(count, bool(drafted)) for each, count in zip(running, steps, strict=False)]
         # The kernel has one list of stop tokens for all rows. The others end here on the host.
         stop_tokens = sorted(frozenset.intersection(*{each.stop_tokens for each in running})) if loops else []
         size = self.engine.size_for(len(rows) + sum(len(each.tokens) for each in segments)) if segments else 0
         self.engine.set_page_table(self._pages_by_slot)
         self.launches += 1
-        launch = Launch(running, max(steps) if loops else 1, perf_counter())
+        launch = Launch(running, max(steps) if loops else 1, perf_counter(), self.engine.steps_so_far)
         made = self.engine.decode(rows, stop_tokens, partial(self._goes_on, launch), segments)
         share = (perf_counter() - launch.began) / LAUNCH_SECONDS
         launch.take(made)
+        if batch:
+            self._backoff.note(batch, bool(drafted), sum(launch.taken) / len(running), share * LAUNCH_SECONDS)
         self._behind |= {request: request.written for request in running + cut}
         self._cut = [request for request in cut if request.lease.pages]
         if segments:

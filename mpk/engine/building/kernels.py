@@ -1,7 +1,7 @@
 """A model's kernels, one for each number of rows, from its fused IR."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from mpk.dialects import program, task
 from mpk.dialects.target import Target
 from mpk.engine.building import cached_ir
 from mpk.lowering.layout import KernelLayout
+from mpk.passes.pipeline import run_passes
 from mpk.passes.schedule.assign import Schedule
 from mpk.passes.tiling.linear import LEAST_WIDE_ROWS
 from mpk.passes.tiling.tile import Tile
@@ -72,15 +73,30 @@ def with_rows(fused: ModuleOp, rows: int, requests: int | None = None) -> Module
 def start_building(fused: ModuleOp, sizes: Sequence[int], options: Sequence[ModulePass], device: str) -> Pending:
     """`fused` has the rows of the largest batch, which `options` are meant for."""
     batch = program.rows_of(program.entry_of(fused))
-    apart = device != "emulator" and min(len(sizes), cores()) > 1
+    modules = {
+        rows: with_rows(fused, rows, min(rows, batch) if takes_segments(fused, rows) else None) for rows in sizes
+    }
+    wider = list(map(_for_prompts, options))
+    return _start({rows: (module, options if rows <= batch else wider) for rows, module in modules.items()}, device)
+
+
+def with_drafts(fused: ModuleOp, batch: int, draft: ModulePass) -> ModuleOp:
+    return run_passes(with_rows(fused, batch), [draft])
+
+
+def start_drafting(modules: Mapping[int, ModuleOp], options: Sequence[ModulePass], device: str) -> Pending:
+    return _start({batch: (module, list(map(_for_prompts, options))) for batch, module in modules.items()}, device)
+
+
+def _start(jobs: Mapping[int, tuple[ModuleOp, Sequence[ModulePass]]], device: str) -> Pending:
+    apart = device != "emulator" and min(len(jobs), cores()) > 1
     threads, builds = ThreadPoolExecutor(cores()), {}
 
     def build(module: ModuleOp, chosen: Sequence[ModulePass]) -> Build:
         return _compile(*cached_ir.scheduled(module, chosen, apart=True), device)
 
-    for rows in sorted(sizes, reverse=True):  # the largest is the slowest to build, and the likeliest to be refused
-        module = with_rows(fused, rows, min(rows, batch) if takes_segments(fused, rows) else None)
-        chosen = options if rows <= batch else list(map(_for_prompts, options))
+    for rows in sorted(jobs, reverse=True):  # the largest is the slowest to build, and the likeliest to be refused
+        module, chosen = jobs[rows]
         if apart:
             builds[rows] = threads.submit(build, module, chosen)
         else:

@@ -23,7 +23,7 @@ TORCH, KERNEL = (), SEGMENT_SIZES
 class FakeEngine:
     """A position holds a hash of its token and of all before it. torch's also depends on the rest of its chunk."""
 
-    device = "cuda"
+    device, draft_width = "cuda", 1
 
     def __init__(self, pages, rows, sizes=TORCH, host_pages=1000, switch=math.inf, step_seconds=0.004):
         self.pool, self.rows, self.host_pages, self.step_seconds = range(pages), rows, host_pages, step_seconds
@@ -64,6 +64,12 @@ class FakeEngine:
         assert None not in past
         self.cache[pages[position // 16]][position % 16] = entry = hash((*past, *inputs))
         return entry
+
+    def drafting_batch(self, rows):
+        return 0
+
+    def steps_so_far(self, made):
+        return list(map(len, made))
 
     def size_for(self, rows):
         return next(size for size in self.segment_sizes if size >= rows)

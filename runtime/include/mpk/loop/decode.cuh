@@ -9,7 +9,7 @@
 namespace mpk {
 
 // The owner's word about a row: the epoch's lowest bit, whether the row goes on, and its next token.
-constexpr uint32_t kEpochBit = 1u << 31, kGoesOn = 1u << 30;
+constexpr uint32_t kGoesOn = 1u << 30, kTokenBits = kGoesOn - 1;
 
 // The first kRequests rows make tokens, and any others are pieces of prompts. `requests` holds every row's token, then
 // the positions, the slots and the counts of tokens wanted. If any row samples, a Sampling for each request lies
@@ -38,10 +38,16 @@ class TokenLoop {
   // Hands the loader the batch, and any segments in pieces. False when every row has finished, or after a fault.
   template <int PieceRows = 0>
   MPK_DEVICE bool begin_step() {
+    return begin_step<PieceRows>([] {});
+  }
+
+  template <int PieceRows, class AddRows>
+  MPK_DEVICE bool begin_step(AddRows add_rows) {
     sync_compute_warps();
     const bool stopped = stopping() || control().steps_granted < steps;
     // All threads must agree: a wait in the new step could stop the block while a slow one still looks.
     sync_compute_warps();
+    if (!stopped) add_rows();
     if constexpr (PieceRows > 0)
       if (!stopped) list_pieces<PieceRows>();
     if (ptx::thread_index() == 0) stopped ? stop_block() : ptx::store_shared_release(&control().steps_begun, steps + 1);
@@ -66,35 +72,50 @@ class TokenLoop {
       const bool owned = row() < kRequests && owns_row(launch, row());
       const uint32_t word = owned ? decide<EndsAtStop>(worker.epoch, next_tokens) : 0;
       ptx::sync_warp();
-      if (row() < kRequests && advance_row(worker.epoch, owned, word)) control().steps_granted = steps;
+      if (row() < kRequests && advance_row(hear(worker.epoch, owned, word))) control().steps_granted = steps;
     }
   }
 
- private:
+ protected:
   MPK_DEVICE static int row() { return ptx::thread_index(); }
   MPK_DEVICE uint32_t* decision() const { return launch.meeting + kCounterPitch + row(); }
 
-  MPK_DEVICE bool advance_row(uint32_t epoch, bool owned, uint32_t word) {
+  // True if the host has cancelled the launch.
+  MPK_DEVICE bool await_results(uint32_t epoch) const {
+    const bool cancelled = kSpansRanks ? hear_ranks(launch, epoch) : ptx::load_host(launch.cancel);
+    await_count(kSiteMeeting, launch.meeting, epoch * kWorkers);
+    return cancelled;
+  }
+
+  MPK_DEVICE bool is_stop(int token) const {
+    bool found = false;
+    for (int n = 0; n < launch.stop_count; ++n) found |= token == launch.stop_tokens[n];
+    return found;
+  }
+
+  // Gives the owner's word, once the row may change.
+  MPK_DEVICE uint32_t hear(uint32_t epoch, bool owned, uint32_t word) const {
     if (!owned) wait_until(kSiteMeeting, [&] { return (word = ptx::load_acquire(decision())) >> 31 == (epoch & 1); });
     // The loader reads the positions, so they hold still until it is done with this step.
     wait_until(kSiteLoader, [&] { return ptx::load_shared_acquire(&control().steps_fetched) >= steps; });
+    return word;
+  }
+
+  MPK_DEVICE bool advance_row(uint32_t word) {
     // A finished row repeats its last step, which rewrites the same key and value.
     if (!(word & kGoesOn) || stopping()) return false;
-    control().token[row()] = word & ~(kEpochBit | kGoesOn);
+    control().token[row()] = word & kTokenBits;
     ++control().position[row()];
     return true;
   }
 
   template <bool EndsAtStop>
   MPK_DEVICE uint32_t decide(uint32_t epoch, Strided<int> next_tokens) {
-    const bool cancelled = kSpansRanks ? hear_ranks(launch, epoch) : ptx::load_host(launch.cancel);
-    await_count(kSiteMeeting, launch.meeting, epoch * kWorkers);
+    const bool cancelled = await_results(epoch);
     // A worker that gave up still arrives, with meaningless results.
     const bool made = wants_token() && !ptx::load_acquire(launch.faults);
     const int token = *next_tokens(row());
-    bool ends = !made || cancelled;
-    if constexpr (EndsAtStop)
-      for (int n = 0; n < launch.stop_count; ++n) ends |= token == launch.stop_tokens[n];
+    const bool ends = (EndsAtStop && is_stop(token)) || !made || cancelled;
     if (ends) wanted = least(wanted, steps);  // for good: another owner may see a cancellation a step later
     const uint32_t word = (steps < wanted ? token | kGoesOn : 0) | epoch << 31;
     ptx::store_release(decision(), word);

@@ -213,8 +213,8 @@ MPK_COLD void sample_own_rows(Strided<Logit> logits, Strided<int> next_tokens, u
 }
 
 // `mpk_loop.sample`. A greedy launch pays one comparison for it.
-template <int Vocabulary, class Logit>
-MPK_DEVICE void sample_rows(const Launch& launch, const TokenLoop& loop, const Worker& worker, Strided<Logit> logits,
+template <int Vocabulary, class Loop, class Logit>
+MPK_DEVICE void sample_rows(const Launch& launch, const Loop& loop, const Worker& worker, Strided<Logit> logits,
                             Strided<int> next_tokens) {
   if (samples(launch) && ptx::block_index() < kRequests)
     sample_own_rows<Vocabulary>(logits, next_tokens, worker.epoch, loop.wants_token());

@@ -31,6 +31,7 @@ from mpk.engine.batching.scheduler import Scheduler
 from mpk.engine.building import tuning
 from mpk.engine.building.memory_budget import GB
 from mpk.engine.engine import Engine, EngineOptions
+from mpk.engine.loading import drafter
 from mpk.engine.saved import folder
 from mpk.frontend.causal_lm.rope import context_limit
 from mpk.passes.pipeline import parse_options, spell_options
@@ -44,6 +45,10 @@ from mpk.runtime.state.storage import State, cache_bytes_per_position, weight_by
 LOSSY = ("fp8", "int4")
 MAX_CLIENTS = 1024
 MEMORY = "Peak memory: {peak_memory_gb:.2f} GB, with {weights_gb:.2f} of weights and {kv_cache_gb:.2f} of KV cache"
+DRAFTS = (
+    "A step with drafts takes {ms_per_step:.3f} ms, or {cost:.2f} plain steps. It gave {tokens_per_step:.2f} tokens, "
+    "but random prompts say nothing of real text\n"
+)
 Result = TypeVar("Result")
 
 
@@ -56,6 +61,7 @@ class Subject:
         if any(isinstance(option, EncodeWeights) for option in self.passes):
             raise Error("choose the weights' format with --weights, not --passes")
         self.encoding = EncodeWeights(options.weights)
+        self.draft = drafter(options.draft, options.draft_tokens)
         folder.expect_model(options.model)
         self.checkpoint = Checkpoint(options.model, options.tokenizer, options.revision)
         self.limit = context_limit(self.checkpoint.config)
@@ -72,7 +78,9 @@ class Subject:
         options, config = self.options, self.checkpoint.config
         self.weights = random_weights(config, device) if options.random_weights else self.checkpoint.weights()
         passes, began = [self.encoding, *self.passes], time.perf_counter()
-        chosen = EngineOptions(context, rows, options.gpu_memory, passes=passes, tuned=tuned, batching=batching)
+        chosen = EngineOptions(
+            context, rows, options.gpu_memory, passes=passes, tuned=tuned, batching=batching, draft=self.draft
+        )
         with devices.out_of_memory_as_error():
             self.engine = Engine(self.checkpoint.architecture, self.weights, "cuda", chosen)
         self.start_seconds = time.perf_counter() - began - self.engine.loading_seconds
@@ -108,12 +116,23 @@ class Workload(Subject):
         engine = self.load(self.prompt + self.tokens, 1 if options.batch is None else options.batch, tuned=tuned)
         with devices.out_of_memory_as_error():
             shape, generator = (engine.rows, self.prompt), torch.Generator().manual_seed(0)
-            prompts = torch.randint(engine.vocabulary, shape, generator=generator).tolist()
+            self.prompts = prompts = torch.randint(engine.vocabulary, shape, generator=generator).tolist()
             self.rows = engine.start(prompts, [self.tokens] * engine.rows)
         self.function = engine.function
 
     def measure(self, decoder: Decoder, seconds: float = 2.0) -> Measurement:
         return measure(lambda: decoder.generate(self.rows, ()), self.tokens, self.engine.rows, seconds)
+
+    def measure_drafts(self) -> dict[str, float]:
+        """With no backing off. A launch takes the steps of its slowest row."""
+        if not self.engine.drafting_batch(self.engine.rows):
+            raise Error(
+                f"a step has room for the drafts of {MAX_BATCH // self.engine.draft_width} requests; lower --batch"
+            )
+        rows = [row._replace(history=prompt[:-1]) for row, prompt in zip(self.rows, self.prompts, strict=True)]
+        steps = self.engine.steps_so_far(self.engine.decode(rows, ()))
+        timed = measure(lambda: self.engine.decode(rows, ()), max(steps), len(rows))
+        return {"ms_per_step": timed.ms_per_token, "tokens_per_step": self.tokens * len(rows) / sum(steps)}
 
     def floor_ms(self, new_tokens: float) -> float:
         return 1e3 * floor.floor_bytes(self.function, self.prompt + new_tokens - 1) / self.bandwidth
@@ -169,7 +188,7 @@ def _bench_steps(options: Namespace) -> None:
     work = Workload(options)
     results = {"mpk": work.measure(work.engine.decoder)}
     sizes = {"context": work.prompt, "new_tokens": work.tokens, "floor_ms": work.floor_ms((work.tokens + 1) / 2)}
-    report = work.facts() | sizes
+    report = work.facts() | sizes | ({"drafts": work.measure_drafts()} if work.draft else {})
     if not options.no_peers:
         results |= _measure_peers(work)
     rows = {name: {**asdict(r), "times_floor": r.ms_per_token / report["floor_ms"]} for name, r in results.items()}
@@ -181,6 +200,8 @@ def _bench_steps(options: Namespace) -> None:
         "Start, apart from loading weights: {start_seconds:.1f} s\n"
     )
     print(summary.format(**report))
+    if drafts := report.get("drafts"):
+        print(DRAFTS.format(**drafts, cost=drafts["ms_per_step"] / results["mpk"].ms_per_token))
     if options.weights in LOSSY:
         print(f"{options.weights} changes the model's answers; docs/speed.md gives its perplexity beside its speed\n")
     table = [["", "ms a token", "x floor", "J a token"]]

@@ -79,6 +79,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command("bench", "mpk.cli.bench:bench", "time a model on the GPU, beside its floor and PyTorch")
     add_workload(sub)
+    add_draft(sub)
     modes = sub.add_mutually_exclusive_group()
     add_count(modes, "--traffic", "time N clients' requests; also the default of --batch")
     meaning = "time the first token of prompts of these lengths (default: 32 to 8192, and a chat's next turn)"
@@ -117,6 +118,7 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
 
 def add_workload(parser: argparse.ArgumentParser) -> None:
     """The options of every sub-command that times a model."""
+    parser.set_defaults(draft=None, draft_tokens=None)
     add_model(parser)
     parser.add_argument("--random-weights", action="store_true", help="needs only the model's config.json")
     parser.add_argument("--batch", type=int, metavar="B", help="the prompts that run at once (default: 1)")
@@ -138,6 +140,10 @@ def add_model_options(parser: argparse.ArgumentParser, max_batch: int = 1) -> No
     add_count(parser, "--max-context", meaning)
     add_max_batch(parser, max_batch, "a saved program's own")
     add_gpu_memory(parser)
+    add_draft(parser)
+
+
+def add_draft(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--draft", metavar="KIND", help="ngram: guess tokens from the text so far; changes no token")
     add_count(parser, "--draft-tokens", "the guesses that a step checks (default: 7)")
 

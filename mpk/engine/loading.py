@@ -38,7 +38,7 @@ class Loading:
         draft: object = None,
         draft_tokens: int | None = None,
     ) -> None:
-        self.draft = _drafter(draft, draft_tokens)
+        self.draft = drafter(draft, draft_tokens)
         self.device, self.max_context, self.gpu_memory = device, max_context, gpu_memory
         path = Path(os.path.expanduser(model)) if isinstance(model, str | os.PathLike) else None
         self.saved = saved = SavedProgram(path) if path and folder.holds_program(path) else None
@@ -82,7 +82,7 @@ class Loading:
             return kind(checkpoint.architecture, sources, device, options, team, saved)
 
 
-def _drafter(draft: object, tokens: int | None) -> DraftNgrams | None:
+def drafter(draft: object, tokens: int | None) -> DraftNgrams | None:
     if draft is None and tokens is not None:
         raise Error("draft_tokens needs a drafter; give draft='ngram' too, or --draft ngram")
     if draft is None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mpk.bench import floor, peers, serving
+from mpk.bench.measure import Measurement
 from mpk.cli import bench
 from mpk.cli.main import main
 from mpk.engine.engine import Engine
@@ -51,6 +52,15 @@ def test_traffic(command):
     assert 0 < report["first_token_median_ms"] <= report["first_token_p99_ms"]
     assert "batch 2, 18 requests from 3 clients" in command("--traffic", "3", "--batch", "2")
     assert "--traffic must be" in command("--traffic", "0")
+
+
+def test_a_step_with_drafts(command, monkeypatch):
+    counts = []
+    monkeypatch.setattr(bench, "measure", lambda run, steps, *_: counts.append(steps) or Measurement(len(counts), None))
+    workload = "--draft", "ngram", "--context", "20", "--max-new-tokens", "60", "--no-peers"
+    assert json.loads(command(*workload, "--json"))["drafts"] == {"ms_per_step": 2, "tokens_per_step": 60 / counts[1]}
+    assert counts[0] == 60 > counts[1]
+    assert "takes 4.000 ms, or 1.33 plain steps" in command(*workload)
 
 
 def test_first_tokens(command):

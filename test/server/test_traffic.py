@@ -99,6 +99,7 @@ def test_a_full_queue_gets_429_and_hanging_up_cancels(serving, steps, stream):
         assert steps.count == 1
         server.client.completions.create(model="tiny", prompt="abc", max_tokens=2)
         server.wait_for(finished=1, prompt_tokens_total=5, generated_tokens_total=2, request_seconds_count=1)
+        server.wait_for(decode_steps_total=2)
 
 
 def test_the_prompts_of_one_request_take_turns_with_another(serving, steps):

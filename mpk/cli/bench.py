@@ -188,7 +188,9 @@ def _bench_steps(options: Namespace) -> None:
     work = Workload(options)
     results = {"mpk": work.measure(work.engine.decoder)}
     sizes = {"context": work.prompt, "new_tokens": work.tokens, "floor_ms": work.floor_ms((work.tokens + 1) / 2)}
-    report = work.facts() | sizes | ({"drafts": work.measure_drafts()} if work.draft else {})
+    report: dict[str, Any] = work.facts() | sizes
+    if work.draft:
+        report["drafts"] = work.measure_drafts()
     if not options.no_peers:
         results |= _measure_peers(work)
     rows = {name: {**asdict(r), "times_floor": r.ms_per_token / report["floor_ms"]} for name, r in results.items()}

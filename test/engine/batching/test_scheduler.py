@@ -50,11 +50,10 @@ def test_on_the_emulator_requests_that_join_and_leave_get_the_same_tokens_as_alo
     with scheduler_for(model, "emulator", rows=4) as scheduler:
         scheduler.engine.load_kernels()
         monkeypatch.setattr(DecodeKernel, "generate", recorded)
+        monkeypatch.setattr("mpk.engine.batching.scheduler.MAX_STEPS", 1)  # or the batches would depend on the clock
         monkeypatch.delattr(cached_ir, "scheduled")  # nothing compiles from here on
         assert run(scheduler, requests) == expected
-        # Which of these batches occur depends on how many steps fit into a launch.
-        narrow = {launch for launch in launches if launch[1] != 32}
-        assert len(narrow) >= 2 and narrow <= {(1, 1), (2, 2), (3, 4), (4, 4)}
+        assert {launch for launch in launches if launch[1] != 32} == {(1, 1), (2, 2), (3, 4), (4, 4)}
         assert requests[3].reused == 2 * CHUNK and requests[4].finish_reason == "stop"
         assert scheduler.pool.available == scheduler.pool.size
 

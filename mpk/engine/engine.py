@@ -367,10 +367,10 @@ class Engine:
         if not draft:
             return dict
         sizes = [size for size in kernels.batch_sizes(self.rows) if size * draft.width <= MAX_BATCH]
-        modules = {size: kernels.with_drafts(self.fused, size, draft) for size in sizes}
         if self.device == "cpu":
-            return lambda: {sizes[-1]: InterpretedDecoder(program.entry_of(modules[sizes[-1]]), self.state)}
-        pending = kernels.start_drafting(modules, self.passes, self.device)
+            step = program.entry_of(kernels.with_drafts(self.fused, sizes[-1], draft))
+            return lambda: {sizes[-1]: InterpretedDecoder(step, self.state)}
+        pending = kernels.start_drafting(self.fused, sizes, draft, self.passes, self.device)
         return lambda: {size: DraftKernel(made.schedule, self.state, *made[1:]) for size, made in pending().items()}
 
     def _load(self, pending: kernels.Pending) -> dict[int, Decoder]:

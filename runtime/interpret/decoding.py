@@ -30,6 +30,10 @@ class Row(NamedTuple):
     history: Sequence[int] | None = None
     """The tokens before `token`, if drafts are to be looked up in them."""
 
+    def searched(self) -> list[int]:
+        """The tokens that a launch begins its look-ups with."""
+        return [*(self.history or ()), self.token][-loop.MAX_HISTORY :]
+
 
 class Segment(NamedTuple):
     """A piece of a prompt. It writes keys and values, and has no results."""
@@ -114,7 +118,7 @@ class _Launch(Evaluator):
         self.decoder, self.stop_tokens, self.listener = decoder, stop_tokens, listener
         self.made: list[list[int]] = [[] for _ in rows]
         self.steps = [0] * len(rows)
-        self.histories = [[*(row.history or ()), row.token][-loop.MAX_HISTORY :] for row in rows]
+        self.histories = [row.searched() for row in rows]
         self.running = {request: row for request, row in enumerate(rows) if row.wanted}
         self.prompts = [
             _Entry(token, position, slot, None)

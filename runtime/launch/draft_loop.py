@@ -30,7 +30,7 @@ class DraftKernel(DecodeKernel):
         requests = [row if row.wanted else IDLE_ROW for row in rows] + [IDLE_ROW] * (self._batch - len(rows))
         places, histories = array("i"), array("i")
         for row in requests:
-            history = [*(row.history or ()), row.token][-loop.MAX_HISTORY :]
+            history = row.searched()
             places.extend([2 * self._batch + len(histories), len(history)])
             histories.extend(history)
             histories.frombytes(bytes(WORD_BYTES * row.wanted))

@@ -84,8 +84,11 @@ def with_drafts(fused: ModuleOp, batch: int, draft: ModulePass) -> ModuleOp:
     return run_passes(with_rows(fused, batch), [draft])
 
 
-def start_drafting(modules: Mapping[int, ModuleOp], options: Sequence[ModulePass], device: str) -> Pending:
-    return _start({batch: (module, list(map(_for_prompts, options))) for batch, module in modules.items()}, device)
+def start_drafting(
+    fused: ModuleOp, batches: Sequence[int], draft: ModulePass, options: Sequence[ModulePass], device: str
+) -> Pending:
+    wider = list(map(_for_prompts, options))
+    return _start({batch: (with_drafts(fused, batch, draft), wider) for batch in batches}, device)
 
 
 def _start(jobs: Mapping[int, tuple[ModuleOp, Sequence[ModulePass]]], device: str) -> Pending:

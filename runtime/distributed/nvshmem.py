@@ -6,8 +6,7 @@ from pathlib import Path
 import torch
 
 from mpk.common.errors import CAUSE, Error
-from mpk.lowering.layout import KERNEL_NAME
-from mpk.runtime.launch.driver_calls import bindings, call
+from mpk.runtime.launch.driver_calls import load_module
 from mpk.runtime.launch.gpu import GpuLauncher
 from mpk.runtime.launch.nvcc import compile_without_driver
 
@@ -31,16 +30,8 @@ def compile_and_link(source: str, arch: int) -> bytes:
 
 
 class NvshmemLauncher(GpuLauncher):
-    """NVSHMEM must be given the loaded module, whose handle PyCUDA hides. So this uses the bindings that torch does."""
-
     def _load(self, source: str, arch: int) -> int:
-        binary = compile_and_link(source, arch)
-        with torch.cuda.device(self.device):
-            torch.cuda.synchronize()  # makes the context current in a thread that has not used the GPU
-            (module,) = call("cuModuleLoadData", binary)  # never unloaded: NVSHMEM keeps addresses in it
-            with Error.replacing(RuntimeError, f"NVSHMEM refuses the kernel; NVSHMEM_DEBUG=INFO shows why ({CAUSE})"):
-                torch._C._distributed_c10d._nvshmemx_cumodule_init(int(module))
-            (function,) = call("cuModuleGetFunction", module, KERNEL_NAME.encode())
-            shared_bytes = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call("cuFuncSetAttribute", function, shared_bytes, self.layout.shared_bytes)
-        return int(function)
+        module = load_module(compile_and_link(source, arch))  # never unloaded: NVSHMEM keeps addresses in it
+        with Error.replacing(RuntimeError, f"NVSHMEM refuses the kernel; NVSHMEM_DEBUG=INFO shows why ({CAUSE})"):
+            torch._C._distributed_c10d._nvshmemx_cumodule_init(module)
+        return module

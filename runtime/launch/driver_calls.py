@@ -2,12 +2,11 @@
 
 import ctypes
 import importlib
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from mpk.common.errors import Error
-from mpk.lowering.layout import KernelLayout
+from mpk.lowering.layout import KERNEL_NAME, KernelLayout
 
 DEFAULT_STREAM = 0
 
@@ -39,26 +38,26 @@ def wait_for_stream(waiting: int, other: int) -> None:
     call("cuEventDestroy", event)
 
 
-def function_launched_by(launch: Callable[[], None], stream: int) -> int:
-    """PyCUDA hides a function's handle, but a graph that captures its launch shows it. Nothing runs."""
-    call("cuStreamBeginCapture", stream, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-    try:
-        launch()
-    finally:
-        (graph,) = call("cuStreamEndCapture", stream)
-    (node,), _ = call("cuGraphGetNodes", graph, 1)
-    (parameters,) = call("cuGraphKernelNodeGetParams", node)
-    function = int(parameters.func)
-    call("cuGraphDestroy", graph)
-    return function
+def load_module(binary: bytes) -> int:
+    """A cubin or PTX, into the current context. PyCUDA would hide the handle."""
+    status, module = bindings().cuModuleLoadData(binary + b"\0")
+    if status:
+        raise Error(
+            f"the driver does not load the kernel ({status.name}); "
+            "it needs free memory, and must be as new as the nvcc that compiled it"
+        )
+    return int(module)
 
 
 class PreparedLaunch:
     """A launch on a stream that is known by its handle. One thread at a time may use it."""
 
-    def __init__(self, function: int, layout: KernelLayout, ranks: int) -> None:
+    def __init__(self, module: int, layout: KernelLayout, ranks: int) -> None:
         driver = bindings()
-        self._function, self._launch = driver.CUfunction(function), driver.cuLaunchKernelEx
+        (function,) = call("cuModuleGetFunction", module, KERNEL_NAME.encode())
+        shared_bytes = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call("cuFuncSetAttribute", function, shared_bytes, layout.shared_bytes)
+        self._function, self._launch = function, driver.cuLaunchKernelEx
         self._parameters = (ctypes.c_char_p * 2)()
         self._config = config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = layout.workers, ranks, 1

@@ -1,10 +1,10 @@
-"""Loads printed CUDA with PyCUDA, and launches it in torch's context and current stream."""
+"""Loads printed CUDA, and launches it in torch's context and current stream."""
 
 import importlib
 import re
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,10 @@ import torch
 
 from mpk.common.errors import Error, first_line
 from mpk.dialects.target import Target
-from mpk.lowering.caches import launch_fields
-from mpk.lowering.layout import KERNEL_NAME, KernelLayout
+from mpk.lowering.layout import KernelLayout
 from mpk.runtime.launch import driver_calls, nvcc
 
 INSTALL = "pip install pycuda cuda-bindings nvidia-ml-py"
-NON_BLOCKING = 1
-"""The flag of a stream that the default stream does not wait for."""
 MEMINFO = Path("/proc/meminfo")
 HOSTS_SHARE = 1 / 8
 """Of a memory that the GPU shares, what is left to the host's programs."""
@@ -110,37 +107,21 @@ class GpuLauncher:
         self.cubin = cubin
         with driver_on(device) as driver:
             self.context = driver.Device(device.index).retain_primary_context()
-        self.prepared = driver_calls.PreparedLaunch(self._load(source, card.arch), layout, ranks)
+            self.prepared = driver_calls.PreparedLaunch(self._load(source, card.arch), layout, ranks)
         self.stream = driver_calls.DEFAULT_STREAM
         """That of the latest launch."""
         self.done = torch.cuda.Event()
 
     def _load(self, source: str, arch: int) -> int:
-        """Gives the kernel's handle."""
-        layout, device = self.layout, self.device
-        if layout.target.has_cubin_for(arch):
-            binary = self.cubin or nvcc.compile_source(source, layout.target.arch)
+        """Gives the module's handle."""
+        target = self.layout.target
+        if target.has_cubin_for(arch):
+            binary = self.cubin or nvcc.compile_source(source, target.arch)
         else:  # the driver finishes the PTX of an older target
-            binary = nvcc.compile_source(source, layout.target.arch, "ptx")
-        with driver_on(device) as driver:
-            try:
-                self.module = driver.module_from_buffer(binary + b"\0")
-            except driver.Error as error:
-                raise Error(
-                    f"the driver does not load the kernel ({first_line(error)}); "
-                    "it needs free memory, and must be as new as the nvcc that compiled it"
-                ) from None
-            function = self.module.get_function(KERNEL_NAME)
-            function.set_attribute(driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, layout.shared_bytes)
-            sizes = [
-                8 * count * layout.ranks for count in (len(launch_fields(layout)) + layout.ranks, len(layout.buffers))
-            ]
-            function.prepare([f"{size}s" for size in sizes])
-            stream, shape = driver.Stream(NON_BLOCKING), ((layout.workers, 1), (layout.threads, 1, 1))
-            launch = partial(
-                function.prepared_async_call, *shape, stream, *map(bytes, sizes), shared_size=layout.shared_bytes
-            )
-            return driver_calls.function_launched_by(launch, stream.handle)
+            binary = nvcc.compile_source(source, target.arch, "ptx")
+        module = driver_calls.load_module(binary)
+        weakref.finalize(self, _unload, self.context, module).atexit = False
+        return module
 
     def enqueue(self, launch: bytes, buffers: bytes) -> None:
         """Puts a launch on torch's current stream, and returns at once."""
@@ -168,3 +149,9 @@ class GpuLauncher:
 
     def wait(self) -> None:
         self.done.synchronize()
+
+
+def _unload(context: Any, module: int) -> None:
+    context.push()
+    driver_calls.bindings().cuModuleUnload(module)  # it fails only in a context that is lost anyway
+    context.pop()

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from mpk.runtime.launch import compile_cache
 
 OPTIONS = ["-std=c++17", "-w"]
 FAILED = "nvcc failed; `mpk compile --emit cuda` prints its input\n{}"
+# PyCUDA passes on ptxas's remarks about speed, of which a user can mend none.
+warnings.filterwarnings("ignore", "The CUDA compiler succeeded", module=r"mpk\.")
 
 
 def obstacle() -> str | None:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from random_graphs import assert_agrees
 
 import mpk
 from mpk.runtime.launch import kernel
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.gpu
 SECONDS = 45
 MATMULS = """
 import torch
+from random_graphs import assert_agrees
 a = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
 print(float((a @ a)[0, 0]), flush=True)
 while True:
@@ -37,6 +39,17 @@ def start_neighbours():
     for neighbour in neighbours:
         neighbour.kill()
         neighbour.communicate()
+
+
+def test_another_thread_may_wait_for_the_gpu_while_kernels_load():
+    layer, x = torch.nn.Linear(64, 64).requires_grad_(False), torch.randn(1, 64, device="cuda").bfloat16()
+    layer.to(x)
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(lambda: [mpk.compile(layer, x)(x) for _ in range(10)])
+        while not loading.done():
+            torch.cuda.synchronize()
+    for y in loading.result():
+        assert_agrees(layer, [x], y)
 
 
 def test_kernels_that_each_need_all_sms_wait_for_them(monkeypatch):

@@ -42,6 +42,8 @@ def model_of(family, **changes):
 )
 def test_every_position_follows_transformers_with_the_same_routing(family, device):
     model = model_of(family)
+    if not hasattr(model.model.layers[0].mlp.experts, "_apply_gate"):
+        pytest.skip("an older transformers loops over these experts in Python, which mpk refuses")
     assert_follows_with_our_routing(model, random_tokens(model, 4, 6), device)
 
 
@@ -101,7 +103,7 @@ def test_one_group_costs_nothing():
     ids=["by its own width", "interleaved and in halves"],
 )
 def test_a_gate_that_would_see_other_experts_is_refused(gate):
-    model = model_of("aria_text", intermediate_size=40, num_hidden_layers=1)
+    model = model_of("minimax_m2", intermediate_size=40, num_hidden_layers=1)
     model.model.layers[0].mlp.experts._apply_gate = gate
     with pytest.raises(UnsupportedError, match="must work on each element alone"):
         engine_for(model, "cpu")

@@ -1,7 +1,6 @@
 """A model compiled and loaded on one device, in terms of token ids."""
 
 import math
-import threading
 import time
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
@@ -151,7 +150,6 @@ class Engine:
         self._scorer = Scorer(partial(kernels.build_scoring, self.fused, self.passes, device), self.state)
         self.waits_for_masks = ranks is None
         """Ranks could disagree on whether a mask came in time, so theirs are made before a launch."""
-        self._loaders: dict[int, threading.Thread] = {}
         self.decoder: Decoder = self._decoders.pop(self.rows, None) or InterpretedDecoder(self.function, self.state)
         self._latest = self.decoder
         self.host_pages = self.budget.host_pages(len(self.state.ranks.own))
@@ -246,16 +244,7 @@ class Engine:
 
     def load_kernels(self, sizes: Sequence[int] | None = None) -> None:
         """By default all that are missing."""
-        loaded = self._load(self._start_building(self._missing() if sizes is None else sizes))
-        self._decoders |= loaded
-        self._loaders |= dict.fromkeys(loaded, threading.current_thread())
-
-    def unload_own_kernels(self) -> None:
-        """For a thread that ends. PyCUDA can unload a kernel only on the thread that loaded it."""
-        for size in [size for size, thread in self._loaders.items() if thread is threading.current_thread()]:
-            del self._loaders[size], self._decoders[size]
-            self._latest = self.decoder
-        self._scorer.unload_if_own()
+        self._decoders |= self._load(self._start_building(self._missing() if sizes is None else sizes))
 
     def compile(self, options: Sequence[ModulePass] = ()) -> Decoder:
         """Another decoder on the same weights and cache."""
@@ -405,7 +394,6 @@ class Engine:
         """Drops the weights and the cache now, though a traceback may keep this object for long."""
         for name in ("decoder", "_decoders", "_drafters", "follower", "_latest", "_scorer", "prefiller", "_saved"):
             vars(self).pop(name, None)
-        self._loaders.clear()
         self.state.tensors.clear()
         self.state.workspaces.clear()
 

@@ -1,6 +1,5 @@
 """The logprobs of a prompt's tokens, from a kernel that gives every row logits."""
 
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -17,7 +16,6 @@ class Scorer:
     def __init__(self, build: Callable[[], Build], state: State) -> None:
         self._build, self._state = build, state
         self._building: Future[Build] | None = None
-        self._loader: threading.Thread | None = None
         self.kernel: DecodeKernel | None = None
 
     def is_ready(self, patience: float | None) -> bool:
@@ -30,15 +28,8 @@ class Scorer:
             if wait([self._building], patience).done:
                 built, self._building = self._building, None
                 schedule, source, cubin = built.result()
-                self.kernel, self._loader = (
-                    DecodeKernel(schedule, self._state, source, cubin),
-                    threading.current_thread(),
-                )
+                self.kernel = DecodeKernel(schedule, self._state, source, cubin)
         return self.kernel is not None
-
-    def unload_if_own(self) -> None:
-        if self._loader is threading.current_thread():
-            self.kernel = None
 
     def score(self, piece: Segment, targets: Sequence[int], alternatives: int) -> list[Score]:
         self.is_ready(None)

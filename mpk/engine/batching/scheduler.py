@@ -131,7 +131,6 @@ class Scheduler:
             self._read_inbox()
             for request in [*self.active, *self.aside, *self.waiting]:
                 request.report(Error(CLOSED))
-            self.engine.unload_own_kernels()
         finally:
             self.closed = True
             self._ended.set()

@@ -166,7 +166,6 @@ def _for_prompts(option: ModulePass) -> ModulePass:
 
 
 def _compile(schedule: ModuleOp, source: str, device: str) -> Build:
-    """Loads nothing onto the GPU: PyCUDA can unload a kernel only on the thread that loaded it."""
     if device in ("cuda", SAVING):
         compiler = nvcc.compile_source if device == "cuda" else nvcc.compile_without_driver
         return Build(schedule, source, compiler(source, Target.of(schedule).arch))

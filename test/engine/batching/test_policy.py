@@ -55,8 +55,6 @@ class FakeEngine:
     def release(self):
         pass
 
-    unload_own_kernels = release
-
     def set_page_table(self, pages, windows=(), snapshots=()):
         self.table = [list(own) for own in pages]
         self.window_table, self.snapshot_table = (

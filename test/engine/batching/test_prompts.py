@@ -1,7 +1,5 @@
 """Prompts in the kernel: however a request's tokens reach it, its logits are the bits of single steps."""
 
-import threading
-import weakref
 from contextlib import closing
 
 import pytest
@@ -104,14 +102,6 @@ def test_an_unfused_model_takes_prompts_with_several_heads_in_a_task(model):
     engine, tokens = engine_on("emulator", model, passes=[Fuse(neighbours=False)]), [random_tokens(model, 20)]
     assert torch.equal(engine.logits(tokens, prefilled=18), engine.logits(tokens)[:, 18:])
     assert max(grid.count for grid in engine._decoder_of(32).layout.grids.values()) == 32
-
-
-def test_a_kernel_is_unloaded_on_the_thread_that_loaded_it(model):
-    threads = []
-    with closing(Scheduler(engine_on("emulator", model, batching=True))) as scheduler:
-        run(scheduler, [Request([1, 2, 3], 1)])
-        weakref.finalize(scheduler.engine._decoder_of(32).launcher, lambda: threads.append(threading.current_thread()))
-    assert threads == [scheduler._thread]
 
 
 def test_kernels_share_their_activations(model):

@@ -17,6 +17,7 @@ from drafting_heads import NOISE, answer, drafting, last_round, with_drafts
 from model_files import update
 from safetensors.torch import load_file, save_file
 from traffic import alone, requests_for, run
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.modeling_layers import MtpModel
 
 import mpk
@@ -131,6 +132,8 @@ def assert_drafts_like(engine, folder, layer_of):
     ],
 )
 def test_drafts_are_those_of_transformers(family, device, tmp_path):
+    if FAMILIES[family][2] is BESIDE and "pre_fc_norm" not in str(get_checkpoint_conversion_mapping("MtpModel")):
+        pytest.skip("an older transformers does not read this layout, so there is no reference")
     donor = saved(tmp_path, family)
     layer_of = partial(layer_by_hand, tmp_path, donor) if family == "nemotron_h" else transformers_layer
     assert_drafts_like(drafting(tmp_path, "mtp", device, 2), tmp_path, layer_of)

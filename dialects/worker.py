@@ -7,6 +7,8 @@ WARPS = 8
 """Compute warps. Two more fetch: the loader and the scout. A wide step has a third, the feeder."""
 MAX_ROWS = 32
 """Rows in one task of a matmul that is not wide."""
+ROOMY_ROWS = 16
+"""More rows of such a matmul's input leave it few registers for anything else."""
 MAX_BATCH = 128
 """Requests in a decode step, and rows in one task of a wide matmul."""
 MAX_RESULT_ROWS = 32 * WARPS
@@ -62,6 +64,24 @@ def wide_outputs(tall: bool, arch: int) -> int:
     return 192 if tall and arch == 90 else 128
 
 
-def wide_rows(quantised: bool, arch: int) -> int:
-    """The most rows of such a task. A quantised weight needs more sums, for the slice that is yet to be scaled."""
-    return MAX_BATCH // 2 if quantised and arch != 90 else MAX_BATCH
+def roomy_outputs(rows: int, arch: int) -> int:
+    """As many as leave it registers to spare. Without `wgmma`, its factors need some too."""
+    return 96 if rows >= TALL_ROWS and arch != 90 else 128
+
+
+def wide_rows(bare: bool, arch: int) -> int:
+    """The most rows of such a task. Only Hopper has registers for them all, unless it has no decoder or epilogue."""
+    return MAX_BATCH if bare or arch == 90 else MAX_BATCH // 2
+
+
+def batch_outputs(rows: int) -> int:
+    """The most outputs that a batched matmul sums at once."""
+    budget = BATCH_SUMS_BYTES if rows > MAX_TILE_ROWS else BATCH_SUMS_BYTES // 2
+    return budget // (4 * WARPS * rows * 2 * STAGE_ROWS) * 2 * STAGE_ROWS
+
+
+def batch_columns(rows: int, weights: int, arch: int) -> int:
+    """The most columns of its task. With many rows, only one quad of each row's products may wait in a lane."""
+    if rows <= ROOMY_ROWS or arch == 90:
+        return NARROW_COLUMNS
+    return NARROW_COLUMNS // 2 if weights == 1 else batch_outputs(rows)

@@ -76,12 +76,10 @@ class ProductOp(TileOp):
     @property
     def group(self) -> int:
         """How many outputs a batched one sums at once: all, or else an even share of one weight's."""
-        rows, columns = self.shape[0], round_up(shape_of(self.weights[0])[-2], STAGE_ROWS)
-        budget = worker.BATCH_SUMS_BYTES if rows > MAX_TILE_ROWS else worker.BATCH_SUMS_BYTES // 2
-        pairs = budget // (4 * WARPS * rows * 2 * STAGE_ROWS)
-        if len(self.weights) * columns <= pairs * 2 * STAGE_ROWS:
+        most, columns = worker.batch_outputs(self.shape[0]), round_up(shape_of(self.weights[0])[-2], STAGE_ROWS)
+        if len(self.weights) * columns <= most:
             return len(self.weights) * columns
-        return min(columns, round_up(ceil_div(columns, ceil_div(columns, pairs * 2 * STAGE_ROWS)), 2 * STAGE_ROWS))
+        return min(columns, round_up(ceil_div(columns, ceil_div(columns, most)), 2 * STAGE_ROWS))
 
     @property
     def has_gpu_form(self) -> bool:

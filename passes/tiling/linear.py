@@ -22,7 +22,10 @@ from mpk.dialects.worker import (
     MAX_TILE_ROWS,
     NARROW_COLUMNS,
     STAGE_ROWS,
+    TALL_ROWS,
     WIDE_DEPTH,
+    batch_columns,
+    roomy_outputs,
     wide_outputs,
     wide_rows,
 )
@@ -88,7 +91,7 @@ class ColumnCut:
         self.encoded = any(recipe.encoding for recipe in recipes)
         self.splits = self.count_splits(width)
         self.wide = builder.wide and self.can_be_wide()
-        most = wide_rows(any(recipe.quant for recipe in recipes), Target.of(fused).arch)
+        most = wide_rows(self.splits > 1 and not self.encoded, Target.of(fused).arch)
         self.height = even_height(self.rows, most) if self.wide else MAX_ROWS
         self.size, self.parts = self.cut(width)
         self.tasks = ceil_div(width, self.size)
@@ -118,13 +121,15 @@ class ColumnCut:
         if grain > NARROW_COLUMNS:
             raise UnsupportedError(f"a row may choose at most {NARROW_COLUMNS // tile.INTERLEAVE} experts on a GPU")
         workers, together = self.builder.workers, ceil_div(self.rows, self.height) * parts
-        shares = max(1, workers // together)
+        shares, arch = max(1, workers // together), Target.of(self.fused).arch
         if self.wide:
             grain = STAGE_ROWS
-            fewest = ceil_div(width, STAGE_OUTPUTS // len(self.starts) // grain * grain)
+            fewest = ceil_div(width, max(roomy_outputs(self.height, arch) // len(self.starts) // grain, 1) * grain)
             shares = ceil_div(fewest * together, workers) * workers // together
         elif self.batched or experts or isinstance(self.collective, tensor.AllReduceOp):
-            shares *= ceil_div(width, shares * (NARROW_COLUMNS // grain * grain))
+            rows, dense = min(self.rows, self.height), isinstance(self.linear, tensor.LinearOp)
+            most = batch_columns(rows, len(self.starts), arch) if dense else NARROW_COLUMNS
+            shares *= ceil_div(width, shares * (most // grain * grain))
         return round_up(max(ceil_div(width, shares), min(width, STAGE_ROWS)), grain)
 
     def count_choice_cuts(self) -> int:
@@ -141,8 +146,9 @@ class ColumnCut:
             parts = self.splits if self.wide else 1
             return Cut(self.count_columns(width, parts), parts)
         sizes = groups, self.height, shape_of(self.linear.input)[1], width, len(self.starts), self.builder.workers
-        most = wide_outputs(not self.encoded, target.arch)
-        return WideLinear(*sizes, target.multicast, most if self.encoded else 16).best_cut(most, self.splits)
+        tall = self.height >= TALL_ROWS and not self.encoded
+        most = wide_outputs(tall, target.arch)
+        return WideLinear(*sizes, target.multicast, 16 if tall else most).best_cut(most, self.splits)
 
     def can_be_wide(self) -> bool:
         parts = parts_of(self.linear) if isinstance(self.linear, tensor.LinearOp) else []

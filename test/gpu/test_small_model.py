@@ -22,10 +22,14 @@ pytestmark = pytest.mark.gpu
 PROMPTS = [[5, 6, 7]]
 
 
+def small_model(inner=1536):
+    sizes = {"hidden_size": 576, "intermediate_size": inner, "head_dim": 64, "max_position_embeddings": 4096}
+    return random_model(tiny_config("qwen3", vocab_size=5003, **sizes), device="cuda")
+
+
 @pytest.fixture
 def model():
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64, "max_position_embeddings": 4096}
-    return random_model(tiny_config("qwen3", vocab_size=5003, **sizes), device="cuda")
+    return small_model()
 
 
 def test_batch_of_two(model):
@@ -40,14 +44,15 @@ def test_the_largest_batch(model):
     assert_correct(engine_for(model, "cuda", rows=128), model, prompt_length=100)
 
 
-@pytest.mark.parametrize("rows", [1, 8, 40])
+@pytest.mark.parametrize("rows", [1, 8, 16, 40, 128])
 @pytest.mark.parametrize("name", ["a100", "rtx4090"])
-def test_an_older_cards_code_runs_from_its_ptx(model, name, rows):
+def test_an_older_cards_code_runs_from_its_ptx(name, rows):
     card, named = torch.cuda.get_device_properties(), Target.named(name)
     if named.arch > 10 * card.major + card.minor:
         pytest.skip(f"this GPU is older than the {name}")
     sms = min(named.sms, card.multi_processor_count)
     target = replace(named, sms=sms, shared_bytes=min(named.shared_bytes, card.shared_memory_per_block_optin))
+    model = small_model(2112)  # so that the down projection is split along K
     assert_correct(engine_for(model, "cuda", target=target, rows=rows), model, prompt_length=300)
 
 

@@ -21,7 +21,7 @@ SCOUTING = Target(90, 4, 227 * 1024, 3352)
 
 def arguments(positions):
     slots = torch.arange(len(positions), dtype=torch.int32)
-    return torch.stack([7 * slots + 1, torch.tensor(positions, dtype=torch.int32), slots])
+    return torch.stack([(7 * slots + 1) % 200, torch.tensor(positions, dtype=torch.int32), slots])
 
 
 def is_dynamic(module):
@@ -32,6 +32,14 @@ CASES = {
     # Several chunks of terms with a ragged end, several groups of outputs, and shares of several blocks.
     "wide": (tiny_config("qwen3", intermediate_size=1100), FEW_SMS, Tile(stripes=2), "bf16", 19),
     "eleven stripes": (tiny_config("llama", num_key_value_heads=1), NO_BULK_COPY, Tile(workers=11), "bf16", 5),
+    # Outputs come 8 at a time, a task of 32 rows is followed by one of 10, and each has a few of the gate's columns.
+    "many rows and no wide form": (
+        tiny_config("llama", intermediate_size=1100, num_hidden_layers=1),
+        NO_BULK_COPY,
+        Tile(stripes=1),
+        "bf16",
+        42,
+    ),
     "window": (tiny_config("mistral", sliding_window=70), SCOUTING, Tile(workers=20), "bf16", 5),
     "experts": (
         tiny_config("qwen3_moe", num_experts=40, num_experts_per_tok=3, moe_intermediate_size=48),

@@ -319,29 +319,35 @@ MPK_DEVICE void fence_after_warpgroup_mma() {}
 
 MPK_DEVICE void fence_before_warpgroup_mma() {}
 
+// For elements 16 n on. The lane's part of an address is added first, so that the rest costs no register.
 template <int Count>
-MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[4], const char* b, bool adds) {
-  const int lane = threadIdx.x % 32;
+MPK_DEVICE void add_step(float (&sum)[Count], uint4 a, const char* b, int n) {
+  const int lane = thread_index() % 32;
+  const char* line = b + ((lane / 16 * 8 + lane % 8) * 128 + ((2 * n + lane / 8 % 2) ^ lane % 8) * 16);
 #pragma unroll
-  for (float& each : sum) each = adds ? each : 0;
-#pragma unroll
-  for (int n = 0; n < 4; ++n) {
-#pragma unroll
-    for (int i = 0; i < Count; i += 8) {
-      const uint4 columns = load_matrices(b + (2 * i + lane / 16 * 8 + lane % 8) * 128 + ((2 * n + lane / 8 % 2) ^ lane % 8) * 16);
-      mma(reinterpret_cast<float (&)[4]>(sum[i]), a[n], {columns.x, columns.y});
-      mma(reinterpret_cast<float (&)[4]>(sum[i + 4]), a[n], {columns.z, columns.w});
-    }
+  for (int i = 0; i < Count; i += 8) {
+    const uint4 columns = load_matrices(line + 2 * i * 128);
+    mma(reinterpret_cast<float (&)[4]>(sum[i]), a, {columns.x, columns.y});
+    mma(reinterpret_cast<float (&)[4]>(sum[i + 4]), a, {columns.z, columns.w});
   }
 }
 
 template <int Count>
-MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b, bool adds = true) {
-  const int lane = threadIdx.x % 32, line = threadIdx.x / 32 % 4 * 16 + lane % 16;
-  uint4 rows[4];
+MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], uint4 (&a)[4], const char* b, bool adds) {
 #pragma unroll
-  for (int n = 0; n < 4; ++n) rows[n] = load_matrices(a + line * 128 + ((2 * n + lane / 16) ^ lane % 8) * 16);
-  start_warpgroup_mma(sum, rows, b, adds);
+  for (float& each : sum) each = adds ? each : 0;
+#pragma unroll
+  for (int n = 0; n < 4; ++n) add_step(sum, a[n], b, n);
+}
+
+template <int Count>
+MPK_DEVICE void start_warpgroup_mma(float (&sum)[Count], const char* a, const char* b, bool adds = true) {
+  const int lane = thread_index() % 32, line = thread_index() / 32 % 4 * 16 + lane % 16;
+#pragma unroll
+  for (float& each : sum) each = adds ? each : 0;
+  // Given several steps at once, ptxas loads ahead until no register is left, and then spills.
+#pragma unroll(Count > 32 ? 1 : 4)
+  for (int n = 0; n < 4; ++n) add_step(sum, load_matrices(a + line * 128 + ((2 * n + lane / 16) ^ lane % 8) * 16), b, n);
 }
 
 template <int AlongK, int AlongN, bool Transposed, int Count, int Steps, class Offset>

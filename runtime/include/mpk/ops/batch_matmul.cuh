@@ -15,6 +15,10 @@ class BatchMatmul {
   static constexpr int kPieces = Weights::kPieces, kOwn = Weights::kOwn;
   static constexpr int kTogether = Group == Count * round_up(Columns, 8) ? Count : 1, kWidth = Group / kTogether;
   static constexpr bool kAhead = kEights * kOwn <= 2;  // the registers have room for the next piece of x
+  // Many rows of x leave no room for a pair of a plain weight. Then x is the A operand, and halves come one by one.
+  static constexpr bool kByHalves = kEights > (kBulkCopy ? 2 : 1) && Encoding::kHeaderBytes == 0;
+  // Unrolled, a weight's products take no registers until they are there.
+  static constexpr bool kUnrolled = kEights > 2 && Columns <= kWidth;
   static_assert(Tile<Rows, Columns>::kNarrow && kWidth % 8 == 0);
 
  public:
@@ -42,18 +46,21 @@ class BatchMatmul {
     Products products = {};
     Piece next;
     if constexpr (kAhead) next = request(x, weights, 0);
-#pragma unroll 1
+#pragma unroll(kUnrolled ? Count : 1)
     for (int leader = 0; leader < Count; leader += kTogether)
 #pragma unroll 1
-      for (int group = 0; group < width; group += kWidth) {
+      for (int group = 0; group < width && (!kUnrolled || group == 0); group += kWidth) {
         const bool last = leader + kTogether == Count && (Columns <= kWidth || group + kWidth >= width);
 #pragma unroll 1
         for (int piece = 0; piece < kPieces; ++piece) {
           const Piece own = as_operands(kAhead ? next : request(x, weights, piece), weights, piece);
           if (kAhead && !(last && piece + 1 == kPieces)) next = request(x, weights, piece + 1 < kPieces ? piece + 1 : 0);
 #pragma unroll 1
-          for (int n = 0; n < kTogether; ++n)
-            multiply(ring, weights, decoding.encoding, own, piece, n, -Weights::skipped(decoding.row(leader + n)), least(width - group, kWidth));
+          for (int n = 0; n < kTogether; ++n) {
+            const int count = least(width - group, kWidth);
+            if constexpr (kByHalves) multiply_halves(ring, weights, own, piece, n, count);
+            else multiply(ring, weights, decoding.encoding, own, piece, n, -Weights::skipped(decoding.row(leader + n)), count);
+          }
         }
         sync_compute_warps();
         add_warps(products, leader, group, width);
@@ -65,11 +72,11 @@ class BatchMatmul {
   }
 
  private:
-  // The sums of 8 outputs. Even rows come first and there is padding, so that a warp's accesses fall on different banks.
+  // The sums of 8 outputs. For pairs, even rows come first. That and the padding put a warp's accesses on different banks.
   struct Sums {
     float of[kWarps][Rows][8], padding[8];
 
-    MPK_DEVICE static int place(int row) { return row % 2 * ceil_div(Rows, 2) + row / 2; }
+    MPK_DEVICE static int place(int row) { return kByHalves ? row : row % 2 * ceil_div(Rows, 2) + row / 2; }
   };
 
   static constexpr int kSumsPitch = sizeof(Sums) / sizeof(float);
@@ -113,7 +120,12 @@ class BatchMatmul {
         for (int i = 0; i < 2; ++i) passing[4 * i + major][minor ^ (4 * i + major)] = each_word(keep, planes[i], uint4{0, 2, 4, 6});
         ptx::sync_warp();
 #pragma unroll
-        for (int i = 0; i < 2; ++i) planes[i] = ptx::load_matrices(&passing[minor][minor ^ (4 * i + major)]);
+        for (int i = 0; i < 2; ++i) {
+          // An A operand takes words of two eights in turn, but ldmatrix would fill neighbouring registers.
+          const auto word = [&](int matrix) { return (&passing[lane() / 4][(lane() / 4) ^ (4 * i + matrix)].x)[lane() % 4]; };
+          if constexpr (kByHalves) planes[i] = each_word(word, uint4{0, 1, 2, 3});
+          else planes[i] = ptx::load_matrices(&passing[minor][minor ^ (4 * i + major)]);
+        }
         ptx::sync_warp();
       }
     return words;
@@ -149,6 +161,36 @@ class BatchMatmul {
         });
       }
       each_sum([](float sum, float& kept) { kept = sum; });
+    }
+  }
+
+  // The same for 8 outputs at a time.
+  MPK_DEVICE static void multiply_halves(RingReader& ring, const Weights& weights, const Piece& x, int piece, int n, int count) {
+    const int row = lane() / 4;
+    float* own = &scratch<Scratch>().eights[n * kWidth / 8].of[warp()][row][lane() % 4 * 2];
+#pragma unroll 1
+    for (int first = 0; first < count; first += 8, own += kSumsPitch) {
+      float sums[ceil_div(kEights, 2)][4] = {};
+      const auto each_eight = [&](auto visit) {
+#pragma unroll
+        for (int eight = 0; eight < kEights; ++eight)
+          if (8 * eight + 8 <= Rows || 8 * eight + row < Rows) visit(sums[eight / 2] + eight % 2 * 2, *reinterpret_cast<float2*>(own + 64 * eight));
+      };
+      const auto half = weights.take_half(ring, piece);
+      if (piece > 0) each_eight([](float* sum, float2 kept) { sum[0] = kept.x, sum[1] = kept.y; });
+      if (weights.has(piece, 0)) {
+        Slice<4> b;
+#pragma unroll
+        for (int plane = 0; plane < 4; ++plane) b.planes[plane] = Plain().plane(half.of[0], plane);
+#pragma unroll
+        for (int step = 0; step < 8; ++step)
+#pragma unroll
+          for (int eight = 0; eight < kEights; eight += 2) {
+            const uint2 upper = operand_of(x.of[0][eight], step), lower = operand_of(x.of[0][least(eight + 1, kEights - 1)], step);
+            Factors<Element>::mma(sums[eight / 2], {upper.x, lower.x, upper.y, lower.y}, operand_of(b, step));
+          }
+      }
+      each_eight([](float* sum, float2& kept) { kept = {sum[0], sum[1]}; });
     }
   }
 

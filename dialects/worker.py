@@ -7,8 +7,6 @@ WARPS = 8
 """Compute warps. Two more fetch: the loader and the scout. A wide step has a third, the feeder."""
 MAX_ROWS = 32
 """Rows in one task of a matmul that is not wide."""
-ROOMY_ROWS = 16
-"""More rows of such a matmul's input leave it few registers for anything else."""
 MAX_BATCH = 128
 """Requests in a decode step, and rows in one task of a wide matmul."""
 MAX_RESULT_ROWS = 32 * WARPS
@@ -80,8 +78,13 @@ def batch_outputs(rows: int) -> int:
     return budget // (4 * WARPS * rows * 2 * STAGE_ROWS) * 2 * STAGE_ROWS
 
 
+def is_crowded(rows: int, arch: int) -> bool:
+    """Whether its input leaves it few other registers. On Hopper, a decode step of so many rows is wide instead."""
+    return rows > 16 and arch != 90
+
+
 def batch_columns(rows: int, weights: int, arch: int) -> int:
-    """The most columns of its task. With many rows, only one quad of each row's products may wait in a lane."""
-    if rows <= ROOMY_ROWS or arch == 90:
+    """The most columns of its task. If it is crowded, only one quad of each row's products may wait in a lane."""
+    if not is_crowded(rows, arch):
         return NARROW_COLUMNS
     return NARROW_COLUMNS // 2 if weights == 1 else batch_outputs(rows)

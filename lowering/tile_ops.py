@@ -16,7 +16,6 @@ from mpk.dialects.functions import FUNCTIONS
 from mpk.dialects.syntax import float_literal
 from mpk.dialects.traits import Streams, has
 from mpk.dialects.types import element_of, shape_of
-from mpk.dialects.worker import ROOMY_ROWS
 from mpk.lowering.addresses import Address, index_text, moves_in_quads
 from mpk.lowering.caches import layer_of
 from mpk.lowering.layout import C_TYPES, KernelLayout, cached_type, piece_rows
@@ -37,11 +36,8 @@ class TaskPrinter:
         self.names: dict[SSAValue, str] = {}
         self.held: tile.MatmulOp | None = None
         first = next((op for op in self.ops if op.scratch_bytes), None)
-        self.leading = first if isinstance(first, tile.MatmulOp) and first.wide and not self.tagged_loads() else None
-        """A wide matmul that sums before the loads are requested, since its sums leave no registers for them."""
-        crowded = isinstance(first, tile.MatmulOp) and not first.wide and first.shape[0] > ROOMY_ROWS
-        self.first = first if crowded else self.leading
-        """A matmul that comes before all other ops, so that loads are not yet widened while it sums."""
+        self.leading = first if isinstance(first, tile.MatmulOp) and first.crowded and not self.tagged_loads() else None
+        """A matmul that sums before the loads are requested, since it leaves no registers for them."""
 
     def address(self, region: SSAValue) -> Address:
         return Address(task.view_of(region), self.layout)
@@ -149,10 +145,13 @@ class TaskPrinter:
         return f"{kind}(strided({source.pointer}, {pitch}), {width})"
 
     def work(self) -> list[str]:
-        lines = [f"const auto sums = {self.sums(self.leading)};", *self.requests()] if self.leading else []
-        for op in sorted(self.ops, key=lambda op: op is not self.first):
+        wide = self.leading if self.leading and self.leading.wide else None
+        lines = [f"const auto sums = {self.sums(wide)};", *self.requests()] if wide else []
+        for op in sorted(self.ops, key=lambda op: op is not self.leading):
             lines += ["sync_compute_warps();"] if op in self.after_barriers else []
             lines += [] if _is_inlined(op) else [self.statement(op)]
+            if op is self.leading and not wide and (requests := self.requests()):
+                lines += [*requests, "sync_compute_warps();"]  # its own barriers do not part these from the stores
         return lines
 
     def statement(self, op: tile.TileOp) -> str:

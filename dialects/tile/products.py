@@ -162,6 +162,11 @@ class MatmulOp(ProductOp):
         return self.shape[0] >= worker.TALL_ROWS and not self.encoding
 
     @property
+    def crowded(self) -> bool:
+        """Whether it leaves no registers for other tiles while it sums."""
+        return self.wide is not None or (self.batched and worker.is_crowded(self.shape[0], Target.of(self).arch))
+
+    @property
     def stage_lines(self) -> int:
         """The outputs that a wide one's MMAs take."""
         return round_up(len(self.weights) * round_up(self.shape[1], STAGE_ROWS), 16 if self.tall else 128)

@@ -84,7 +84,7 @@ def is_crowded(rows: int, arch: int) -> bool:
 
 
 def batch_columns(rows: int, weights: int, arch: int) -> int:
-    """The most columns of its task. If it is crowded, only one quad of each row's products may wait in a lane."""
-    if not is_crowded(rows, arch):
-        return NARROW_COLUMNS
-    return NARROW_COLUMNS // 2 if weights == 1 else batch_outputs(rows)
+    """The most columns of its task, whose products wait in registers. Half of a narrow row is one quad in each lane."""
+    if is_crowded(rows, arch):
+        return NARROW_COLUMNS // 2 if weights == 1 else batch_outputs(rows)
+    return NARROW_COLUMNS // 2 if weights > 1 and rows > MAX_TILE_ROWS and arch != 90 else NARROW_COLUMNS

@@ -35,7 +35,7 @@ from mpk.passes.tiling.task_builder import ONE, ZERO, Span, TaskBuilder, Window,
 from mpk.passes.tiling.wide_cuts import Cut, WideLinear
 
 MAX_TILE_ELEMENTS = 32768
-"""A larger input of several rows would spill, or crowd the ring out of shared memory."""
+"""A larger input of several rows would spill, or crowd the ring out of shared memory. Only Hopper takes as much."""
 LEAST_WIDE_ROWS = 17
 LEAST_GROUPED_ROWS = 9
 WIDE_SHARED_BYTES = 160 * 1024
@@ -57,7 +57,8 @@ def is_best_wide(function: func.FuncOp, target: Target, groups: bool) -> bool:
 def fits_registers(function: func.FuncOp, most_rows: int = MAX_TILE_ROWS) -> bool:
     inputs = [shape_of(op.input) for op in function.walk() if isinstance(op, tensor.ProjectionOp)]
     sizes = [with_rows(shape, program.rows_of(function)) for shape in inputs]
-    return all(rows == 1 or (rows <= most_rows and rows * k <= MAX_TILE_ELEMENTS) for rows, k in sizes)
+    most = MAX_TILE_ELEMENTS if Target.of(function).arch == 90 else MAX_TILE_ELEMENTS * 3 // 4
+    return all(rows == 1 or (rows <= most_rows and rows * k <= most) for rows, k in sizes)
 
 
 def is_best_batched(function: func.FuncOp) -> bool:

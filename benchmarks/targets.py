@@ -64,9 +64,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["qwen3-8b", "llama-3.2-1b", "qwen3-0.6b"])
     parser.add_argument("--targets", nargs="+", default=list(TARGETS))
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 16, 32, 128])
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 32, 128, 256, 512, 1024])
     options = parser.parse_args()
-    cases, clean = list(product(sorted(options.rows, reverse=True), options.models, options.targets)), 0
+    every = product(sorted(options.rows, reverse=True), options.models, options.targets)
+    # Only Hopper has the larger kernels, which are for prompts.
+    cases = [case for case in every if case[0] <= MAX_BATCH or Target.named(case[2]).arch == kernels.HOPPER]
+    clean = 0
     with ProcessPoolExecutor(kernels.cores(), multiprocessing.get_context("fork")) as pool:
         texts = dict(zip(options.models, pool.map(traced, options.models), strict=True))
         reports = [pool.submit(report, texts[model], name, rows) for rows, model, name in cases]

@@ -178,7 +178,11 @@ class KernelPrinter:
         waits = [line for family in families for line in self.waits(family, run)]
         waits += ["sync_compute_warps();"] if waits else []
         alike = not any(_among(event.consumers, grid) for family in families for event in family.events)
-        lines += block("if (done == 0)", waits) if waits and alike and self.loops(run) else waits
+        once, before = waits and alike and self.loops(run), []
+        if once and layout.crowded and not run.dynamic:  # in the loop, a counter's address would hold two registers
+            before = block(f"if (first_task({run.first.value.data}) < {grid.count})", waits)
+        else:
+            lines += block("if (done == 0)", waits) if once else waits
         lines += body.requests() if not body.leading else []
         if tagged := body.tagged_loads():
             lines += [] if layout.schedule.wait_to_fetch else body.hold()
@@ -196,7 +200,7 @@ class KernelPrinter:
         tasks = self.own_tasks(run, "take_claim()", [*lines, "++done;"] if self.loops(run) else lines)
         if self.loops(run):
             tasks = ["int done = 0;", *tasks, *(line for family in joint for line in self.signals(family, "done"))]
-        return self.function("run", "Worker& worker", grid, tasks)
+        return self.function("run", "Worker& worker", grid, [*before, *tasks])
 
     def record(self, grid: task.GridOp, time: str) -> list[str]:
         if not self.layout.schedule.profile:

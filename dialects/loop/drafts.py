@@ -19,6 +19,7 @@ from mpk.dialects.loop.base import (
 )
 from mpk.dialects.syntax import Op, define
 from mpk.dialects.types import shape_of, tensor_type
+from mpk.dialects.worker import MAX_BATCH
 
 LONGEST_MATCH = 16
 MAX_HISTORY = 2**16
@@ -154,10 +155,10 @@ def _expect_checked(op: Op, phase: PhaseOp) -> None:
         f"{'its' if op.parent_op() is phase else 'the next'} phase must commit the tokens of an mpk_loop.accept",
     )
     width, rows = _width(serve), serve.steps[0].attributes.get(task.ROWS)
-    fits = isinstance(rows, IntegerAttr) and rows.value.data % width == 0
+    fits = isinstance(rows, IntegerAttr) and rows.value.data % width == 0 and rows.value.data <= MAX_BATCH
     op.require(
         fits and all(step.attributes.get(name) == rows for step in serve.steps for name in (task.ROWS, task.REQUESTS)),
-        f"the step's {task.ROWS} and {task.REQUESTS} must be one multiple of {width}",
+        f"the step's {task.ROWS} and {task.REQUESTS} must be one multiple of {width}, up to {MAX_BATCH}",
     )
 
 

@@ -109,6 +109,7 @@ class _Attention:
         fitting = (n for n in range(1, most) if most % n == 0 and heads * size <= n * APPENDED_COLUMNS)
         cuts = most if cuts_heads(self.fused) else next(fitting, most)
         tiles = (heads * (1 + (self.gate is not None)) + 2 * kv_heads) // cuts
+        size = max(size, 32 * tile.QUAD)  # a narrower head takes as many registers
         height = math.gcd(self.rows, builder.row_height(self.rows, tiles * size))
         body, own = TaskBuilder((self.rows // height, cuts), builder.buffer_of, self.fused), Span.part(1, heads // cuts)
         buffers = [

@@ -104,6 +104,17 @@ def test_an_unfused_model_takes_prompts_with_several_heads_in_a_task(model):
     assert max(grid.count for grid in engine._decoder_of(32).layout.grids.values()) == 32
 
 
+def test_the_loop_of_a_kernel_for_long_prompts_ends_each_row_in_its_turn(model, device):
+    """Such a kernel keeps no count in registers while it runs a step."""
+    engine, prompts = engine_on(device, model, rows=3), random_tokens(model, 3, 1)
+    engine.load_kernels([144])
+    rows = [Row(token, 0, slot, wanted) for slot, ((token,), wanted) in enumerate(zip(prompts, (4, 1, 4), strict=True))]
+    stop = engine.decoder.generate(rows, ())[2][1:2]
+    expected = engine.decoder.generate(rows, stop)
+    assert list(map(len, expected)) == [4, 1, 2]
+    assert engine._decoder_of(144).generate(rows, stop) == expected
+
+
 def test_kernels_share_their_activations(model):
     engine = engine_on(
         "emulator",

@@ -20,6 +20,8 @@ struct TensorMap {
 constexpr int kThreads = kWarps * 32;
 constexpr int kLoaderWarp = kWarps, kSchedulerWarp = kWarps + 2, kFeederWarp = kWarps + 3;
 constexpr int kBlockThreads = kThreads + (kWide ? 128 : kRemoteSchedulers ? 96 : 64);
+// The sums of such a step take nearly all registers. So what outlives a task is read from shared memory, or worked out again.
+constexpr bool kCrowded = kRows > 128;
 
 MPK_DEVICE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 MPK_DEVICE constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }
@@ -57,6 +59,7 @@ struct Control {
   int token[kRows], position[kRows], slot[kRows];
   int piece_count;
   Piece pieces[kPieceRows > 0 ? kRows : 1];
+  int worker;
 };
 static_assert(sizeof(Control) <= kControlBytes);
 
@@ -91,6 +94,7 @@ MPK_DEVICE bool start_block(const Launch& launch) {
   }
   if (ptx::thread_index() == 0) {
     shared.launch = launch;
+    if constexpr (kCrowded) shared.worker = ptx::block_index();
     shared.stopping = shared.steps_begun = shared.steps_fetched = shared.tasks_ready = shared.stages_requested = 0;
     shared.steps_granted = shared.claims_made = shared.claims_taken = 0;
   }

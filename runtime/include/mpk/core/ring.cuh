@@ -61,7 +61,7 @@ class RingReader {
   // Cheaper than the fence: the signal's address depends on `word`, which must depend on every read.
   MPK_DEVICE void release_after(uint32_t word) {
     ptx::sync_warp();
-    if (lane() == 0) ptx::barrier_arrive(&control().released[next.index + (word & zero)]);
+    if (lane() == 0) ptx::barrier_arrive(&control().released[next.index + (word & zero())]);
     next.advance();
   }
 
@@ -84,12 +84,15 @@ class RingReader {
   MPK_DEVICE void release_after(uint32_t word, StagePair pair) {
     ptx::sync_warp();
     if (const int own = lane(); own == 0 || (own == 1 && pair.second != pair.first))
-      ptx::barrier_arrive(&control().released[(own ? pair.second : pair.first) + (word & zero)]);
+      ptx::barrier_arrive(&control().released[(own ? pair.second : pair.first) + (word & zero())]);
   }
 
  private:
+  // One that no compiler can see through.
+  MPK_DEVICE uint32_t zero() const { return kCrowded ? control().launch.patience_ms < 0 : kept_zero; }
+
   RingCursor next;
-  uint32_t zero = control().launch.patience_ms < 0;  // one that no compiler can see through
+  uint32_t kept_zero = control().launch.patience_ms < 0;
 };
 
 // The compute warps' waits are bounded and they stop the block as they leave, so these are too.

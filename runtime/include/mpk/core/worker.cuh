@@ -12,6 +12,7 @@ struct Worker {
 
 // This worker's first task of a grid whose task 0 runs on worker `first`.
 MPK_DEVICE int first_task(int first) {
+  if constexpr (kCrowded) return uint32_t(control().worker + kWorkers - first) % kWorkers;
   const int task = ptx::block_index() - first;
   return task < 0 ? task + kWorkers : task;
 }
@@ -37,9 +38,13 @@ MPK_DEVICE void await_count(uint32_t site, const uint32_t* counter, uint32_t tar
   wait_until(site, [&] { return int(ptx::load_acquire(counter) - target) >= 0; });
 }
 
+MPK_DEVICE uint32_t next_epoch(const Worker& worker) {
+  return kCrowded ? uint32_t(control().launch.epoch) + control().steps_begun : worker.epoch + 1;
+}
+
 // Counters hold every step's signals so far. The caller follows its waits with a barrier.
 MPK_DEVICE void await_event(const Worker& worker, uint32_t site, const uint32_t* counter, int count) {
-  if (ptx::thread_index() == 0) await_count(site, counter, (worker.epoch + 1) * count);
+  if (ptx::thread_index() == 0) await_count(site, counter, next_epoch(worker) * count);
 }
 
 // Follows the barrier that ends a task, so that the release covers every thread's stores.

@@ -59,7 +59,8 @@ class TokenLoop {
 
   // Only arrives. Those who need the step's results, the rows' owners, wait for all arrivals as they take them.
   MPK_DEVICE void meet(Worker& worker) {
-    ++worker.epoch;
+    worker.epoch = next_epoch(worker);
+    if constexpr (kCrowded) recall();
     if (ptx::thread_index() == 0) ptx::increment_release(launch.meeting);
     if constexpr (kSpansRanks)
       if (ptx::block_index() == 0 && warp() == 0) tell_ranks(launch, worker.epoch);
@@ -82,6 +83,12 @@ class TokenLoop {
   MPK_DEVICE static int row() { return ptx::thread_index(); }
   MPK_DEVICE uint32_t* decision() const { return launch.meeting + kCounterPitch + row(); }
 
+  // A row that has not advanced in every step has ended, and wants no more.
+  MPK_DEVICE void recall() {
+    steps = control().steps_begun, wanted = 0;
+    if (row() < kRequests && control().position[row()] - launch.requests[kRows + row()] == steps - 1) wanted = launch.requests[3 * kRows + row()];
+  }
+
   // True if the host has cancelled the launch.
   MPK_DEVICE bool await_results(uint32_t epoch) const {
     const bool cancelled = kSpansRanks ? hear_ranks(launch, epoch) : ptx::load_host(launch.cancel);
@@ -91,7 +98,8 @@ class TokenLoop {
 
   MPK_DEVICE bool is_stop(int token) const {
     bool found = false;
-    for (int n = 0; n < launch.stop_count; ++n) found |= token == launch.stop_tokens[n];
+    // ptxas unrolls the loop unless it can end early, and then spills in a crowded kernel.
+    for (int n = 0; n < launch.stop_count && !(kCrowded && found); ++n) found |= token == launch.stop_tokens[n];
     return found;
   }
 

@@ -10,7 +10,7 @@ namespace mpk {
 template <int Width, int Longest>
 class DraftLoop : public TokenLoop {
   static constexpr int kBatch = kRows / Width;
-  static_assert(kRequests == kRows && kRows % Width == 0 && Width > 1);
+  static_assert(kRequests == kRows && kRows % Width == 0 && Width > 1 && !kCrowded);
 
  public:
   using TokenLoop::TokenLoop;

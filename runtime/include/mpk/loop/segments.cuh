@@ -32,6 +32,7 @@ MPK_DEVICE void list_pieces() {
   }
   sync_compute_warps();
   const int count = unsorted.count;
+#pragma unroll 1
   for (int n = ptx::thread_index(); n < count; n += kThreads) {
     const Found own = unsorted.pieces[n];
     int rank = 0, first_fresh = own.end - own.rows;

@@ -18,7 +18,6 @@ pytestmark = pytest.mark.gpu
 SECONDS = 45
 MATMULS = """
 import torch
-from random_graphs import assert_agrees
 a = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
 print(float((a @ a)[0, 0]), flush=True)
 while True:

@@ -100,6 +100,7 @@ def test_memcheck_is_clean(case, monkeypatch):
     subprocess.run(run, cwd=ROOT, check=True)  # builds the kernels, so that the time limit below finds only a hang
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # in torch's pool, an overrun would land in a neighbour
     sanitizer = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "1", "--report-api-errors", "no"]
+    sanitizer += ["--launch-timeout", "300"]  # on a busy host, imports outlast the default
     result = subprocess.run([*sanitizer, *run], cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     assert "ERROR SUMMARY: 0 errors" in result.stdout

@@ -23,7 +23,7 @@ def with_safe_stalls(cubin: bytes) -> bytes:
     for offset, size in _code_sections(cubin):
         low, high = np.frombuffer(mended, "<i8", size // 8, offset).reshape(-1, 2).T
         stalls, pairs, predicated = high >> STALL_BIT & 15, low >> 17 & 127, low >> 12 & 15 != ALWAYS
-        for at in np.flatnonzero((low & 0xFFF == CS2R) & (high >> 8 & 0xFF == SRZ)):
+        for at in np.flatnonzero((low & 0xFFF == CS2R) & (high >> 8 & 0xFF == SRZ)).tolist():
             for later in range(at + 1, min(at + CYCLES, len(low))):
                 if predicated[later] and pairs[later] == pairs[at]:
                     high[at] += max(CYCLES - stalls[at:later].sum(), 0) << STALL_BIT

@@ -64,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["qwen3-8b", "llama-3.2-1b", "qwen3-0.6b"])
     parser.add_argument("--targets", nargs="+", default=list(TARGETS))
-    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 32, 128, 256, 512, 1024])
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 4, 8, 16, 32, 128, 256, 512, 1024])
     options = parser.parse_args()
     every = product(sorted(options.rows, reverse=True), options.models, options.targets)
     # Only Hopper has the larger kernels, which are for prompts.

@@ -53,6 +53,7 @@ class TokenLoop {
     if constexpr (PieceRows > 0)
       if (!stopped) list_pieces<PieceRows>();
     if (ptx::thread_index() == 0) stopped ? stop_block() : ptx::store_shared_release(&control().steps_begun, steps + 1);
+    if constexpr (kCrowded) sync_compute_warps();  // all threads read that count, even in a worker with no task
     ++steps;
     return !stopped;
   }

@@ -1,4 +1,4 @@
-"""Runs printed CUDA with no GPU: the host's C++ compiler builds it against a twin of the PTX header."""
+"""Runs printed CUDA with no GPU: the host's C++ compiler builds it against twins of the PTX headers."""
 
 import ctypes
 import os

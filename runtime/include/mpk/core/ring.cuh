@@ -2,6 +2,7 @@
 // take them, and runs ahead of them across task boundaries: weights depend on no activation.
 #pragma once
 #include <mpk/core/boxes.cuh>
+#include <mpk/core/warpgroup_mma.cuh>
 
 namespace mpk {
 

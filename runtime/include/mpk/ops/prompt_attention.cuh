@@ -3,6 +3,7 @@
 // While it weighs a span's scores, the tensor cores add the values of the span before.
 // wgmma reads bfloat16 from shared memory, so codes are first widened there: keys by one warpgroup, and values by the other.
 #pragma once
+#include <mpk/core/warpgroup_mma.cuh>
 #include <mpk/ops/cache.cuh>
 #include <mpk/ops/softmax.cuh>
 

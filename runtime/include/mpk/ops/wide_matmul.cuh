@@ -8,6 +8,7 @@
 #pragma once
 #include <mpk/core/inputs.cuh>
 #include <mpk/core/transfer.cuh>
+#include <mpk/core/warpgroup_mma.cuh>
 #include <mpk/ops/matmul.cuh>
 
 namespace mpk {

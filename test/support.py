@@ -103,6 +103,12 @@ def random_model(config, seed=0, device="cpu", eager=False, auto=None):
     return model
 
 
+def small_model(**changes):
+    """On the GPU, and large enough to give all SMs work."""
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64, "max_position_embeddings": 4096}
+    return random_model(tiny_config("qwen3", vocab_size=5003, **sizes | changes), device="cuda")
+
+
 def engine_for(model, device, ranks=None, **options):
     checkpoint = Checkpoint(model)
     weights = checkpoint.weights()

@@ -16,7 +16,7 @@ from mpk.passes.tensor.encode_cache import EncodeCache
 from mpk.passes.tensor.encode_weights import EncodeWeights
 from mpk.runtime.interpret.decoding import Row, Segment
 from mpk.runtime.state.paged_cache import NAN_CODE
-from support import engine_for, published_config, random_model, random_tokens, tiny_config
+from support import engine_for, published_config, random_tokens, small_model
 
 pytestmark = pytest.mark.gpu
 CONTEXT = 4096
@@ -24,8 +24,7 @@ CONTEXT = 4096
 
 @pytest.fixture(scope="module")
 def model():
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64, "max_position_embeddings": 32768}
-    return random_model(tiny_config("qwen3", vocab_size=5003, **sizes), device="cuda")
+    return small_model(max_position_embeddings=32768)
 
 
 def test_requests_that_join_and_leave_a_batch_of_32_get_the_same_tokens_as_alone(model):

@@ -12,7 +12,7 @@ from random_graphs import assert_agrees
 
 import mpk
 from mpk.runtime.launch import kernel
-from support import random_model, random_tokens, tiny_config
+from support import random_tokens, small_model
 
 pytestmark = pytest.mark.gpu
 SECONDS = 45
@@ -71,8 +71,7 @@ def test_kernels_that_each_need_all_sms_wait_for_them(monkeypatch):
 
 
 def test_requests_that_others_keep_joining_get_the_same_tokens_as_alone(start_neighbours):
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "head_dim": 64, "max_position_embeddings": 4096}
-    model = random_model(tiny_config("qwen3", vocab_size=5003, num_hidden_layers=8, **sizes), device="cuda")
+    model = small_model(num_hidden_layers=8)
     prompts, settings, done = random_tokens(model, 2, 40), [{}, {"temperature": 0.8, "seed": 1}], threading.Event()
     with mpk.LLM(model, "cuda", max_batch=4) as llm, ThreadPoolExecutor(4) as threads:
 

@@ -14,17 +14,11 @@ from support import (
     deadlocked,
     engine_for,
     example_tensors,
-    random_model,
-    tiny_config,
+    small_model,
 )
 
 pytestmark = pytest.mark.gpu
 PROMPTS = [[5, 6, 7]]
-
-
-def small_model(inner=1536):
-    sizes = {"hidden_size": 576, "intermediate_size": inner, "head_dim": 64, "max_position_embeddings": 4096}
-    return random_model(tiny_config("qwen3", vocab_size=5003, **sizes), device="cuda")
 
 
 @pytest.fixture
@@ -52,7 +46,7 @@ def test_an_older_cards_code_runs_from_its_ptx(name, rows):
         pytest.skip(f"this GPU is older than the {name}")
     sms = min(named.sms, card.multi_processor_count)
     target = replace(named, sms=sms, shared_bytes=min(named.shared_bytes, card.shared_memory_per_block_optin))
-    model = small_model(2112)  # so that the down projection is split along K
+    model = small_model(intermediate_size=2112)  # so that the down projection is split along K
     assert_correct(engine_for(model, "cuda", target=target, rows=rows), model, prompt_length=300)
 
 

@@ -48,10 +48,11 @@ class Outcome(NamedTuple):
 def run(case):
     try:
         engine = build(case)
+        logits, rows = prefill(engine, case)
     finally:
         all_built.wait()
     with the_gpu:
-        return observe(engine, case)
+        return observe(engine, logits, rows)
 
 
 def build(case):
@@ -83,13 +84,17 @@ def build(case):
     return Engine(config, weights, device, chosen, Ranks(case.ranks) if case.ranks else None)
 
 
-def observe(engine, case):
+def prefill(engine, case):
+    engine.segment_sizes = engine.segment_sizes[:1]  # prompts are not timed, so one kernel for them is enough
+    prompts = [[7 * n % engine.vocabulary for n in range(options.context + 2)]] * case.rows
+    return engine.logits(prompts, options.context), engine.start(prompts, [4] * case.rows)
+
+
+def observe(engine, logits, rows):
     from mpk.bench.timeline import Timeline
 
-    tokens = [7 * n % engine.vocabulary for n in range(options.context + 2)]
     kernel, layout = engine.decoder, engine.decoder.layout
-    logits, timelines, made, repeats = engine.logits([tokens] * case.rows, options.context), [], [], True
-    rows = engine.start([tokens] * case.rows, [4] * case.rows)
+    timelines, made, repeats = [], [], True
     for _ in range(options.runs):
         new = kernel.generate(rows, ())
         last = [memory[layout.result_buffers()[0]].clone() for memory in kernel.memories]

@@ -36,7 +36,7 @@ def source_of(text: str, target: Target, rows: int) -> str:
     module = kernels.with_rows(program.parse(text), rows)
     target.attach(module)
     fused = pipeline.run_passes(module, pipeline.STAGES["fused"])
-    step = kernels.with_rows(fused, rows, min(rows, MAX_BATCH) if kernels.takes_segments(fused, rows) else None)
+    step = kernels.with_rows(fused, rows, min(rows, MAX_BATCH) if kernels.takes_segments(target, rows) else None)
     return schedule_here(step, [*pipeline.STAGES["task"], *pipeline.STAGES["sched"]])[1]
 
 
@@ -66,9 +66,11 @@ def main() -> None:
     parser.add_argument("--targets", nargs="+", default=list(TARGETS))
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 4, 8, 16, 32, 128, 256, 512, 1024])
     options = parser.parse_args()
-    every = product(sorted(options.rows, reverse=True), options.models, options.targets)
-    # Only Hopper has the larger kernels, which are for prompts.
-    cases = [case for case in every if case[0] <= MAX_BATCH or Target.named(case[2]).arch == kernels.HOPPER]
+    cases = [
+        (rows, model, name)
+        for rows, model, name in product(sorted(options.rows, reverse=True), options.models, options.targets)
+        if rows <= MAX_BATCH or kernels.takes_segments(Target.named(name), rows)
+    ]
     clean = 0
     with ProcessPoolExecutor(kernels.cores(), multiprocessing.get_context("fork")) as pool:
         texts = dict(zip(options.models, pool.map(traced, options.models), strict=True))

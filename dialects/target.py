@@ -32,6 +32,11 @@ class Target:
         return self.arch >= 90
 
     @property
+    def wgmma(self) -> bool:
+        """Whether tensor cores take factors from shared memory, and compute warps can take others' registers."""
+        return self.arch == 90
+
+    @property
     def multicast(self) -> bool:
         """Whether one copy can land in two SMs. Later chips allow it too, but not all do it in hardware."""
         return self.arch == 90

@@ -3,6 +3,8 @@
 The printer hands these constants to the device headers, which check their own layouts against them.
 """
 
+from mpk.dialects.target import Target
+
 WARPS = 8
 """Compute warps. Two more fetch: the loader and the scout. A wide step has a third, the feeder."""
 MAX_ROWS = 32
@@ -57,19 +59,19 @@ def span_positions(size: int, large: bool) -> int:
     return BLOCK_POSITIONS * (4 if size <= 128 and not large else 2)
 
 
-def wide_outputs(tall: bool, arch: int) -> int:
+def wide_outputs(tall: bool, target: Target) -> int:
     """The most outputs of a wide matmul's task. Two sets of sums must fit the registers, of which Hopper has more."""
-    return 192 if tall and arch == 90 else 128
+    return 192 if tall and target.wgmma else 128
 
 
-def roomy_outputs(rows: int, arch: int) -> int:
+def roomy_outputs(rows: int, target: Target) -> int:
     """As many as leave it registers to spare. Without `wgmma`, its factors need some too."""
-    return 96 if rows >= TALL_ROWS and arch != 90 else 128
+    return 96 if rows >= TALL_ROWS and not target.wgmma else 128
 
 
-def wide_rows(bare: bool, arch: int) -> int:
+def wide_rows(bare: bool, target: Target) -> int:
     """The most rows of such a task. Only Hopper has registers for them all, unless it has no decoder or epilogue."""
-    return MAX_BATCH if bare or arch == 90 else MAX_BATCH // 2
+    return MAX_BATCH if bare or target.wgmma else MAX_BATCH // 2
 
 
 def batch_outputs(rows: int) -> int:
@@ -78,13 +80,13 @@ def batch_outputs(rows: int) -> int:
     return budget // (4 * WARPS * rows * 2 * STAGE_ROWS) * 2 * STAGE_ROWS
 
 
-def is_crowded(rows: int, arch: int) -> bool:
-    """Whether its input leaves it few other registers. On Hopper, a decode step of so many rows is wide instead."""
-    return rows > 16 and arch != 90
+def input_fills_registers(rows: int, target: Target) -> bool:
+    """Whether it has few others left. On Hopper, a decode step of so many rows is wide instead."""
+    return rows > 16 and not target.wgmma
 
 
-def batch_columns(rows: int, weights: int, arch: int) -> int:
+def batch_columns(rows: int, weights: int, target: Target) -> int:
     """The most columns of its task, whose products wait in registers. Half of a narrow row is one quad in each lane."""
-    if is_crowded(rows, arch):
+    if input_fills_registers(rows, target):
         return NARROW_COLUMNS // 2 if weights == 1 else batch_outputs(rows)
-    return NARROW_COLUMNS // 2 if weights > 1 and rows > MAX_TILE_ROWS and arch != 90 else NARROW_COLUMNS
+    return NARROW_COLUMNS // 2 if weights > 1 and rows > MAX_TILE_ROWS and not target.wgmma else NARROW_COLUMNS

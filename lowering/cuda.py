@@ -122,7 +122,7 @@ class KernelPrinter:
         lines = [f"inline constexpr int {name} = {value};" for name, value in values.items()]
         bulk = layout.target.bulk_copy
         flags = {"kBulkCopy": bulk, "kLoaderIsWarp": not bulk, "kWide": layout.wide, "kSpansRanks": layout.spans_ranks}
-        flags["kPairs"] = bool(layout.paired)
+        flags |= {"kPairs": bool(layout.paired), "kCrowded": layout.crowded}
         return [*lines, *(f"inline constexpr bool {name} = {str(value).lower()};" for name, value in flags.items())]
 
     def loops(self, run: sched.RunOp) -> bool:

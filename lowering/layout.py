@@ -139,7 +139,7 @@ class KernelLayout:
         self.ranks, self.spans_ranks = ranks_of(self.function), spans_ranks(self.function)
         self.remote_schedulers = max(schedule.schedulers.values(), default=-1) + 1
         self.crowded = self.decodes and self.rows > worker.MAX_BATCH
-        """As kCrowded in block.cuh."""
+        """Whether sums take nearly all registers. What outlives a task is then kept in shared memory, or made anew."""
         self.threads = WIDE_BLOCK_THREADS if self.wide else BLOCK_THREADS + 32 * (self.remote_schedulers > 0)
         self.shared_bytes = shared_memory.shared_bytes(self.function, schedule.pages.value.data, schedule.stage_slices)
         self.grids = {grid.label: grid for grid in loop.grids_with(self.function)}

@@ -36,7 +36,8 @@ class TaskPrinter:
         self.names: dict[SSAValue, str] = {}
         self.held: tile.MatmulOp | None = None
         first = next((op for op in self.ops if op.scratch_bytes), None)
-        self.leading = first if isinstance(first, tile.MatmulOp) and first.crowded and not self.tagged_loads() else None
+        matmul = first if isinstance(first, tile.MatmulOp) else None
+        self.leading = matmul if matmul and matmul.fills_registers and not self.tagged_loads() else None
         """A matmul that sums before the loads are requested, since it leaves no registers for them."""
 
     def address(self, region: SSAValue) -> Address:

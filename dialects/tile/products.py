@@ -162,9 +162,9 @@ class MatmulOp(ProductOp):
         return self.shape[0] >= worker.TALL_ROWS and not self.encoding
 
     @property
-    def crowded(self) -> bool:
-        """Whether it leaves no registers for other tiles while it sums."""
-        return self.wide is not None or (self.batched and worker.is_crowded(self.shape[0], Target.of(self).arch))
+    def fills_registers(self) -> bool:
+        """Whether it leaves none for other tiles while it sums."""
+        return self.wide is not None or (self.batched and worker.input_fills_registers(self.shape[0], Target.of(self)))
 
     @property
     def stage_lines(self) -> int:
@@ -190,7 +190,7 @@ class MatmulOp(ProductOp):
             plain = len(self.weights) == 1 and not (self.batched or self.splits or self.encoding or weight.cut_axes)
             return plain and rows <= MAX_TILE_ROWS and weight.extents[-1] == self.k and can_fold(columns, self.k)
         if self.wide:
-            (rows, columns), most = self.shape, worker.wide_outputs(self.tall, Target.of(self).arch)
+            (rows, columns), most = self.shape, worker.wide_outputs(self.tall, Target.of(self))
             fits = rows <= worker.MAX_BATCH and self.stage_lines <= most and self.k % worker.WIDE_DEPTH == 0
             return fits and columns % QUAD == 0 and starts_at_units(self.weights)
         return super().has_gpu_form if self.batched else self.shape[0] <= MAX_TILE_ROWS

@@ -57,7 +57,7 @@ def is_best_wide(function: func.FuncOp, target: Target, groups: bool) -> bool:
 def fits_registers(function: func.FuncOp, most_rows: int = MAX_TILE_ROWS) -> bool:
     inputs = [shape_of(op.input) for op in function.walk() if isinstance(op, tensor.ProjectionOp)]
     sizes = [with_rows(shape, program.rows_of(function)) for shape in inputs]
-    most = MAX_TILE_ELEMENTS if Target.of(function).arch == 90 else MAX_TILE_ELEMENTS * 3 // 4
+    most = MAX_TILE_ELEMENTS if Target.of(function).wgmma else MAX_TILE_ELEMENTS * 3 // 4
     return all(rows == 1 or (rows <= most_rows and rows * k <= most) for rows, k in sizes)
 
 
@@ -92,7 +92,7 @@ class ColumnCut:
         self.encoded = any(recipe.encoding for recipe in recipes)
         self.splits = self.count_splits(width)
         self.wide = builder.wide and self.can_be_wide()
-        most = wide_rows(self.splits > 1 and not self.encoded, Target.of(fused).arch)
+        most = wide_rows(self.splits > 1 and not self.encoded, Target.of(fused))
         self.height = even_height(self.rows, most) if self.wide else MAX_ROWS
         self.size, self.parts = self.cut(width)
         self.tasks = ceil_div(width, self.size)
@@ -122,14 +122,14 @@ class ColumnCut:
         if grain > NARROW_COLUMNS:
             raise UnsupportedError(f"a row may choose at most {NARROW_COLUMNS // tile.INTERLEAVE} experts on a GPU")
         workers, together = self.builder.workers, ceil_div(self.rows, self.height) * parts
-        shares, arch = max(1, workers // together), Target.of(self.fused).arch
+        shares, target = max(1, workers // together), Target.of(self.fused)
         if self.wide:
             grain = STAGE_ROWS
-            fewest = ceil_div(width, max(roomy_outputs(self.height, arch) // len(self.starts) // grain, 1) * grain)
+            fewest = ceil_div(width, max(roomy_outputs(self.height, target) // len(self.starts) // grain, 1) * grain)
             shares = ceil_div(fewest * together, workers) * workers // together
         elif self.batched or experts or isinstance(self.collective, tensor.AllReduceOp):
             rows, dense = min(self.rows, self.height), isinstance(self.linear, tensor.LinearOp)
-            most = batch_columns(rows, len(self.starts), arch) if dense else NARROW_COLUMNS
+            most = batch_columns(rows, len(self.starts), target) if dense else NARROW_COLUMNS
             shares *= ceil_div(width, shares * (most // grain * grain))
         return round_up(max(ceil_div(width, shares), min(width, STAGE_ROWS)), grain)
 
@@ -148,7 +148,7 @@ class ColumnCut:
             return Cut(self.count_columns(width, parts), parts)
         sizes = groups, self.height, shape_of(self.linear.input)[1], width, len(self.starts), self.builder.workers
         tall = self.height >= TALL_ROWS and not self.encoded
-        most = wide_outputs(tall, target.arch)
+        most = wide_outputs(tall, target)
         return WideLinear(*sizes, target.multicast, 16 if tall else most).best_cut(most, self.splits)
 
     def can_be_wide(self) -> bool:

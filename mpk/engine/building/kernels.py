@@ -31,7 +31,6 @@ EMULATED_SEGMENT_SIZES = SEGMENT_SIZES[:1]
 """The emulator's time grows with the rows, so a larger kernel would save it none."""
 FOLLOWER, FOLLOWER_ROWS = 0, 256
 """In place of a batch with drafts: the kernel in which a smaller model takes the tokens that it has not seen."""
-HOPPER = 90
 SAVING = "saving"
 """In place of a device: cubins for a saved program, which any machine with nvcc can make."""
 
@@ -56,16 +55,16 @@ def batch_sizes(rows: int) -> list[int]:
     return [*(size for size in BATCH_SIZES if size < rows), rows]
 
 
-def takes_segments(fused: ModuleOp, rows: int) -> bool:
+def takes_segments(target: Target, rows: int) -> bool:
     """Only Hopper multiplies many rows fast enough in the kernel to beat torch's prefill."""
-    return Target.of(fused).arch == HOPPER and rows >= LEAST_WIDE_ROWS
+    return target.wgmma and rows >= LEAST_WIDE_ROWS
 
 
 def segment_sizes(fused: ModuleOp, device: str) -> list[int]:
     """The rows of the kernels that take prompts. If there are none, torch prefills."""
     sizes = {"cpu": (), "emulator": EMULATED_SEGMENT_SIZES}.get(device, SEGMENT_SIZES)
     batch = program.rows_of(program.entry_of(fused))
-    return [size for size in sorted({*sizes, batch}) if sizes and takes_segments(fused, size)]
+    return [size for size in sorted({*sizes, batch}) if sizes and takes_segments(Target.of(fused), size)]
 
 
 def with_rows(fused: ModuleOp, rows: int, requests: int | None = None) -> ModuleOp:
@@ -79,9 +78,9 @@ def with_rows(fused: ModuleOp, rows: int, requests: int | None = None) -> Module
 
 def start_building(fused: ModuleOp, sizes: Sequence[int], options: Sequence[ModulePass], device: str) -> Pending:
     """`fused` has the rows of the largest batch, which `options` are meant for."""
-    batch = program.rows_of(program.entry_of(fused))
+    batch, target = program.rows_of(program.entry_of(fused)), Target.of(fused)
     modules = {
-        rows: with_rows(fused, rows, min(rows, batch) if takes_segments(fused, rows) else None) for rows in sizes
+        rows: with_rows(fused, rows, min(rows, batch) if takes_segments(target, rows) else None) for rows in sizes
     }
     wider = list(map(_for_prompts, options))
     return _start({rows: (module, options if rows <= batch else wider) for rows, module in modules.items()}, device)

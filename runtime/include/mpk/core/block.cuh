@@ -20,8 +20,6 @@ struct TensorMap {
 constexpr int kThreads = kWarps * 32;
 constexpr int kLoaderWarp = kWarps, kSchedulerWarp = kWarps + 2, kFeederWarp = kWarps + 3;
 constexpr int kBlockThreads = kThreads + (kWide ? 128 : kRemoteSchedulers ? 96 : 64);
-// The sums of such a step take nearly all registers. So what outlives a task is read from shared memory, or worked out again.
-constexpr bool kCrowded = kRows > 128;
 
 MPK_DEVICE constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 MPK_DEVICE constexpr int round_up(int count, int size) { return ceil_div(count, size) * size; }

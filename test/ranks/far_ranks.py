@@ -39,7 +39,7 @@ class FarFromItself(Processes):
 if __name__ == "__main__":
     from torch.distributed import _symmetric_memory
 
-    faulthandler.dump_traceback_later(60, exit=True)  # says where it hangs
+    faulthandler.dump_traceback_later(300, exit=True)  # says where it hangs; nvcc alone can take a minute
     count, rows = map(int, sys.argv[1:])
     torch.cuda.set_device(0)
     _symmetric_memory.set_backend("NVSHMEM")

@@ -13,7 +13,7 @@ import torch
 from mpk.common.errors import Error, first_line
 from mpk.dialects.target import Target
 from mpk.lowering.layout import KernelLayout
-from mpk.runtime.launch import driver_calls, nvcc, stalls
+from mpk.runtime.launch import driver_calls, nvcc
 
 INSTALL = "pip install pycuda cuda-bindings nvidia-ml-py"
 MEMINFO = Path("/proc/meminfo")
@@ -91,14 +91,6 @@ def has_watchdog(device: torch.device) -> bool:
         return bool(driver.Device(device.index).get_attribute(driver.device_attribute.KERNEL_EXEC_TIMEOUT))
 
 
-def binary_for(arch: int, source: str, target: Target, cubin: bytes | None) -> bytes:
-    """What a GPU of that architecture loads. `cubin` is `source` compiled for `target`, perhaps long ago."""
-    if not target.has_cubin_for(arch):  # the driver finishes the PTX of an older target
-        return nvcc.compile_source(source, target.arch, "ptx")
-    cubin = cubin or nvcc.compile_source(source, target.arch)
-    return stalls.with_safe_stalls(cubin) if target.arch <= stalls.LAST_ARCH else cubin
-
-
 class GpuLauncher:
     def __init__(
         self, source: str, layout: KernelLayout, device: torch.device, ranks: int = 1, cubin: bytes | None = None
@@ -122,7 +114,12 @@ class GpuLauncher:
 
     def _load(self, source: str, arch: int) -> int:
         """Gives the module's handle."""
-        module = driver_calls.load_module(binary_for(arch, source, self.layout.target, self.cubin))
+        target = self.layout.target
+        if target.has_cubin_for(arch):
+            binary = self.cubin or nvcc.compile_source(source, target.arch)
+        else:  # the driver finishes the PTX of an older target
+            binary = nvcc.compile_source(source, target.arch, "ptx")
+        module = driver_calls.load_module(binary)
         weakref.finalize(self, _unload, self.context, module).atexit = False
         return module
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mpk.common.errors import Error
-from mpk.runtime.launch import compile_cache
+from mpk.runtime.launch import compile_cache, stalls
 
 OPTIONS = ["-std=c++17", "-w"]
 FAILED = "nvcc failed; `mpk compile --emit cuda` prints its input\n{}"
@@ -67,4 +67,5 @@ def _cached(source: str, arch: int, kind: str, linking: str, build: Callable[[],
         raise Error(missing)
     version = subprocess.run(["nvcc", "--version"], capture_output=True, text=True).stdout
     key = [source, version, f"{arch} {OPTIONS} {linking}", *compile_cache.header_texts(compile_cache.INCLUDE)]
-    return compile_cache.contents_of(compile_cache.cached(key, f".{kind}", build))
+    binary = compile_cache.contents_of(compile_cache.cached(key, f".{kind}", build))
+    return stalls.with_safe_stalls(binary) if kind == "cubin" and arch <= stalls.LAST_ARCH else binary

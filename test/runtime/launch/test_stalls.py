@@ -2,8 +2,8 @@ import struct
 
 import pytest
 
-from mpk.dialects.target import TARGETS
-from mpk.runtime.launch import gpu, nvcc
+from mpk.runtime.distributed import nvshmem
+from mpk.runtime.launch import nvcc
 from mpk.runtime.launch.stalls import with_safe_stalls
 
 NULL_CHECK = [
@@ -40,12 +40,15 @@ def test_all_else_is_left_alone():
 
 
 @pytest.mark.skipif(bool(nvcc.obstacle()), reason="needs nvcc")
-@pytest.mark.parametrize("saved", [False, True])
-def test_a_cubin_is_mended_as_it_is_loaded(saved, monkeypatch):
+def test_a_cubin_is_mended_as_it_leaves_the_cache(monkeypatch, tmp_path):
     cubin, nop = nvcc.compile_without_driver(SOURCE, 90), code([(0x7918, 0x000FC00000000000)])
     assert 5 * nop in cubin
     faulty = cubin.replace(5 * nop, code(NULL_CHECK), 1)
-    monkeypatch.setattr(nvcc, "compile_source", lambda *_: cubin if saved else faulty)
-    assert with_safe_stalls(elf(NULL_CHECK))[128:] in gpu.binary_for(
-        90, SOURCE, TARGETS["h100"], faulty if saved else None
-    )
+    monkeypatch.setattr(nvcc.compile_cache, "contents_of", lambda _: faulty)
+    assert with_safe_stalls(elf(NULL_CHECK))[128:] in nvcc.compile_without_driver(SOURCE, 90)
+
+    (tmp_path / "include/non_abi").mkdir(parents=True)
+    (tmp_path / "include/non_abi/nvshmem_version.h").touch()
+    monkeypatch.setattr(nvshmem, "package_folder", lambda: tmp_path)
+    monkeypatch.setattr(nvcc.compile_cache, "cached", lambda *_: None)
+    assert with_safe_stalls(elf(NULL_CHECK))[128:] in nvshmem.compile_and_link(SOURCE, 90)

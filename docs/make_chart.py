@@ -1,4 +1,4 @@
-"""Draws speed.svg from speed.jsonl and speed-pytorch.jsonl, lines that `mpk bench --json` printed. Needs matplotlib."""
+"""Draws speed.svg from speed.jsonl, lines that `mpk bench --json` printed. Needs matplotlib."""
 
 import json
 from itertools import groupby
@@ -34,13 +34,7 @@ def draw_model(axes: Axes, reports: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
-    files = (
-        map(json.loads, (FOLDER / name).read_text().splitlines()) for name in ("speed.jsonl", "speed-pytorch.jsonl")
-    )
-    reports = [
-        ours | {"results": ours["results"] | theirs["results"], "floor_ms": min(ours["floor_ms"], theirs["floor_ms"])}
-        for ours, theirs in zip(*files, strict=True)
-    ]
+    reports = [json.loads(line) for line in (FOLDER / "speed.jsonl").read_text().splitlines()]
     models = [list(own) for _, own in groupby(reports, lambda report: report["model"])]
     # Text stays text, and the same figures give the same file.
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "mpk", "font.size": 9})

@@ -66,10 +66,10 @@ def test_links_lead_to_files_and_headings():
 
 def test_the_table_of_speeds_and_the_chart_are_the_benchmarks_output():
     table, chart = ((ROOT / "docs" / name).read_text() for name in ("speed.md", "speed.svg"))
-    files = ((ROOT / "docs" / name).read_text().splitlines() for name in ("speed.jsonl", "speed-pytorch.jsonl"))
-    for report, peer in (map(json.loads, lines) for lines in zip(*files, strict=True)):
-        ours, theirs = (min(result["ms_per_token"] for result in each["results"].values()) for each in (report, peer))
-        floor = min(report["floor_ms"], peer["floor_ms"])
+    for report in map(json.loads, (ROOT / "docs" / "speed.jsonl").read_text().splitlines()):
+        times = {name: result["ms_per_token"] for name, result in report["results"].items()}
+        ours, floor = times["mpk"], report["floor_ms"]
+        theirs = min(ms for name, ms in times.items() if name.startswith("PyTorch"))
         row = f"| {report['batch']} | {floor:.3f} | {ours:.3f} | {ours / floor:.2f} | {theirs:.3f} |"
         assert row in table.replace("**", "")
         assert f">{ours:.3g}<" in chart and f">{theirs:.3g}<" in chart, "run docs/make_chart.py"
